@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from nnexport.graph import axes
+from nnexport.export.exporter import export_stock
 from nnexport.job import Job
 from nnexport.report.records import Report, Size, Speed
 from nnexport.rewrite import Rewritten
@@ -12,9 +12,8 @@ from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import save, size_on_disk
 from nnexport.runtimes.timing import interleaved, ratio
 from nnexport.targets import cpu
-from nnexport.targets.export import export_stock
 from nnexport.targets.plan import Plan
-from nnexport.tensors import Batch
+from nnexport.tensors import Batch, resized
 
 _NO_GAIN, _LOSS = 1.05, 0.95
 _TIMING: dict[str, Any] = {"seconds": 1, "min_rounds": 15}
@@ -62,7 +61,7 @@ def _fitted(sample: Batch, baseline: OrtRunner, job: Job, report: Report) -> Bat
     for name, example in job.graph.example.items():  # a mask is cut too, though the export leaves it dynamic
         for axis, size in enumerate(example.shape):
             if axis != job.split.held_out.samples.batch_axes.get(name):
-                sample = axes.resized(sample, [(name, axis)], size)
+                sample = resized(sample, [(name, axis)], size)
     return sample
 
 

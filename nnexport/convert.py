@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from nnexport.drift.shapes import check_axes
 from nnexport.errors import InputError, first_line
+from nnexport.export import standard
+from nnexport.export.exporter import Exported, export
 from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
@@ -13,8 +15,6 @@ from nnexport.report.records import Settings
 from nnexport.rewrite import Rewritten, rewrite
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch
-from nnexport.targets import standard
-from nnexport.targets.export import Exported, export
 
 
 @dataclass

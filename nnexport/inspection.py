@@ -8,10 +8,10 @@ from torch import nn
 
 from nnexport.graph.cost import operation_bytes, operation_flops
 from nnexport.graph.graph import Graph, layers_of
+from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
-from nnexport.graph.recurrent import RECURRENCE
-from nnexport.graph.recurrent_scan import SCAN
-from nnexport.layers import Call
+from nnexport.graph.recurrent.scan import SCAN
+from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
 from nnexport.report.inspection import Cost, Inspection, LayerCost

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 from nnexport.drift.judge import Judge
 from nnexport.drift.outputs import Scores
+from nnexport.export.exporter import Exported
 from nnexport.graph import axes
 from nnexport.graph.cost import flops
 from nnexport.graph.graph import Graph
+from nnexport.graph.layers import Call
 from nnexport.larger import add_larger_samples
-from nnexport.layers import Call
 from nnexport.loading.data.samples import Samples
+from nnexport.loading.data.split import Split, split_samples
 from nnexport.report.records import Gpu, Pass, Precision, Settings
 from nnexport.runtimes.scratch import Scratch
 from nnexport.runtimes.stopwatch import Stopwatch
-from nnexport.split import Split, split_samples
-from nnexport.targets.export import Exported
 
 Progress = Callable[[str], None]
 

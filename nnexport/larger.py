@@ -5,14 +5,14 @@ A longer input reaches new positions, and with them activations outside the rang
 
 from nnexport.drift.outputs import Runner
 from nnexport.drift.shapes import agrees
+from nnexport.export import standard
+from nnexport.export.exporter import Exported
 from nnexport.graph import axes
-from nnexport.graph.axes import Axis
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.loading.data.split import Part, Split
 from nnexport.runtimes.scratch import Scratch
-from nnexport.split import Part, Split
-from nnexport.targets import standard
-from nnexport.targets.export import Exported
+from nnexport.tensors import Axis
 
 _FACTORS = (1.25, 1.5, 2)  # the first that the model accepts
 _SHARE, _FEWEST = 4, 8  # one sample in four

@@ -9,10 +9,11 @@ import numpy as np
 
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
+from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.job import Decision, Progress
-from nnexport.layers import Call
 from nnexport.loading.data.samples import Samples, load_samples
+from nnexport.loading.data.split import Part, Split
 from nnexport.loading.model import load_model
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
@@ -22,7 +23,6 @@ from nnexport.report.records import Layer, Report
 from nnexport.reporting import add_precisions
 from nnexport.runtimes.session import Session, load
 from nnexport.settings import with_limits
-from nnexport.split import Part, Split
 from nnexport.verify import verify
 from nnexport.verify_gpu import verify_for_gpu
 from nnexport.workspace import workspace

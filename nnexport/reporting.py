@@ -5,12 +5,12 @@ import numpy as np
 from nnexport.convert import Converted
 from nnexport.drift.metrics import finite
 from nnexport.graph import axes, structure
+from nnexport.graph.layers import Call
 from nnexport.job import Decision, Job, Lowered
-from nnexport.layers import Call
+from nnexport.loading.data.split import Part
 from nnexport.loading.model import Source
 from nnexport.report.machine import describe_machine
 from nnexport.report.records import Input, Report
-from nnexport.split import Part
 from nnexport.tensors import TensorSpec
 
 _HARMLESS = (type(None), bool, int, float, str)

@@ -11,15 +11,15 @@ from nnexport.graph import axes, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.graph.outcome import Outcome
 from nnexport.loading.data.samples import Samples
 from nnexport.passes.fold_batchnorm import fold_batchnorm
 from nnexport.passes.fuse_activations import fuse_activations
 from nnexport.passes.merge_linears import merge_linears
-from nnexport.passes.outcome import Outcome
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.passes.prune_rows import prune_rows
 from nnexport.report.records import Pass
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import Batch, TensorSpec, resized
 
 EXACT_PASSES: tuple[Callable[[Graph], Iterator[Outcome]], ...] = (
     pack_gates,
@@ -83,7 +83,7 @@ def _example(
     for name, group in axes.named_axes(wanted).items():
         is_batch = any(samples.batch_axes.get(input_name) == axis for input_name, axis in group)
         if (is_batch or name in declared) and sample[group[0][0]].shape[group[0][1]] == 1:
-            larger = axes.resized(example, group, 2)
+            larger = resized(example, group, 2)
             example = larger if is_batch or original.attempt(larger) is not None else example
     if "pack_gates" in skip:
         loops.check_unrollable(original, example, "of --skip pack_gates")

@@ -8,7 +8,7 @@ from typing import get_args
 
 from nnexport import passes
 from nnexport.errors import InputError
-from nnexport.layers import lineage, matches
+from nnexport.graph.layers import lineage, matches
 from nnexport.report.records import Precision, Range, Settings, Target
 from nnexport.runtimes.timing import default_threads
 

@@ -1,10 +1,12 @@
 """Named arrays and their declared shapes: the vocabulary that every stage shares."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 Batch = dict[str, np.ndarray]
+Axis = tuple[str, int]  # an input's name, and one of its axes
 
 
 class TensorSpec(NamedTuple):
@@ -18,3 +20,11 @@ class TensorSpec(NamedTuple):
         """The spelling that `--input` takes."""
         suffix = "" if self.dtype == "float32" else f":{self.dtype}"
         return f"{self.name}={','.join(map(str, self.shape))}{suffix}"
+
+
+def resized(batch: Batch, axes: Sequence[Axis], size: int) -> Batch:
+    """`batch` cut or repeated along `axes`, so that its values stay ones that the model accepts."""
+    result = dict(batch)
+    for name, axis in axes:
+        result[name] = np.take(result[name], np.arange(size), axis=axis, mode="wrap")
+    return result

@@ -8,9 +8,9 @@ from nnexport.drift.outputs import Runner, Scores, compare_outputs, over_budget
 from nnexport.drift.shapes import check_other_shapes
 from nnexport.graph.original import Original
 from nnexport.job import Progress
+from nnexport.loading.data.split import Split
 from nnexport.report.records import Check, Report
 from nnexport.runtimes.scratch import Scratch
-from nnexport.split import Split
 from nnexport.tensors import TensorSpec
 
 _SYNTHETIC = "The inputs were synthetic, so these figures do not predict accuracy on real data. Give --data."

@@ -11,13 +11,13 @@ from nnexport.drift.outputs import Runner, Scores, compare_outputs, over_budget
 from nnexport.errors import InputError, first_line
 from nnexport.graph.original import Original
 from nnexport.job import Progress
+from nnexport.loading.data.split import Part, Split
 from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE
 from nnexport.report.records import Check, Report
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch
 from nnexport.runtimes.simulation import Simulator
 from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
-from nnexport.split import Part, Split
 from nnexport.targets.tensorrt.rules import violations
 from nnexport.tensors import Batch
 from nnexport.verify import conclude, verify

@@ -10,6 +10,7 @@ from nnexport.graph.capture import capture
 from nnexport.graph.graph import taps
 from nnexport.graph.original import Original
 from nnexport.loading.data.binding import Binding
+from nnexport.tensors import resized
 
 
 class Net(nn.Module):
@@ -79,7 +80,7 @@ def check_pass(rewrite, model, *, applied, ops=None, refused=None, **inputs):
     for name, tensor in model.state_dict().items():
         assert torch.equal(tensor, weights[name]), f"{name} was overwritten"
 
-    fresh = axes.resized(graph.example, axes.named_axes(graph.inputs).get("batch", []), 5)
+    fresh = resized(graph.example, axes.named_axes(graph.inputs).get("batch", []), 5)
     fresh = {name: torch.tensor(x) for name, x in fresh.items()}
     fresh = {name: torch.randn_like(x) if x.is_floating_point() else x for name, x in fresh.items()}
     assert_same_values(graph, fresh)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from nnexport.export.exporter import Exported
+from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.job import Job, Lowered
 from nnexport.passes.half import halve
-from nnexport.passes.outcome import Applied, Outcome, Refused
 from nnexport.passes.quantize import quantize
 from nnexport.report.folder import MODEL_FILE
 from nnexport.runtimes.scratch import save
 from nnexport.targets import cpu
-from nnexport.targets.export import Exported
 from nnexport.targets.plan import Plan
 
 

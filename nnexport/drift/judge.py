@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from nnexport.drift.outputs import Scores, compare_outputs, over_budget
 from nnexport.graph.original import Original
+from nnexport.loading.data.split import Part
 from nnexport.report.records import Settings
 from nnexport.runtimes.scratch import Scratch
-from nnexport.split import Part
 from nnexport.tensors import Batch
 
 # The search spends only these shares of the budget, because other samples will give other figures. KL gets

@@ -15,11 +15,11 @@ from nnexport.drift.instrument import FED, SEEN, instrumented
 from nnexport.drift.metrics import Tally, finite
 from nnexport.drift.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
 from nnexport.drift.steps import Steps
+from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
-from nnexport.layers import ROOT, Call
+from nnexport.loading.data.split import Part
 from nnexport.report.records import Layer
 from nnexport.runtimes.scratch import Scratch
-from nnexport.split import Part
 from nnexport.tensors import Batch
 
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
-from nnexport.layers import Call, Rows
+from nnexport.graph.layers import Call, Rows
 
 METADATA_KEY = "nnexport.layers"
 

@@ -8,12 +8,11 @@ from nnexport.drift.metrics import relative_error
 from nnexport.drift.outputs import Runner
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
-from nnexport.graph.axes import Axis
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.loading.data.split import Part
 from nnexport.report.records import Check, Settings
-from nnexport.split import Part
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import Axis, Batch, TensorSpec, resized
 
 _FLOAT_NOISE = 1e-3
 _FARTHEST = 4096
@@ -86,7 +85,7 @@ def resized_case(
     sizes = {other: sample[group[0][0]].shape[group[0][1]] for other, group in groups.items()}
     alike = [axis for other, group in groups.items() if sizes[other] == sizes[name] for axis in group]
     for chosen in dict.fromkeys((tuple(groups[name]), tuple(alike))):
-        batch = axes.resized(sample, chosen, size)
+        batch = resized(sample, chosen, size)
         if (expected := original.attempt(batch)) is not None:
             break
     return batch, expected

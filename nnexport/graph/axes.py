@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from torch.export import Dim
 
-from nnexport.tensors import Batch, TensorSpec
-
-Axis = tuple[str, int]  # an input's name, and one of its axes
+from nnexport.tensors import Axis, Batch, TensorSpec
 
 
 def dynamic_shapes(specs: Sequence[TensorSpec]) -> tuple[dict[int, Any], ...]:
@@ -70,11 +68,3 @@ def named_axes(specs: Sequence[TensorSpec]) -> dict[str, list[Axis]]:
             if isinstance(size, str):
                 found.setdefault(size, []).append((spec.name, axis))
     return found
-
-
-def resized(batch: Batch, axes: Sequence[Axis], size: int) -> Batch:
-    """`batch` cut or repeated along `axes`, so that its values stay ones that the model accepts."""
-    result = dict(batch)
-    for name, axis in axes:
-        result[name] = np.take(result[name], np.arange(size), axis=axis, mode="wrap")
-    return result

@@ -11,11 +11,11 @@ from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.graph import axes, blame, markers
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
+from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
 from nnexport.graph.original import Original, inference
-from nnexport.graph.recurrent_builtins import Builtins
+from nnexport.graph.recurrent.builtins import Builtins
 from nnexport.graph.respell import Respelling
-from nnexport.layers import Call, Tap
 from nnexport.tensors import Batch, TensorSpec
 
 aten = torch.ops.aten

@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from nnexport.graph import structure
-from nnexport.graph.recurrent import RECURRENCE
-from nnexport.graph.recurrent_scan import SCAN, decode
+from nnexport.graph.recurrent.scan import SCAN, decode
+from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.torch_private import watching_operations
 
 aten = torch.ops.aten

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.graph.original import Original
-from nnexport.layers import Call, LayerInfo, Tap
 from nnexport.tensors import Batch, TensorSpec
 
 UNUSED = "the model's outputs do not depend on it"

@@ -14,10 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from nnexport.errors import InputError
 from nnexport.graph import axes
-from nnexport.graph.axes import Axis
 from nnexport.graph.original import Original
 from nnexport.loading.data.binding import undone
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import Axis, Batch, TensorSpec, resized
 
 STEPS = 5  # a first step and a last one, which may be special, and three ordinary ones between them
 MAX_UNROLLED = 20_000  # operations; the exporter needs minutes and about 2 GB for this many
@@ -36,7 +35,7 @@ class TimeAxis:
 def shortened(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> Batch:
     """`example` with a few steps along each dynamic axis that the model loops over; else `example` itself."""
     for time in time_axes(original, example, wanted):
-        example = axes.resized(example, time.axes, STEPS * time.stride)
+        example = resized(example, time.axes, STEPS * time.stride)
     return example
 
 
@@ -52,7 +51,7 @@ def time_axes(original: Original, example: Batch, wanted: Sequence[TensorSpec]) 
         groups = _that_change_the_count(original, example, by_size[size], size, count)
         together = sum(groups, ())
         if groups and (stride := _stride(original, example, together)):
-            example = axes.resized(example, together, STEPS * stride)
+            example = resized(example, together, STEPS * stride)
             count = operation_count(original, example)
             found += _independent(original, example, groups, stride)
     return found
@@ -100,7 +99,7 @@ def _that_change_the_count(
     lengths = (STEPS, size // 2) if size > 2 * STEPS else (2 * size + 1,)
     for subset in _subsets(groups, range(len(groups), 0, -1)):
         for length in lengths:
-            other = operation_count(original, axes.resized(example, sum(subset, ()), length))
+            other = operation_count(original, resized(example, sum(subset, ()), length))
             if other is not None:
                 return subset if other != count else ()
     return ()
@@ -114,7 +113,7 @@ def _stride(original: Original, example: Batch, together: Sequence[Axis]) -> int
             break
         previous = 0
         for steps in range(2, STEPS + 2):
-            count = operation_count(original, axes.resized(example, together, steps * stride))
+            count = operation_count(original, resized(example, together, steps * stride))
             if count is None or count <= previous:
                 break
             previous = count
@@ -132,7 +131,7 @@ def _independent(
     for subset in _subsets(groups, range(1, len(groups) + 1)):
         together = sum(subset, ())
         if taken.isdisjoint(together):
-            longer = axes.resized(example, together, (STEPS + 1) * stride)
+            longer = resized(example, together, (STEPS + 1) * stride)
             if (operation_count(original, longer) or 0) > count:
                 taken.update(together)
                 yield TimeAxis(together, stride)

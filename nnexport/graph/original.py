@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from nnexport.graph import structure
-from nnexport.layers import Call, LayerInfo
+from nnexport.graph.layers import Call, LayerInfo
 from nnexport.loading.data.binding import Binding, undone
 from nnexport.loading.model import describe
 from nnexport.tensors import Batch

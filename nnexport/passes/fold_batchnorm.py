@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from nnexport.graph.graph import Graph, arguments, layers_of, shape
-from nnexport.passes.outcome import Applied, Outcome, Refused
+from nnexport.graph.outcome import Applied, Outcome, Refused
 
 aten = torch.ops.aten
 

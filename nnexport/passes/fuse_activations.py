@@ -12,7 +12,7 @@ from nnexport.graph import algebra
 from nnexport.graph.algebra import ADD, ARITHMETIC, DIVIDE, MULTIPLY, SUBTRACT, Polynomial, is_plain
 from nnexport.graph.graph import Graph, arguments, layers_of, shape
 from nnexport.graph.normalize import same_shape
-from nnexport.passes.outcome import Applied, Outcome, Refused
+from nnexport.graph.outcome import Applied, Outcome, Refused
 
 aten = torch.ops.aten
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from nnexport.layers import Call, lineage, matches
-from nnexport.targets.export import Exported
+from nnexport.export.exporter import Exported
+from nnexport.graph.layers import Call, lineage, matches
 
 
 def kept_float(exported: Exported, owners: Sequence[Call], patterns: Sequence[str]) -> str | None:

@@ -10,9 +10,9 @@ from torch import fx
 
 from nnexport.graph import rowwise
 from nnexport.graph.graph import Graph, arguments, layers_of, same, shape, taps
+from nnexport.graph.layers import Rows
 from nnexport.graph.normalize import same_shape
-from nnexport.layers import Rows
-from nnexport.passes.outcome import Applied, Outcome
+from nnexport.graph.outcome import Applied, Outcome
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.export import Exported
+from nnexport.export.exporter import Exported
 from nnexport.targets.plan import Kind, Plan
 
 

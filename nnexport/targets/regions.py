@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import array, attribute, operand, rank, source
+from nnexport.export.editing import array, attribute, operand, rank, source
 
 Clip = tuple[float | None, float | None]
 

@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.report.records import Range
+from nnexport.tensors import resized
 
 
 def export_program(graph: Graph, profile: Mapping[str, Range], half: Collection[str]) -> ExportedProgram:
@@ -20,7 +21,7 @@ def export_program(graph: Graph, profile: Mapping[str, Range], half: Collection[
     example, bounds = graph.example, {}
     for name, group in axes.named_axes(graph.inputs).items():
         least, usual, most = profile[name]
-        example = axes.resized(example, group, min(max(usual, 2), most))  # tracing fixes a size of 1
+        example = resized(example, group, min(max(usual, 2), most))  # tracing fixes a size of 1
         if least < most:
             bounds[name] = Dim.AUTO(min=least, max=most)
     shapes = tuple(

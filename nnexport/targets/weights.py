@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.drift.probes import Encoding
-from nnexport.targets.editing import Editor, array, attribute, operand, rank, source
-from nnexport.targets.layer_map import Moved
+from nnexport.export.editing import Editor, array, attribute, operand, rank, source
+from nnexport.export.layer_map import Moved
 from nnexport.targets.plan import Choice, Plan
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.graph.graph import shape
-from nnexport.layers import Call
+from nnexport.graph.layers import Call
 from tests.support import Net, assert_same_values, captured, op_counts
 
 

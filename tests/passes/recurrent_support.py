@@ -6,6 +6,7 @@ import onnxruntime
 import torch
 from torch import nn
 
+from nnexport.export.exporter import export
 from nnexport.graph import axes, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import taps
@@ -13,7 +14,6 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.binding import Binding
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.targets import cpu
-from nnexport.targets.export import export
 from nnexport.targets.plan import Plan
 from tests.support import shaken
 

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nnexport.graph import axes
+from nnexport.export.editing import Editor
+from nnexport.export.exporter import export
+from nnexport.export.standard import lower_remaining
 from nnexport.graph.graph import same, shape, taps
-from nnexport.layers import Rows
+from nnexport.graph.layers import Rows
 from nnexport.passes.prune_rows import prune_rows
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.targets.editing import Editor
-from nnexport.targets.export import export
-from nnexport.targets.standard import lower_remaining
+from nnexport.tensors import resized
 from tests.support import Net, assert_same_values, captured, check_pass
 
 aten = torch.ops.aten
@@ -139,7 +139,7 @@ def test_a_classifier_computes_its_last_block_for_token_zero(kind):
     assert not any(first_block)
     assert sorted(last_block[:3]) == [False, False, True] and all(last_block[3:])
     if kind == "text":
-        longer = axes.resized(graph.example, [(name, 1) for name in inputs], 11)
+        longer = resized(graph.example, [(name, 1) for name in inputs], 11)
         assert_same_values(graph, {name: torch.tensor(x) for name, x in longer.items()})
 
 

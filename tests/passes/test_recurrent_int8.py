@@ -9,10 +9,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import nnexport
 from nnexport import models
 from nnexport.drift.metrics import relative_error
+from nnexport.export.editing import array
+from nnexport.export.exporter import export
 from nnexport.passes.quantize import recurrent
 from nnexport.targets import cpu
-from nnexport.targets.editing import array
-from nnexport.targets.export import export
 from nnexport.targets.plan import Plan
 from tests.passes.recurrent_support import TIME, Net2, packed
 

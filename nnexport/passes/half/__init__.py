@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from nnexport.export import standard
+from nnexport.export.exporter import Exported, origin
+from nnexport.export.layer_map import attach_layer_map
+from nnexport.graph.layers import Call
+from nnexport.graph.outcome import Applied, Refused
 from nnexport.job import Decision, Job, Lowered
-from nnexport.layers import Call
 from nnexport.passes.half import limits
 from nnexport.passes.half.convert import candidates, to_half
 from nnexport.passes.half.observe import largest_values, ranked_by_harm
 from nnexport.passes.keep_float import kept_float
-from nnexport.passes.outcome import Applied, Refused
 from nnexport.passes.search import fewest_steps
 from nnexport.runtimes.simulation import Simulator
-from nnexport.targets import standard
-from nnexport.targets.export import Exported, origin
-from nnexport.targets.layer_map import attach_layer_map
 
 _BUDGET = "fp16 spends too much of the drift budget here"
 _HARM_SAMPLES = 4

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nnexport.targets.editing import Editor, array, attribute, source
-from nnexport.targets.export import OPSET
+from nnexport.export.editing import Editor, array, attribute, source
+from nnexport.export.exporter import OPSET
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _ANY_TYPE = {"Shape", "Size", "Cast"}  # these read fp16 as well as fp32

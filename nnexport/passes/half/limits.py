@@ -5,8 +5,8 @@ from collections.abc import Container, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.export.editing import operand
 from nnexport.passes.half.convert import floats, has_half_form
-from nnexport.targets.editing import operand
 from nnexport.targets.plan import RECURRENT
 
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)

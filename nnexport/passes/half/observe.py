@@ -7,10 +7,10 @@ import onnx_ir as ir
 
 from nnexport.drift.instrument import SEEN, instrumented
 from nnexport.drift.metrics import Tally
+from nnexport.export.editing import array
 from nnexport.passes.half.convert import floats, to_half
 from nnexport.runtimes.scratch import Scratch
 from nnexport.runtimes.simulation import Simulator
-from nnexport.targets.editing import array
 from nnexport.tensors import Batch
 
 _BLAME = 0.5  # the share of a node's harm that goes to the nodes whose rounded results it reads

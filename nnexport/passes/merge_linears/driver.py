@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from torch import fx
 
 from nnexport.graph.graph import Graph
+from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.passes.merge_linears.chains import chains
 from nnexport.passes.merge_linears.merge import Merge
 from nnexport.passes.merge_linears.one_hot import lookups
@@ -14,7 +15,6 @@ from nnexport.passes.merge_linears.sharing import Sharing
 from nnexport.passes.merge_linears.siblings import siblings
 from nnexport.passes.merge_linears.steps import Steps
 from nnexport.passes.merge_linears.sums import sums
-from nnexport.passes.outcome import Applied, Outcome, Refused
 
 # A rule runs only when those before it have nothing left to do. Siblings come last, because their split
 # would hide the layers from the other rules.

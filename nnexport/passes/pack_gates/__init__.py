@@ -15,14 +15,14 @@ from nnexport.graph import axes, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.graph.loops import STEPS, TimeAxis
-from nnexport.graph.recurrent import RECURRENCE
-from nnexport.graph.recurrent_builtins import PROJECTED_STEPS
-from nnexport.graph.recurrent_scan import SCAN
-from nnexport.passes.outcome import Applied, Outcome, Refused
+from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.graph.recurrent.builtins import PROJECTED_STEPS
+from nnexport.graph.recurrent.scan import SCAN
+from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.passes.pack_gates import identity, lengths, products, steps
 from nnexport.passes.pack_gates.lengths import Stuck
 from nnexport.passes.pack_gates.rolling import Rolled, rolled
-from nnexport.tensors import Batch
+from nnexport.tensors import Batch, resized
 
 aten = torch.ops.aten
 
@@ -123,9 +123,7 @@ def _at_other_lengths(graph: Graph, times: Sequence[TimeAxis]) -> Graph:
     for extra, time in enumerate(times, start=1):
         name, axis = time.axes[0]
         length = (STEPS + extra) * time.stride
-        example = axes.resized(
-            example, time.axes, length + time.stride * (length == example[name].shape[axis])
-        )
+        example = resized(example, time.axes, length + time.stride * (length == example[name].shape[axis]))
     try:
         return _captured(graph, example, times)
     except InputError as error:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from nnexport.graph.graph import Graph, taps
-from nnexport.layers import Call, LayerInfo, Tap
+from nnexport.graph.layers import Call, LayerInfo, Tap
 
 
 def call_counts(graph: Graph) -> Counter[str]:

@@ -16,7 +16,7 @@ from nnexport.errors import first_line
 from nnexport.graph import axes, blame
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import Batch, TensorSpec, resized
 
 aten = torch.ops.aten
 
@@ -162,7 +162,7 @@ def verify(graph: Graph, times: Sequence[TimeAxis]) -> None:
         name, axis = time.axes[0]
         own = (graph.sample or graph.example)[name].shape[axis]
         for length in dict.fromkeys((1, *(steps * time.stride for steps in _CHECKED_STEPS), own)):
-            cases.append((f"length {length}", axes.resized(graph.example, time.axes, length)))
+            cases.append((f"length {length}", resized(graph.example, time.axes, length)))
     for label, batch in cases:
         if (expected := graph.original.attempt(batch)) is None:
             continue

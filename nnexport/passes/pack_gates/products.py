@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from nnexport.graph.graph import Graph, arguments, layers_of, shape
 from nnexport.graph.normalize import same_shape
-from nnexport.passes.outcome import Applied, Outcome
+from nnexport.graph.outcome import Applied, Outcome
 from nnexport.passes.pack_gates.cycles import Loop
 from nnexport.passes.pack_gates.steps import ancestors, put_in_order
 

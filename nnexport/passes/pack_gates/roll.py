@@ -9,8 +9,8 @@ from torch import fx
 
 from nnexport.graph.graph import Graph, same, shape
 from nnexport.graph.normalize import same_shape
-from nnexport.graph.recurrent import RECURRENCE
-from nnexport.graph.recurrent_scan import SCAN, can_encode, encode
+from nnexport.graph.recurrent.scan import SCAN, can_encode, encode
+from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.passes.pack_gates import steps
 from nnexport.passes.pack_gates.algebra import Atom, whole
 from nnexport.passes.pack_gates.cells import Cell, input_weight

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from nnexport.graph.graph import Graph, layers_of, owners
-from nnexport.passes.outcome import Applied, Outcome
+from nnexport.graph.outcome import Applied, Outcome
 from nnexport.passes.pack_gates import cycles, hoist, products, roll, spelling, steps
 from nnexport.passes.pack_gates.cells import standard_cell
 

@@ -1,8 +1,9 @@
 """Per-channel int8: calibrate, round the weights, and choose how each layer runs."""
 
+from nnexport.export.exporter import Exported
+from nnexport.graph.layers import Call
+from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.job import Decision, Job, Lowered
-from nnexport.layers import Call
-from nnexport.passes.outcome import Applied, Outcome, Refused
 from nnexport.passes.quantize import recurrent
 from nnexport.passes.quantize.calibrate import Calibration, calibrate
 from nnexport.passes.quantize.choices import make_choices, possible_kinds
@@ -11,7 +12,6 @@ from nnexport.passes.quantize.sites import Site, find_sites
 from nnexport.report.records import Precision
 from nnexport.targets import regions
 from nnexport.targets.backend import Backend
-from nnexport.targets.export import Exported
 from nnexport.targets.plan import RECURRENT, Plan
 
 

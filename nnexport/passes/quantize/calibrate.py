@@ -8,14 +8,15 @@ import onnx_ir as ir
 import torch
 
 from nnexport.drift.instrument import SEEN, instrumented
+from nnexport.export import standard
+from nnexport.export.editing import source
+from nnexport.export.exporter import Exported
+from nnexport.loading.data.split import Part
 from nnexport.passes.quantize.equalize import equalize
 from nnexport.passes.quantize.sites import Site
 from nnexport.passes.quantize.statistics import Histogram, Moments, Ranges, patches
 from nnexport.runtimes.scratch import Scratch
-from nnexport.split import Part
-from nnexport.targets import regions, standard
-from nnexport.targets.editing import source
-from nnexport.targets.export import Exported
+from nnexport.targets import regions
 from nnexport.targets.plan import Grid
 
 _COVARIANCE_BYTES = 768 << 20  # in all; the widest layers beyond it are rounded without compensation

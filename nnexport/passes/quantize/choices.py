@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 import numpy as np
 
+from nnexport.export.editing import array, operand, source
 from nnexport.passes.quantize.calibrate import Calibration
 from nnexport.passes.quantize.rounding import Compensation, round_weight
 from nnexport.passes.quantize.sites import Site
 from nnexport.passes.quantize.smoothing import Smoothing, choose_smoothing
 from nnexport.targets.backend import Backend
-from nnexport.targets.editing import array, operand, source
 from nnexport.targets.plan import Choice, Grid, Kind
 from nnexport.targets.weights import feeding_norm
 

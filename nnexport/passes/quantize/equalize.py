@@ -15,11 +15,11 @@ import onnx_ir as ir
 import torch
 
 from nnexport.drift.probes import Encoding
+from nnexport.export.editing import Editor, array, operand, source
+from nnexport.export.exporter import Exported
 from nnexport.passes.quantize.sites import Site
 from nnexport.passes.quantize.statistics import Ranges
 from nnexport.targets import regions
-from nnexport.targets.editing import Editor, array, operand, source
-from nnexport.targets.export import Exported
 
 _STRENGTH = 0.5  # 1 would give every channel the same range, and leave none any room for unseen samples
 _QUIETEST = 0.02  # of the loudest channel: one that was silent in calibration may not be later

@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import fx
 
 from nnexport.drift.outputs import Scores
+from nnexport.export.editing import array, operand, source
+from nnexport.export.exporter import Exported, origin
 from nnexport.graph.graph import Graph
 from nnexport.passes.quantize.sites import Site
 from nnexport.report.records import Settings
 from nnexport.targets import regions
-from nnexport.targets.editing import array, operand, source
-from nnexport.targets.export import Exported, origin
 from nnexport.targets.plan import Choice, Grid, Kind
 from nnexport.tensors import Batch
 

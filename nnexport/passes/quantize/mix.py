@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import partial
 
+from nnexport.export.exporter import Exported, origin
 from nnexport.graph.cost import flops
 from nnexport.job import Job
 from nnexport.passes.quantize import recurrent
@@ -11,7 +12,6 @@ from nnexport.passes.quantize.sites import Site
 from nnexport.passes.quantize.speed import NOMINAL, time_linears
 from nnexport.passes.search import Rung, fewest_steps, retreats
 from nnexport.targets.backend import Backend
-from nnexport.targets.export import Exported, origin
 from nnexport.targets.plan import Choice, Grid, Kind, Plan
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float model's time

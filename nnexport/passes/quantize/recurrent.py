@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from nnexport.export.editing import array, source
+from nnexport.export.exporter import Exported
+from nnexport.graph.outcome import Refused
 from nnexport.passes.keep_float import kept_float
-from nnexport.passes.outcome import Refused
 from nnexport.passes.quantize.rounding import round_weight
 from nnexport.passes.quantize.sites import Site, obstacle
 from nnexport.targets.backend import Backend
-from nnexport.targets.editing import array, source
-from nnexport.targets.export import Exported
 from nnexport.targets.plan import RECURRENT, Choice, Kind
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.layers import Call
+from nnexport.export.editing import array, attribute, operand, source
+from nnexport.export.exporter import Exported
+from nnexport.graph.layers import Call
+from nnexport.graph.outcome import Refused
 from nnexport.passes.keep_float import kept_float
-from nnexport.passes.outcome import Refused
-from nnexport.targets.editing import array, attribute, operand, source
-from nnexport.targets.export import Exported
 from nnexport.targets.plan import WEIGHTED
 from nnexport.targets.weights import is_lookup
 

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.export.exporter import OPSET, Exported
+from nnexport.export.translations import DOMAIN
 from nnexport.passes.quantize.sites import Site
 from nnexport.runtimes.scratch import Scratch
 from nnexport.runtimes.stopwatch import CLEAR_SECONDS
 from nnexport.runtimes.timing import interleaved
 from nnexport.targets.backend import Backend
-from nnexport.targets.export import OPSET, Exported
 from nnexport.targets.plan import Choice, Kind, Plan
-from nnexport.targets.translations import DOMAIN
 
 # A kind's time as a share of float's, where it is not measured.
 NOMINAL: dict[Kind, float] = {"static": 0.35, "dynamic": 0.45, "blockwise": 0.7, "weight-only": 1.0}

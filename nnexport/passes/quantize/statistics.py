@@ -5,7 +5,7 @@ import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 
-from nnexport.targets.editing import attribute
+from nnexport.export.editing import attribute
 from nnexport.targets.plan import Grid
 
 _BINS = 2048

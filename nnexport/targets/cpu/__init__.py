@@ -5,15 +5,16 @@ from typing import get_args
 
 import onnx_ir as ir
 
-from nnexport.targets import standard, weights
+from nnexport.export import standard
+from nnexport.export.editing import Editor
+from nnexport.export.exporter import Exported
+from nnexport.export.layer_map import attach_layer_map
+from nnexport.targets import weights
 from nnexport.targets.backend import Backend
 from nnexport.targets.cpu import fusions, layouts
 from nnexport.targets.cpu.convolutions import lower_convolutions
 from nnexport.targets.cpu.linears import lower_linears
 from nnexport.targets.cpu.recurrent import drop_zero_states, lower_recurrent
-from nnexport.targets.editing import Editor
-from nnexport.targets.export import Exported
-from nnexport.targets.layer_map import attach_layer_map
 from nnexport.targets.plan import Kind, Plan
 
 ATTENTION = "attention as one node"

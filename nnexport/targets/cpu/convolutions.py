@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.drift.probes import Encoding
+from nnexport.export.editing import Editor, array, attribute, operand, rank, source
+from nnexport.export.layer_map import Moved
 from nnexport.targets import regions
 from nnexport.targets.cpu import layouts
-from nnexport.targets.editing import Editor, array, attribute, operand, rank, source
-from nnexport.targets.layer_map import Moved
 from nnexport.targets.plan import Grid, Plan
 
 _MS = "com.microsoft."

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from nnexport.targets.editing import Editor, attribute, operand, rank, source
-from nnexport.targets.standard import Masks
-from nnexport.targets.translations import DOMAIN
+from nnexport.export.editing import Editor, attribute, operand, rank, source
+from nnexport.export.standard import Masks
+from nnexport.export.translations import DOMAIN
 
 _ATTENTION_OPSET = 23
 _SWAP_HEADS = [0, 2, 1, 3]

@@ -8,7 +8,7 @@ A layout is an array of column numbers in the weight's own shape, with -1 for an
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import attribute, source
+from nnexport.export.editing import attribute, source
 
 
 def neighbours(node: ir.Node) -> np.ndarray:

@@ -7,10 +7,10 @@ range for the whole batch, so we do not use it.
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import Editor, array, operand, source
-from nnexport.targets.layer_map import Moved
+from nnexport.export.editing import Editor, array, operand, source
+from nnexport.export.layer_map import Moved
+from nnexport.export.translations import DOMAIN
 from nnexport.targets.plan import Choice, Grid, Plan
-from nnexport.targets.translations import DOMAIN
 from nnexport.targets.weights import is_lookup, smoothed_input
 
 

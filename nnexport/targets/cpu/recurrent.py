@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import Editor, array, attribute, operand, source
+from nnexport.export.editing import Editor, array, attribute, operand, source
 from nnexport.targets.plan import RECURRENT, Choice, Plan
 
 

@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from nnexport.targets import standard
+from nnexport.export import standard
+from nnexport.export.editing import Editor
+from nnexport.export.exporter import Exported
+from nnexport.export.layer_map import attach_layer_map
 from nnexport.targets.backend import Backend
 from nnexport.targets.cpu import layouts
-from nnexport.targets.editing import Editor
-from nnexport.targets.export import Exported
-from nnexport.targets.layer_map import attach_layer_map
 from nnexport.targets.plan import Plan
 from nnexport.targets.tensorrt.qdq import insert_qdq
 

@@ -10,6 +10,7 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.samples import Samples
 from nnexport.report.records import Range
+from nnexport.tensors import resized
 
 _BATCH = (1, 8, 32)  # data does not tell the batch size in service; `nnexport run` uses up to 32
 _IMAGE_RANK = 4
@@ -49,7 +50,7 @@ class _Trial:
         chosen = [axis for name in names for axis in self._groups[name]]
         if self._batch_axes.issuperset(chosen):  # rows are independent, so a huge batch tells no more
             size = min(size, _BATCH[-1])
-        batch = axes.resized(self._sample, chosen, size)
+        batch = resized(self._sample, chosen, size)
         if self._original.attempt(batch) is not None:
             return True
         # An integer input may hold lengths, which have to be cut with the sequences.

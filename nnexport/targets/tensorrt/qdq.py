@@ -10,8 +10,8 @@ the next Q into the layer, which a Q/DQ directly after the layer would prevent.
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import Editor, array, attribute, operand, rank, source
-from nnexport.targets.layer_map import Moved
+from nnexport.export.editing import Editor, array, attribute, operand, rank, source
+from nnexport.export.layer_map import Moved
 from nnexport.targets.plan import WEIGHTED, Choice, Grid, Plan
 from nnexport.targets.weights import smoothed_input
 

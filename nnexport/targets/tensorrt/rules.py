@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import array, attribute, operand, rank, source
+from nnexport.export.editing import array, attribute, operand, rank, source
 
 _OPSETS = range(18, 21)
 _MOST_AXES = 8

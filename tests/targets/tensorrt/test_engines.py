@@ -17,12 +17,12 @@ from torch import nn
 import nnexport
 from nnexport.errors import InputError
 from nnexport.loading.data.samples import load_samples
+from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
 from nnexport.remeasure import drift
 from nnexport.report.terminal import print_summary
 from nnexport.runtimes import nvidia
 from nnexport.runtimes.tensorrt import open_engine
-from nnexport.split import Part
 from nnexport.targets.cpu.layouts import neighbours
 from nnexport.verify_gpu import within_profile
 from tests.gpu_models import CASES, case, needs_builder, needs_gpu

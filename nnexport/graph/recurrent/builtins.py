@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from nnexport.errors import InputError
 from nnexport.graph import structure
 from nnexport.graph.graph import same
-from nnexport.graph.recurrent import DIRECTIONS, RECURRENCE
-from nnexport.graph.recurrent_scan import SCAN, encode
+from nnexport.graph.recurrent.scan import SCAN, encode
+from nnexport.graph.recurrent.standard import DIRECTIONS, RECURRENCE
 
 aten = torch.ops.aten
 

@@ -14,11 +14,12 @@ from torch.export import ExportedProgram
 
 from nnexport.drift.probes import Encoding
 from nnexport.errors import InputError, first_line
+from nnexport.export import loops as recurrent
+from nnexport.export import translations
+from nnexport.export.clean_up import clean_up
 from nnexport.graph import axes, markers
 from nnexport.graph.graph import Graph, owners, taps
-from nnexport.layers import Call, LayerInfo, Tap
-from nnexport.targets import recurrent, translations
-from nnexport.targets.clean_up import clean_up
+from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.tensors import TensorSpec
 
 OPSET = 20  # the newest that TensorRT reads

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nnexport.graph.axes import Axis, resized
 from nnexport.loading.data.samples import Samples
 from nnexport.report.records import Data
-from nnexport.tensors import Batch
+from nnexport.tensors import Axis, Batch, resized
 
 # For each purpose: the FLOPs that it may spend on one run over its samples, and the fewest and most samples.
 _CALIBRATION = (1.2e12, 32, 512)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
 
-from nnexport.targets.translations import DOMAIN
+from nnexport.export.translations import DOMAIN
 
 
 def array(value: ir.Value | None) -> np.ndarray | None:

@@ -8,9 +8,9 @@ from onnx.defs import OpSchema
 from onnxscript import opset20 as op
 from onnxscript import values
 
+from nnexport.export import loops as recurrent
 from nnexport.graph import markers
-from nnexport.graph.recurrent import RECURRENCE
-from nnexport.targets import recurrent
+from nnexport.graph.recurrent.standard import RECURRENCE
 
 aten = torch.ops.aten
 

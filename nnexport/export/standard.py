@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.targets.editing import Editor, array, attribute, operand, rank, source
-from nnexport.targets.translations import DOMAIN
+from nnexport.export.editing import Editor, array, attribute, operand, rank, source
+from nnexport.export.translations import DOMAIN
 
 
 def lowered(model: ir.Model) -> ir.Model:

@@ -10,10 +10,10 @@ from onnx_ir.passes import common
 from onnxscript import opset20 as op
 from torch.export import Dim, ExportedProgram
 
+from nnexport.export.clean_up import clean_up
 from nnexport.graph import loops
-from nnexport.graph.recurrent import DIRECTIONS
-from nnexport.graph.recurrent_scan import SCAN, decode
-from nnexport.targets.clean_up import clean_up
+from nnexport.graph.recurrent.scan import SCAN, decode
+from nnexport.graph.recurrent.standard import DIRECTIONS
 
 
 def recurrence(

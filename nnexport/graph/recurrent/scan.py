@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nnexport.graph.recurrent import define, stacked
+from nnexport.graph.recurrent.standard import define, stacked
 
 _PYTHON = {
     f.__name__: f for f in (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
