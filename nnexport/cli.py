@@ -20,7 +20,7 @@ from typer import Argument, Option
 
 from nnexport.errors import InputError, first_line
 from nnexport.report.progress import print_to_stderr, working
-from nnexport.report.records import Precision, Report, Target
+from nnexport.report.records import Precision, Report, TargetName
 from nnexport.report.terminal import plain, print_summary
 from nnexport.settings import limit
 from nnexport.tensors import TensorSpec
@@ -85,7 +85,7 @@ def optimize(
     args: Args = None,
     trust_pickle: TrustPickle = False,
     weights: Weights = None,
-    target: Annotated[Target, Option(help="What will run the result.")] = "cpu",
+    target: Annotated[TargetName, Option(help="What will run the result.")] = "cpu",
     precision: Annotated[Precision, Option(help="fp32 applies only the exact rewrites.")] = "int8",
     max_drift: Annotated[float, _MAX_DRIFT] = 0.10,
     max_kl: Annotated[str, _MAX_KL] = "auto",

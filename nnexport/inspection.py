@@ -14,8 +14,9 @@ from nnexport.graph.recurrent.scan import SCAN
 from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
+from nnexport.prepare import rewrite
 from nnexport.report.inspection import Cost, Inspection, LayerCost
-from nnexport.rewrite import rewrite
+from nnexport.report.records import Settings
 from nnexport.tensors import Batch
 from nnexport.torch_private import watching_operations
 
@@ -36,7 +37,7 @@ def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspect
     source = load_model(model, **loading)
     samples = load_samples(source, None, input)
     original = Original(source.module, samples.binding)
-    rewritten = rewrite(original, samples)
+    rewritten = rewrite(original, samples, Settings())
     layers = layer_costs(original, rewritten.graph.sample)
     return Inspection(
         model=source.name,

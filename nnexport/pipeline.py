@@ -1,4 +1,4 @@
-"""The main job: load -> capture -> rewrite -> export -> lower -> measure -> report."""
+"""The main job: load -> prepare -> choose precisions -> build -> measure -> report."""
 
 import os
 import warnings
@@ -8,27 +8,36 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from nnexport import builders
-from nnexport.baseline import compare_with_stock
-from nnexport.convert import convert
+from nnexport.drift.baseline import compare_with_stock
+from nnexport.drift.metrics import finite
 from nnexport.errors import DriftWarning
+from nnexport.graph import axes, structure
+from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.graph.restore import restored
-from nnexport.job import Progress, make_job
-from nnexport.loading.data.samples import load_samples
-from nnexport.loading.model import load_model
+from nnexport.loading.data.samples import Samples, load_samples
+from nnexport.loading.data.split import Part, Split, split_samples
+from nnexport.loading.model import Source, load_model
+from nnexport.precision.budget import Budget
+from nnexport.precision.choose import choose_precisions
+from nnexport.precision.plan import with_precisions
+from nnexport.prepare import Prepared, prepare
 from nnexport.report.advice import advise
-from nnexport.report.folder import MODEL_FILE, check_destination, staged, write_report
-from nnexport.report.records import Report
-from nnexport.reporting import add_precisions, first_draft
-from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.report.folder import check_destination, staged, write_report
+from nnexport.report.machine import describe_machine
+from nnexport.report.progress import Progress, announce
+from nnexport.report.records import Input, Report, Settings
+from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, make_settings
-from nnexport.verify import verify
-from nnexport.verify_gpu import verify_for_gpu
+from nnexport.targets import target_for
+from nnexport.targets.target import Shipped, Target
 from nnexport.workspace import workspace
+
+_SCALE_SAMPLES = 64
 
 
 @dataclass
@@ -68,7 +77,6 @@ def optimize(
     Raises `InputError` if an input cannot be used. A result that is over its budget is still written, with
     `report.ok` false and a `DriftWarning`.
     """
-    tell = progress or (lambda _: None)
     settings = make_settings(
         target=target,
         precision=precision,
@@ -79,38 +87,98 @@ def optimize(
         threads=threads,
         shape_range=shape_range,
     )
-    builders.check_available(settings)
-    with workspace(settings.threads) as scratch:
-        tell("Loading the model")
+    runtime = target_for(settings)
+    runtime.check_available()
+    with workspace(settings.threads, progress) as scratch:
+        announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         path = Path(f"{source.name}.nnexport" if out is None else out)
         check_destination(path)
         samples = load_samples(source, data, as_list(input))
         original = Original(source.module, samples.binding)
         check_patterns(settings.keep_float, original.module_names())
-
-        converted = convert(original, samples, settings, scratch, tell)
-        rewritten = converted.rewritten
-        job = make_job(
-            rewritten.graph, rewritten.scores, converted.exported, samples, settings, scratch, tell
-        )
-
+        prepared = prepare(original, samples, settings, scratch)
         with staged(path) as folder:
-            lowered = builders.build(job, folder)
-            report = first_draft(source, converted, job, lowered)
-            file = folder / MODEL_FILE
-            if settings.target == "cpu":
-                run = OrtRunner(file, threads=settings.threads)
-                verify(report, original, run, file, job.split, job.scores, scratch, tell)
-                del run
-            else:
-                verify_for_gpu(report, original, folder, job.split, job.scores, scratch, tell)
-            add_precisions(report, lowered.decisions)
-            tell("Comparing with the stock fp32 export")
-            compare_with_stock(job, rewritten, file, report, timed=settings.target == "cpu")
-            report.advice = advise(report)
+            report = _build_and_measure(source, samples, prepared, runtime, scratch, folder)
             write_report(folder, report)
 
     if not report.ok:
         warnings.warn(" ".join(report.problems), DriftWarning, stacklevel=2)
-    return Result(path, report, rewritten.graph)
+    return Result(path, report, prepared.graph)
+
+
+def _build_and_measure(
+    source: Source, samples: Samples, prepared: Prepared, target: Target, scratch: Scratch, folder: Path
+) -> Report:
+    graph, exported, settings, kernels = prepared.graph, prepared.exported, target.settings, target.kernels
+    profile = target.profile(graph, samples)
+    split = _split(samples, graph, settings)
+    budget = Budget(settings.max_drift, settings.max_kl, prepared.scores)
+
+    chosen = choose_precisions(graph, exported, split, budget, settings, kernels, target.emulated(scratch))
+    built = target.build(graph, chosen, profile, Stopwatch(scratch, split.held_out.sample()), folder)
+
+    shipped = Shipped(folder, graph.inputs, built.gpu)
+    measured = target.measure(graph.original, shipped, split, budget, scratch)
+    stock = compare_with_stock(
+        shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
+    )
+
+    problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
+    slow = stock.warnings(settings.lowest_precision, chosen.precision)
+    report = Report(
+        model=source.name,
+        ok=not problems,
+        problems=problems,
+        warnings=[*prepared.warnings, *chosen.warnings, *built.warnings, *measured.warnings, *slow],
+        notes=source.notes + samples.notes + chosen.notes + _left_out(graph) + measured.notes + stock.notes,
+        precision=chosen.precision,
+        simulated=measured.simulated,
+        settings=settings,
+        machine=describe_machine(),
+        data=measured.data,
+        speed=stock.speed,
+        size=stock.size,
+        gpu=built.gpu,
+        inputs=_inputs(graph, split.held_out),
+        outputs=measured.outputs,
+        layers=with_precisions(measured.layers, built.layers),
+        passes=prepared.passes + chosen.passes + built.passes,
+        checks=measured.checks,
+    )
+    return report.model_copy(update={"advice": advise(report)})
+
+
+def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
+    batch_axes = samples.batch_axes.items()
+    return split_samples(
+        samples,
+        sample_ratio(graph) * sum(map(flops, graph.nodes())),
+        batched=bool(batch_axes) and axes.dynamic_axes(graph.inputs).issuperset(batch_axes),
+        lossy=settings.lowest_precision != "fp32",
+    )
+
+
+def _inputs(graph: Graph, samples: Part) -> list[Input]:
+    names = [spec.name for spec in graph.inputs if spec.dtype.startswith("float")]
+    largest = {}
+    if names and not samples.samples.synthetic:
+        peaks = [[np.abs(x[name]).max(initial=0) for name in names] for x in samples.first(_SCALE_SAMPLES)]
+        largest = {name: finite(float(peak)) for name, peak in zip(names, np.max(peaks, 0), strict=True)}
+    return [
+        Input(
+            name=name,
+            shape=list(shape),
+            dtype=dtype,
+            largest=largest.get(name),
+            fixed={n: why for (x, n), why in graph.fixed.items() if x == name and isinstance(shape[n], int)},
+        )
+        for name, shape, dtype in graph.inputs
+    ]
+
+
+def _left_out(graph: Graph) -> list[str]:
+    leaves = (leaf for _, leaf in structure.leaves(graph.original.call(graph.example)))
+    others = (x for x in leaves if not (structure.tensors(x) or isinstance(x, int | float | str | None)))
+    kinds = sorted({type(leaf).__name__ for leaf in others})
+    return [f"Left out the {kind} that forward returns: only tensors can be exported." for kind in kinds]

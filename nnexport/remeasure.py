@@ -11,20 +11,22 @@ from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
-from nnexport.job import Decision, Progress
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Part, Split
 from nnexport.loading.model import load_model
+from nnexport.precision.budget import Budget
+from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
-from nnexport.report.folder import MODEL_FILE, check_destination, staged, write_report
+from nnexport.report.folder import check_destination, staged, write_report
 from nnexport.report.machine import describe_machine
+from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Layer, Report
-from nnexport.reporting import add_precisions
-from nnexport.runtimes.session import Session, load
+from nnexport.runtimes.session import load
 from nnexport.settings import with_limits
-from nnexport.verify import verify
-from nnexport.verify_gpu import verify_for_gpu
+from nnexport.targets import target_for
+from nnexport.targets.target import Shipped
+from nnexport.tensors import TensorSpec
 from nnexport.workspace import workspace
 
 _LAYER_SAMPLES = 16
@@ -48,36 +50,38 @@ def drift(
     progress: Progress | None = None,
 ) -> Report:
     """A limit that is not given is the one stored in the folder. Only `out` is ever written to."""
-    tell = progress or (lambda _: None)
     session = load(Path(folder), threads=threads, provider=provider or "cpu")
-    stored = session.report
+    stored, inputs, outputs = session.report, session.inputs, session.outputs
+    del session  # the target opens the file its own way
     kl = "auto" if max_kl is None else max_kl
     settings = with_limits(stored.settings, max_drift=max_drift, max_kl=kl, threads=threads)
     if out is not None:
         check_destination(Path(out))
-    with workspace(settings.threads) as scratch:
-        tell("Loading the model")
+    with workspace(settings.threads, progress) as scratch:
+        announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
-        samples = load_samples(source, data, [str(spec) for spec in _declarable(session)])
+        # The data is held to the file's inputs. `--input` cannot declare a scalar.
+        samples = load_samples(source, data, [str(spec) for spec in inputs if spec.shape])
         original = Original(source.module, samples.binding)
-        split = _all_held_out(samples)
-        fresh = {"settings": settings, "machine": describe_machine(), "data": split.record()}
-        emptied: dict[str, Any] = {"checks": [], "warnings": [], "speed": None, "size": None}
-        report = stored.model_copy(update=fresh | emptied | {"notes": source.notes + samples.notes})
-        scores = _scores(stored, original(samples[0]), session, settings.kl_forced)
-        if settings.target == "cpu":
-            file = Path(folder) / MODEL_FILE
-            verify(report, original, lambda batch: session(**batch), file, split, scores, scratch, tell)
-        else:
-            verify_for_gpu(report, original, Path(folder), split, scores, scratch, tell, provider)
-    earlier = [layer for layer in stored.layers if layer.precision_reason]
-    add_precisions(
-        report,
-        {Call(x.name, x.call): Decision(x.precision, x.lowering, x.precision_reason or "") for x in earlier},
+        scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
+        budget = Budget(settings.max_drift, settings.max_kl, scores)
+        shipped = Shipped(Path(folder), [entry.spec for entry in stored.inputs], stored.gpu, provider)
+        measured = target_for(settings).measure(original, shipped, _all_held_out(samples), budget, scratch)
+
+    problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
+    precisions = {
+        Call(x.name, x.call): LayerPrecision(x.precision, x.lowering, x.precision_reason)
+        for x in stored.layers
+        if x.precision_reason
+    }
+    report = stored.model_copy(
+        update=vars(measured)
+        | {"ok": not problems, "problems": problems, "notes": source.notes + samples.notes + measured.notes}
+        | {"settings": settings, "machine": describe_machine(), "speed": None, "size": None}
+        | {"layers": with_precisions(measured.layers, precisions)}
     )
     changed = _changed_layers(stored, report)
-    report.warnings += changed
-    report.advice = [] if changed else advise(report)
+    report.warnings, report.advice = report.warnings + changed, [] if changed else advise(report)
     if out is not None:
         with staged(Path(out)) as staging:
             write_report(staging, report)
@@ -127,11 +131,6 @@ def _changed_layers(stored: Report, report: Report) -> list[str]:
     return []
 
 
-def _declarable(session: Session) -> list:
-    """The file's inputs, so that the data is held to them. `--input` has no spelling for a scalar."""
-    return [spec for spec in session.inputs if spec.shape]
-
-
 def _all_held_out(samples: Samples) -> Split:
     """Every sample counts for the outputs. The layers are compared on a few, spread over the data."""
     everything = Part(samples, range(len(samples)))
@@ -140,9 +139,9 @@ def _all_held_out(samples: Samples) -> Split:
 
 
 def _scores(
-    stored: Report, outputs: Mapping[str, np.ndarray], session: Session, forced: bool
+    stored: Report, outputs: Mapping[str, np.ndarray], specs: list[TensorSpec], forced: bool
 ) -> dict[str, Scores]:
-    shipped = [spec.name for spec in session.outputs]
+    shipped = [spec.name for spec in specs]
     if list(outputs) != shipped:
         raise InputError(
             f"The model returns {', '.join(outputs)}, but the result has {', '.join(shipped)}. "

@@ -9,7 +9,7 @@ from typing import get_args
 from nnexport import passes
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
-from nnexport.report.records import Precision, Range, Settings, Target
+from nnexport.report.records import Precision, Range, Settings, TargetName
 from nnexport.runtimes.timing import default_threads
 
 
@@ -24,7 +24,7 @@ def make_settings(
     threads: int | None,
     shape_range: Sequence[str] = (),
 ) -> Settings:
-    _one_of("--target", target, get_args(Target))
+    _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
     for name in as_list(skip):
         _one_of("--skip", name, passes.NAMES)
@@ -33,7 +33,7 @@ def make_settings(
         "precision": precision,
         "keep_float": as_list(keep_float),
         "skip": as_list(skip),
-        "shape_range": _shape_ranges(as_list(shape_range), target),
+        "shape_range": _shape_ranges(as_list(shape_range)),
     }
     return with_limits(Settings.model_validate(chosen), max_drift=max_drift, max_kl=max_kl, threads=threads)
 
@@ -68,9 +68,7 @@ def as_list(value: Sequence[str] | str | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
-def _shape_ranges(texts: Sequence[str], target: str) -> dict[str, Range]:
-    if texts and target == "cpu":
-        raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
+def _shape_ranges(texts: Sequence[str]) -> dict[str, Range]:
     ranges: dict[str, Range] = {}
     for text in texts:
         found = re.fullmatch(r"(.+)=(\d{1,9}):(\d{1,9}):(\d{1,9})", text.replace(" ", ""))

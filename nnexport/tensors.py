@@ -1,11 +1,12 @@
 """Named arrays and their declared shapes: the vocabulary that every stage shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 Batch = dict[str, np.ndarray]
+Runner = Callable[[Batch], Batch]  # a model: its inputs by name, to its outputs by name
 Axis = tuple[str, int]  # an input's name, and one of its axes
 
 

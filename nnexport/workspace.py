@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from nnexport.errors import InputError
+from nnexport.report.progress import Progress, announcing_to
 from nnexport.runtimes.scratch import Scratch
 
 # They tell of their own internals, which users can do nothing about.
@@ -26,9 +27,10 @@ _TALKATIVE = (
 
 
 @contextmanager
-def workspace(threads: int) -> Iterator[Scratch]:
+def workspace(threads: int, progress: Progress | None = None) -> Iterator[Scratch]:
     """Everything is as it was afterwards, torch's random state included."""
     with ExitStack() as stack:
+        stack.enter_context(announcing_to(progress))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         for logger in map(logging.getLogger, _TALKATIVE):

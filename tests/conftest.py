@@ -5,7 +5,7 @@ import torch
 from onnxscript._framework_apis import torch_2_11 as exporter_api
 from torch._export import utils as export_utils
 
-from nnexport import baseline
+from nnexport.drift import baseline
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from nnexport.runtimes import nvidia
+from nnexport.runtimes import tensorrt as nvidia
 from tests.jobs import Residual
 from tests.support import shaken
 

@@ -2,11 +2,16 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from nnexport.report.records import TargetName
+
 ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "nnexport").rglob("*.py"))
 
 
 def imported(file):
@@ -35,7 +40,26 @@ def test_the_parts_of_the_toolkit_form_no_cycle():
 
 
 def test_passes_do_not_import_each_other():
-    assert set().union(*parts("nnexport.passes").values()) == {"outcome", "search", "keep_float"}
+    assert [name for name, imports in parts("nnexport.passes").items() if imports] == ["sequence"]
+
+
+def test_no_code_compares_a_targets_name():
+    names = set(get_args(TargetName))
+    for file in SOURCES:
+        comparisons = (
+            node for node in ast.walk(ast.parse(file.read_text("utf-8"))) if type(node) is ast.Compare
+        )
+        for parts_compared in (list(ast.walk(node)) for node in comparisons):
+            of_a_target = any(
+                "target" in (getattr(x, "attr", ""), getattr(x, "id", "")) for x in parts_compared
+            )
+            assert not (of_a_target and any(getattr(x, "value", None) in names for x in parts_compared)), file
+
+
+def test_a_class_name_means_one_thing():
+    trees = (ast.parse(file.read_text("utf-8")) for file in SOURCES)
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(

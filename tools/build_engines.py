@@ -16,9 +16,9 @@ import torch
 
 import nnexport
 from nnexport.drift.metrics import ScoreTally
+from nnexport.precision.simulation import Simulator
 from nnexport.report import wording
 from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.runtimes.simulation import Simulator
 from tools.workloads import DATA, WORKLOADS, Workload, batches
 
 MAX_KL = 0.02

@@ -1,4 +1,4 @@
-"""A closer look at one layer: how its values are spread, and which channels carry its error."""
+"""A closer look at one layer: how its values are spread, and which channels and steps carry its error."""
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Detail:
         return Histogram(low=self._range[0], high=self._range[1], reference=reference, result=result)
 
     def channel_error(self) -> list[float] | None:
-        """Each channel's error relative to the layer's mean channel, so that quiet channels do not shout."""
+        """Relative to the layer's mean channel: a channel near zero would show a huge error of its own."""
         if self._squares is None or not self._squares[1].any():
             return None
         difference, reference = self._squares
@@ -46,3 +46,30 @@ class Detail:
         return [
             float(f"{x:.3g}") for x in np.sqrt(np.maximum.reduceat(difference, starts) / reference.mean())
         ]
+
+
+class StepErrors:
+    """Along a recurrent layer's sequence. The sums are for each position, so lengths may differ."""
+
+    def __init__(self, axis: int) -> None:
+        self._axis = axis
+        self._squares = np.zeros((2, 0))  # of the difference, and of the reference
+
+    def add(self, reference: np.ndarray, result: np.ndarray) -> None:
+        if reference.shape != result.shape or self._axis >= reference.ndim:
+            return
+        others = tuple(n for n in range(reference.ndim) if n != self._axis)
+        squares = np.stack(
+            [np.square(x, dtype=np.float64).sum(others) for x in (result - reference, reference)]
+        )
+        missing = max(0, squares.shape[1] - self._squares.shape[1])
+        self._squares = np.pad(self._squares, [(0, 0), (0, missing)])
+        self._squares[:, : squares.shape[1]] += squares
+
+    def errors(self) -> list[float] | None:
+        """Relative error at each step; 0 where the reference is all zero, as in padding."""
+        if not self._squares.size or not np.isfinite(self._squares).all():
+            return None
+        difference, reference = self._squares
+        ratios = np.divide(difference, reference, out=np.zeros_like(difference), where=reference > 0)
+        return [float(f"{x:.3g}") for x in np.sqrt(ratios)]

@@ -1,32 +1,31 @@
 """Drift of each layer of an ONNX file against the user's untouched model."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from nnexport.drift.detail import Detail
-from nnexport.drift.instrument import FED, SEEN, instrumented
+from nnexport.drift.detail import Detail, StepErrors
 from nnexport.drift.metrics import Tally, finite
-from nnexport.drift.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
-from nnexport.drift.steps import Steps
+from nnexport.export.editing import FED, SEEN, instrumented
+from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
 from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report.records import Layer
+from nnexport.report.wording import severity
 from nnexport.runtimes.scratch import Scratch
-from nnexport.tensors import Batch
+from nnexport.tensors import Batch, Runner
 
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors
 
 
-@dataclass
-class LayerDrift:
+class LayerDrift(NamedTuple):
     layers: list[Layer]
     disagreement: float  # between the outputs of the instrumented copy and of the file itself
 
@@ -36,13 +35,13 @@ class _Tallies:
     accumulated: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     local: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     details: dict[str, Detail] = field(default_factory=dict)
-    steps: dict[str, Steps] = field(default_factory=dict)
+    steps: dict[str, StepErrors] = field(default_factory=dict)
 
 
 def measure_layers(
     original: Original,
     path: Path,
-    shipped: Callable[[Batch], Batch],
+    shipped: Runner,
     batches: Part,
     scratch: Scratch,
 ) -> LayerDrift:
@@ -73,10 +72,10 @@ def measure_layers(
                 tallies.local[name].add(reference, result)
     del run
 
-    worst = sorted(tallies.local, key=lambda name: -_severity(tallies.local[name].error))[:_DETAILED]
+    worst = sorted(tallies.local, key=lambda name: -severity(tallies.local[name].error))[:_DETAILED]
     tallies.details = {name: Detail() for name in worst}
     probes = [probe for entry in layer_map.layers for probe in entry.probes]
-    tallies.steps = {probe.tensor: Steps(probe.time) for probe in probes if probe.time is not None}
+    tallies.steps = {probe.tensor: StepErrors(probe.time) for probe in probes if probe.time is not None}
     agreement = Tally()
     run = scratch.open(instrumented(model, tensors, cut=False))
     for batch in batches:
@@ -153,10 +152,6 @@ def _pairs(
         yield name, reference.reshape(result.shape) if reference.size == result.size else reference, result
 
 
-def _severity(error: float) -> float:
-    return math.inf if math.isnan(error) else error
-
-
 def _records(layer_map: LayerMap, tallies: _Tallies) -> list[Layer]:
     """Each tensor's local error goes to the one call that computed it.
 
@@ -188,8 +183,8 @@ def _record(entry: LayerEntry, made: list[str], layer_map: LayerMap, tallies: _T
     else:
         local = [tallies.local[name].error for name in made if name in tallies.local]
         layer.status = "measured"
-        layer.error = finite(max((tallies.accumulated[name].error for name in outputs), key=_severity))
-        layer.local_error = finite(max(local, key=_severity, default=0.0))
+        layer.error = finite(max((tallies.accumulated[name].error for name in outputs), key=severity))
+        layer.local_error = finite(max(local, key=severity, default=0.0))
         if detail := next((tallies.details[name] for name in made if name in tallies.details), None):
             layer.histogram, layer.channel_error = detail.histogram(), detail.channel_error()
         layer.step_error = next(

@@ -1,14 +1,12 @@
-"""Drift of a model's outputs, and whether it is within the budget."""
+"""Drift of a model's outputs from those of the original."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from nnexport.drift.metrics import ScoreTally, Tally, alike, finite
-from nnexport.report.records import Output, Settings
-from nnexport.tensors import Batch
-
-Runner = Callable[[Batch], Batch]
+from nnexport.report.records import Output
+from nnexport.tensors import Batch, Runner
 
 
 class Scores(NamedTuple):
@@ -57,23 +55,3 @@ def compare_outputs(
             output.mismatch = differing[name] / tally.count if sound else 1.0
         outputs.append(output)
     return outputs
-
-
-def over_budget(outputs: list[Output], settings: Settings, drift: float = 1, kl: float = 1) -> Iterator[str]:
-    """One sentence for each limit that is broken. `drift` and `kl` are the shares of the limits to allow."""
-    if not outputs:
-        yield "No output could be compared with the original's, so nothing is verified."
-    max_drift = settings.max_drift * drift
-    for output in outputs:
-        if output.mismatch is not None:
-            if output.mismatch > max_drift:
-                yield f"{output.mismatch:.1%} of '{output.name}' differs; --max-drift is {max_drift:g}."
-        elif output.error is None:
-            yield f"'{output.name}' holds NaN or infinity, or its shape is not the original's."
-        elif output.error > max_drift:
-            yield f"'{output.name}' has error {output.error:.3g}; --max-drift is {max_drift:g}."
-        if output.class_axis is None or settings.max_kl is None or output.error is None:
-            continue
-        if output.kl is None or output.kl > settings.max_kl * kl:
-            figure = math.inf if output.kl is None else output.kl
-            yield f"'{output.name}' has KL {figure:.3g}; --max-kl is {settings.max_kl * kl:g}."

@@ -5,14 +5,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from nnexport import torch_private
 from nnexport.drift.metrics import relative_error
-from nnexport.drift.outputs import Runner
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
-from nnexport.report.records import Check, Settings
-from nnexport.tensors import Axis, Batch, TensorSpec, resized
+from nnexport.report.records import Check
+from nnexport.tensors import Axis, Batch, Runner, TensorSpec, resized
 
 _FLOAT_NOISE = 1e-3
 _FARTHEST = 4096
@@ -92,15 +91,15 @@ def resized_case(
 
 
 def check_other_shapes(
-    original: Original, specs: Sequence[TensorSpec], samples: Part, run: Runner, settings: Settings
+    original: Original, specs: Sequence[TensorSpec], samples: Part, run: Runner, max_drift: float
 ) -> Iterator[Check]:
     """Try the shipped file at other batch sizes, and at another size of each other dynamic axis.
 
     One batch is a small sample, and a cut input is not a real one, so the limit is twice the budget: this
     looks for a file that is wrong there, not for a little more drift.
     """
-    sample = next(iter(samples.first(1)))
-    limit = max(2 * settings.max_drift, 2 * _worst(original(sample), run(sample)), _FLOAT_NOISE)
+    sample = samples.sample()
+    limit = max(2 * max_drift, 2 * _worst(original(sample), run(sample)), _FLOAT_NOISE)
     for name, group in axes.named_axes(specs).items():
         own = sample[group[0][0]].shape[group[0][1]]
         if set(group) <= set(samples.samples.batch_axes.items()):

@@ -1,15 +1,23 @@
-"""Small helpers for reading and rewriting an ONNX graph."""
+"""Helpers that read, rewrite and instrument an ONNX graph."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common
 
-from nnexport.export.translations import DOMAIN
+DOMAIN = "nnexport"  # of the nodes that each target lowers its own way
+WEIGHTED = ("Linear", "Conv", "ConvTranspose")  # nodes whose second input is a weight
+RECURRENT = ("LSTM", "GRU", "RNN")  # these have two: for the input, then for the state
+FED, SEEN = ".fed", ".seen"  # see `instrumented`
+
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_HIDDEN = "nnexport.hidden"
 
 
 def array(value: ir.Value | None) -> np.ndarray | None:
@@ -37,12 +45,22 @@ def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 
 
+def is_lookup(node: ir.Node) -> bool:
+    """An embedding: rows gathered from a constant table."""
+    if node.op_type != "Gather" or attribute(node, "axis", 0) != 0:
+        return False
+    return source(node).is_initializer() and rank(source(node)) == 2
+
+
 class Editor:
     """Adds nodes in front of the one being lowered, and in its name."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.anchor: ir.Node | None = None
+        self.shared: dict[
+            object, ir.Value
+        ] = {}  # values that several nodes read, by what they were made from
         self._names = {value.name for node in model.graph for value in node.outputs}
         self._names.update(model.graph.initializers)
         self._numbers = itertools.count()
@@ -111,3 +129,45 @@ def _tensor(data: np.ndarray) -> ir.TensorProtocol:
         return ir.tensor(data)
     dtype, shape = ir.DataType.from_numpy(data.dtype), ir.Shape(data.shape)
     return ir.LazyTensor(lambda: ir.tensor(torch.tensor(data).contiguous().numpy()), dtype, shape)
+
+
+def instrumented(model: ir.Model, tensors: Collection[str], *, cut: bool) -> ir.Model:
+    """A copy that also returns each of `tensors`, under its name with `SEEN` added.
+
+    With `cut`, whatever read such a tensor reads a new input instead, its name with `FED` added. Fed with
+    the reference's values, each stretch of the model then shows only the error that it adds itself.
+    """
+    copy = model.clone()
+    graph = copy.graph
+    values = ir.convenience.create_value_mapping(graph)
+    for name in tensors:
+        value = values[name]
+        if cut and value.producer() is not None and value.uses() and value.type is not None:
+            fed = ir.Value(name=name + FED, type=value.type, shape=value.shape)
+            graph.inputs.append(fed)
+            for node, index in list(value.uses()):
+                node.replace_input_with(index, fed)
+        seen = ir.Value(name=name + SEEN, type=value.type, shape=value.shape)
+        graph.append(ir.node("Identity", [value], outputs=[seen], name=name + SEEN))
+        graph.outputs.append(seen)
+    return copy
+
+
+def clean_up(model: ir.Model) -> None:
+    """onnxscript's optimizer, without its rule that drops the 1e-8 from `x / (norm + 1e-8)`."""
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if not node.domain and _is_nearly_neutral(node):
+            node.domain = _HIDDEN
+    onnxscript.optimizer.optimize(model)
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if node.domain == _HIDDEN:
+            node.domain = ""
+
+
+def _is_nearly_neutral(node: ir.Node) -> bool:
+    if (neutral := _NEUTRAL.get(node.op_type)) is None:
+        return False
+    constants = (ir.convenience.get_const_tensor(value) for value in node.inputs if value is not None)
+    numbers = (tensor.numpy().item() for tensor in constants if tensor is not None and tensor.size == 1)
+    return any(x != neutral and math.isclose(x, neutral, rel_tol=1e-4, abs_tol=1e-7) for x in numbers)

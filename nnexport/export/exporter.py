@@ -12,11 +12,10 @@ from onnx_ir.passes import common
 from torch import fx
 from torch.export import ExportedProgram
 
-from nnexport.drift.probes import Encoding
 from nnexport.errors import InputError, first_line
-from nnexport.export import loops as recurrent
-from nnexport.export import translations
-from nnexport.export.clean_up import clean_up
+from nnexport.export import loops, translations
+from nnexport.export.editing import clean_up
+from nnexport.export.probes import Encoding
 from nnexport.graph import axes, markers
 from nnexport.graph.graph import Graph, owners, taps
 from nnexport.graph.layers import Call, LayerInfo, Tap
@@ -82,7 +81,7 @@ def export_stock(program: ExportedProgram, graph: Graph) -> ir.Model:
 
 
 def _to_onnx(program: ExportedProgram, table: dict, *, optimize: bool) -> torch.onnx.ONNXProgram:
-    table = table | recurrent.scans(program, lambda step: _to_onnx(step, table, optimize=False).model)
+    table = table | loops.scans(program, lambda step: _to_onnx(step, table, optimize=False).model)
     try:
         result = torch.onnx.export(
             program, opset_version=OPSET, custom_translation_table=table, optimize=optimize, verbose=False

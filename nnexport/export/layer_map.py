@@ -4,11 +4,10 @@ from collections import deque
 
 import onnx_ir as ir
 
-from nnexport.drift.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
-from nnexport.export.editing import source
+from nnexport.export.editing import RECURRENT, WEIGHTED, source
 from nnexport.export.exporter import Exported
+from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
 from nnexport.graph.layers import ROOT, Call
-from nnexport.targets.plan import RECURRENT, WEIGHTED
 
 # A value of the float model -> the tensor of the lowered model that holds it, and how.
 Moved = dict[str, tuple[str, Encoding]]

@@ -1,4 +1,4 @@
-"""Spell our recurrent operations as ONNX's LSTM, GRU, RNN and Scan."""
+"""Translate our recurrent operators to ONNX's LSTM, GRU, RNN and Scan."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from onnx_ir.passes import common
 from onnxscript import opset20 as op
 from torch.export import Dim, ExportedProgram
 
-from nnexport.export.clean_up import clean_up
-from nnexport.graph import loops
+from nnexport.export.editing import clean_up
+from nnexport.graph.loops import traced_size
 from nnexport.graph.recurrent.scan import SCAN, decode
 from nnexport.graph.recurrent.standard import DIRECTIONS
 
@@ -74,7 +74,7 @@ def _key(step: str, *operands: Sequence[Any]) -> tuple:
 
 def _step_program(step: str, initial: Any, sequences: Any, shared: Any) -> ExportedProgram:
     operands = [(x, x.shape[skip:]) for xs, skip in ((initial, 0), (sequences, 1), (shared, 0)) for x in xs]
-    inputs = tuple(torch.zeros([loops.traced_size(n) for n in sizes], dtype=x.dtype) for x, sizes in operands)
+    inputs = tuple(torch.zeros([traced_size(n) for n in sizes], dtype=x.dtype) for x, sizes in operands)
     dynamic = [{k: Dim.AUTO for k, n in enumerate(sizes) if not isinstance(n, int)} for _, sizes in operands]
     return torch.export.export(decode(step), inputs, dynamic_shapes=dynamic)
 

@@ -1,10 +1,9 @@
-"""Spell our `Linear` and `Attention` nodes in standard ONNX."""
+"""Lower our `Linear` and `Attention` nodes to standard ONNX."""
 
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import Editor, array, attribute, operand, rank, source
-from nnexport.export.translations import DOMAIN
+from nnexport.export.editing import DOMAIN, Editor, array, attribute, operand, rank, source
 
 
 def lowered(model: ir.Model) -> ir.Model:

@@ -1,4 +1,4 @@
-"""How the ONNX exporter spells the operations that we lower ourselves."""
+"""How the ONNX exporter translates the operations that we lower ourselves."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +8,13 @@ from onnx.defs import OpSchema
 from onnxscript import opset20 as op
 from onnxscript import values
 
-from nnexport.export import loops as recurrent
+from nnexport.export import loops
+from nnexport.export.editing import DOMAIN
 from nnexport.graph import markers
 from nnexport.graph.recurrent.standard import RECURRENCE
 
 aten = torch.ops.aten
 
-DOMAIN = "nnexport"
 # Standard operations that sit in our domain during clean-up, so that nothing is fused into them and
 # each still computes what its torch node does.
 SHIELDED = {(DOMAIN, "Conv"), (DOMAIN, "ConvTranspose")}
@@ -93,7 +93,7 @@ def _attention(
 
 
 # What the stock baseline needs too: operations of our own that capture puts into the program.
-BOTH: dict[Any, Callable[..., Any]] = {RECURRENCE: recurrent.recurrence}
+BOTH: dict[Any, Callable[..., Any]] = {RECURRENCE: loops.recurrence}
 
 OURS = {
     **BOTH,

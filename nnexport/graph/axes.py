@@ -68,3 +68,7 @@ def named_axes(specs: Sequence[TensorSpec]) -> dict[str, list[Axis]]:
             if isinstance(size, str):
                 found.setdefault(size, []).append((spec.name, axis))
     return found
+
+
+def dynamic_axes(specs: Sequence[TensorSpec]) -> set[Axis]:
+    return {axis for group in named_axes(specs).values() for axis in group}

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from nnexport.graph import structure
+from nnexport.graph.graph import Graph
 from nnexport.graph.recurrent.scan import SCAN, decode
 from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.torch_private import watching_operations
@@ -31,6 +32,12 @@ def flops(node: fx.Node) -> int:
     if _packet(node.target) in (aten.einsum, aten.tensordot, aten.bilinear, aten.linalg_multi_dot):
         return _flops_inside(node.target, args)
     return operation_flops(node.target, args, node.meta.get("val"))
+
+
+def sample_ratio(graph: Graph) -> float:
+    """The size of one sample against that of the graph's example: the factor for `flops` of one sample."""
+    largest = max(graph.example, key=lambda name: graph.sample[name].size)
+    return graph.sample[largest].size / max(graph.example[largest].size, 1)
 
 
 def operation_flops(operation: Any, args: Sequence[Any], result: Any) -> int:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from nnexport.errors import InputError
 from nnexport.report.html import render
 from nnexport.report.records import FORMAT, Report
-from nnexport.report.staging import swap_in, workspace
+from nnexport.report.staging import staging_folder, swap_in
 
 MODEL_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
@@ -28,7 +28,7 @@ _FILE_BROWSER_CACHES = {".DS_Store", "Thumbs.db"}  # they appear when someone me
 def check_destination(path: str | Path) -> None:
     """Refuse, before any long work, a place that `staged` would refuse."""
     destination = _resolved(path)
-    with workspace(destination):
+    with staging_folder(destination):
         _check_replaceable(destination)
 
 
@@ -36,7 +36,7 @@ def check_destination(path: str | Path) -> None:
 def staged(path: str | Path) -> Iterator[Path]:
     """An empty folder to fill. It replaces `path` whole on success, and changes nothing otherwise."""
     destination = _resolved(path)
-    with workspace(destination) as folder:
+    with staging_folder(destination) as folder:
         _check_replaceable(destination)
         yield folder
         _check_replaceable(destination)  # someone may have saved a file there in the meantime

@@ -1,4 +1,4 @@
-"""What the terminal shows while a command works."""
+"""What the user is told while a command works."""
 
 import logging
 import os
@@ -7,10 +7,15 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 
 from rich.console import Console
 
 from nnexport.report.terminal import plain
+
+Progress = Callable[[str], None]
+
+_listener: ContextVar[Progress | None] = ContextVar("progress", default=None)
 
 
 class ShownWarning(UserWarning):
@@ -21,8 +26,23 @@ class FallbackWarning(ShownWarning):
     """A result for a GPU runs on the CPU."""
 
 
+def announce(stage: str) -> None:
+    """Say which stage of a long run begins."""
+    if listener := _listener.get():
+        listener(stage)
+
+
 @contextmanager
-def working() -> Iterator[Callable[[str], None]]:
+def announcing_to(listener: Progress | None) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def working() -> Iterator[Progress]:
     """Silence libraries, and keep standard output free of what they or the user's code print.
 
     Progress is plain lines, because a spinner's thread would disturb the timings.

@@ -4,9 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from nnexport.tensors import TensorSpec
+
 FORMAT = 1
 
-Target = Literal["cpu", "tensorrt", "torch-tensorrt"]
+TargetName = Literal["cpu", "tensorrt", "torch-tensorrt"]
 Precision = Literal["int8", "fp16", "fp32"]
 Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
@@ -20,7 +22,7 @@ class Record(BaseModel):
 class Settings(Record):
     """The options that the result was made with."""
 
-    target: Target = "cpu"
+    target: TargetName = "cpu"
     precision: Precision = "int8"
     max_drift: float = 0.10
     max_kl: float | None = 0.02
@@ -29,6 +31,10 @@ class Settings(Record):
     skip: list[str] = []
     threads: int = 1
     shape_range: dict[str, Range] = {}
+
+    @property
+    def lowest_precision(self) -> Precision:
+        return "fp32" if "quantize" in self.skip else self.precision
 
 
 class Machine(Record):
@@ -54,6 +60,10 @@ class Input(Record):
     dtype: str
     largest: float | None = None  # absolute value among real samples of a float input
     fixed: dict[int, str] = {}  # axis -> why it is not dynamic, where there is more to say than the weights
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, tuple(self.shape), self.dtype)
 
 
 class Output(Record):

@@ -26,7 +26,7 @@ _NEARLY_FULL_BYTES = 1 << 20
 
 
 @contextmanager
-def workspace(path: Path) -> Iterator[Path]:
+def staging_folder(path: Path) -> Iterator[Path]:
     """An empty folder on the file system of `path`, which is gone afterwards whatever happens."""
     clear_leftovers(path)
     try:
@@ -43,7 +43,7 @@ def workspace(path: Path) -> Iterator[Path]:
 
 
 def swap_in(new: Path, path: Path) -> None:
-    """Put a workspace in the place of `path`. If this stops halfway, `_dismantle` undoes it."""
+    """Put a staging folder in the place of `path`. If this stops halfway, `_dismantle` undoes it."""
     for file in new.iterdir():
         flush(file)
     if path.exists():

@@ -13,9 +13,8 @@ from rich.text import Text
 
 from nnexport.report import wording
 from nnexport.report.advice import worst_layers
-from nnexport.report.folder import MODEL_FILE, PAGE_FILE
+from nnexport.report.folder import ENGINE_FILE, MODEL_FILE, PAGE_FILE
 from nnexport.report.records import Report
-from nnexport.report.trtexec import trtexec_line
 
 _SCREEN_LINES = 23  # and one for the prompt
 _GUTTER = len("Problem ")
@@ -108,7 +107,7 @@ def _size(report: Report) -> list[Text]:
 
 def _inputs(report: Report) -> list[Text]:
     rows = [
-        _one_line(wording.input_spec(entry)).append_text(_one_line(f"  {wording.fixed_axes(entry)}", "dim"))
+        _one_line(str(entry.spec)).append_text(_one_line(f"  {wording.fixed_axes(entry)}", "dim"))
         for entry in report.inputs
     ]
     return _capped(rows, "input")
@@ -168,10 +167,17 @@ def _footer(report: Report, path: str | Path | None) -> Iterator[Text]:
         if advice.flags:
             yield Text(" " * _GUTTER + wording.visible(shlex.join(advice.flags)), "cyan")
     if report.gpu and report.gpu.trtexec and path is not None and Path(path, MODEL_FILE).exists():
-        line = wording.visible(trtexec_line(report.inputs, report.gpu.profile, path))
+        line = wording.visible(_from_outside(report.gpu.trtexec, path))
         yield Text.assemble(("Build".ljust(_GUTTER), "bold"), (line, "cyan"))
     if path is not None:
         yield Text.assemble(("Report".ljust(_GUTTER), "bold"), plain(str(Path(path, PAGE_FILE))))
+
+
+def _from_outside(command: str, folder: str | Path) -> str:
+    """A command that is stored to run inside the result folder, with the folder's path before its files."""
+    flags = (word.partition("=") for word in shlex.split(command))
+    files = (MODEL_FILE, ENGINE_FILE)
+    return shlex.join(f"{flag}{sign}{Path(folder, x) if x in files else x}" for flag, sign, x in flags)
 
 
 def _tail(name: str, room: int) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nnexport.report.records import Input, Layer, Output, Report, Size, Speed
-from nnexport.tensors import TensorSpec
 
 
 def visible(text: str) -> str:
@@ -141,10 +140,6 @@ def output_drift(output: Output) -> str:
     if output.top1_agreement is not None:
         parts.append(f"top-1 agrees {share(output.top1_agreement)}")
     return ", ".join(parts)
-
-
-def input_spec(entry: Input) -> str:
-    return str(TensorSpec(entry.name, tuple(entry.shape), entry.dtype))
 
 
 def fixed_axes(entry: Input) -> str:

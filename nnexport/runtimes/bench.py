@@ -15,7 +15,7 @@ from nnexport.report.records import Report
 from nnexport.report.wording import count
 from nnexport.runtimes.inference import BATCH, batch_size
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.session import Runner, Session, open_runner
+from nnexport.runtimes.session import Runtime, Session, open_runner
 from nnexport.runtimes.timing import default_threads, latencies
 from nnexport.tensors import Batch, TensorSpec
 
@@ -53,7 +53,7 @@ def bench(
     )
 
 
-def _time(runner: Runner, batch: Batch, threads: int, seconds: float) -> Timing:
+def _time(runner: Runtime, batch: Batch, threads: int, seconds: float) -> Timing:
     times_ms = 1000 * latencies(partial(runner, batch), seconds=seconds)
     p50, p90, p99 = np.percentile(times_ms, [50, 90, 99])
     size = batch_size(batch, runner.inputs)

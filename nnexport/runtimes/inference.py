@@ -9,7 +9,7 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.report.progress import ShownWarning
-from nnexport.report.staging import flush, workspace
+from nnexport.report.staging import flush, staging_folder
 from nnexport.runtimes.session import Session
 from nnexport.tensors import Batch, TensorSpec
 
@@ -22,7 +22,7 @@ def run_to_file(session: Session, batches: Iterable[Batch], out: Path) -> list[T
     if out.suffix != ".npz" or out.is_dir():
         raise InputError(f"The outputs are written as one .npz file, which {out} is not. Try -o outputs.npz")
     out = out.resolve()
-    with workspace(out) as folder:
+    with staging_folder(out) as folder:
         sizes, results = [], []
         for batch in batches:
             _check_scale(batch, session)

@@ -9,6 +9,7 @@ from nnexport.errors import InputError
 from nnexport.runtimes.timing import default_threads
 from nnexport.tensors import Batch, TensorSpec
 
+VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 PROVIDERS = {
     "cpu": ["CPUExecutionProvider"],
     "cuda": ["CUDAExecutionProvider", "CPUExecutionProvider"],

@@ -1,15 +1,21 @@
-"""Write ONNX models, and open the short-lived ones that calibration, search and drift try out."""
+"""Write ONNX models, and open and time the short-lived ones that calibration, search and drift try out."""
 
-import itertools
+import math
 import shutil
-from dataclasses import dataclass, field
+import tempfile
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.timing import interleaved, ratio
+from nnexport.tensors import Batch
 
 _INLINE_BYTES = 1800 << 20  # protobuf stops at 2 GiB
+CLEAR_SECONDS = 2e-6  # a smaller difference is taken for noise
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -33,12 +39,9 @@ def size_on_disk(path: Path) -> int:
 class Scratch:
     folder: Path
     threads: int
-    _numbers: itertools.count = field(default_factory=itertools.count)
 
     def path(self, name: str) -> Path:
-        folder = self.folder / str(next(self._numbers))
-        folder.mkdir()
-        return folder / name
+        return Path(tempfile.mkdtemp(dir=self.folder), name)
 
     def open(self, model: ir.Model) -> OrtRunner:
         path = self.path("model.onnx")
@@ -47,3 +50,18 @@ class Scratch:
             return OrtRunner(path, threads=self.threads)
         finally:
             shutil.rmtree(path.parent, ignore_errors=True)
+
+
+@dataclass
+class Stopwatch:
+    scratch: Scratch
+    sample: Batch
+
+    def speedup(self, baseline: ir.Model, other: ir.Model) -> float:
+        """How many times faster `other` is; exactly 1 unless nearly every round agrees on the winner."""
+        runs = {"a": self.scratch.open(baseline), "b": self.scratch.open(other)}
+        calls = {name: partial(run, self.sample) for name, run in runs.items()}
+        times = interleaved(calls, seconds=0.5, min_rounds=10)
+        speedup, wins = ratio(times["a"], times["b"]), float(np.mean(times["b"] < times["a"]))
+        apart = abs(float(np.median(times["a"] - times["b"]))) > CLEAR_SECONDS
+        return speedup if apart and max(wins, 1 - wins) >= 0.8 and abs(math.log(speedup)) > 0.03 else 1.0

@@ -1,6 +1,7 @@
 """`nnexport.load`: run a result folder without torch, with a clear message for a wrong input."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,13 +10,13 @@ import numpy as np
 from nnexport.errors import InputError, first_line
 from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.report.progress import FallbackWarning
-from nnexport.report.records import Report
+from nnexport.report.records import Gpu, Report
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
 from nnexport.tensors import Batch, TensorSpec
 
 
-class Runner(Protocol):
+class Runtime(Protocol):
     """A runtime with a model loaded. It need not check its inputs."""
 
     inputs: list[TensorSpec]
@@ -24,10 +25,17 @@ class Runner(Protocol):
     def __call__(self, batch: Batch) -> Batch: ...
 
 
+# For each target that ships more than the ONNX file: why that cannot run here, and how to open it.
+_OPENERS: dict[str, tuple[Callable[[Path, Gpu | None], str | None], Callable[..., Runtime] | None]] = {
+    "tensorrt": (engine_obstacle, open_engine),
+    "torch-tensorrt": (lambda *_: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
+}
+
+
 class Session:
     """A loaded result. Call it with arrays, by name or in order; it returns the outputs by name."""
 
-    def __init__(self, runner: Runner, report: Report) -> None:
+    def __init__(self, runner: Runtime, report: Report) -> None:
         self.inputs = runner.inputs
         self.outputs = runner.outputs
         self.report = report
@@ -36,16 +44,7 @@ class Session:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Batch:
         values = self._bind(positional, named)
-        batch = {spec.name: _as_array(values[spec.name], spec) for spec in self.inputs}
-        _check_shapes(batch, self.inputs)
-        try:
-            return self._runner(batch)
-        except Exception as error:  # the runtimes' exceptions share no other base
-            shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
-            message = f"The model failed on {shapes}: {first_line(error, 500)}"
-            if "out of data bounds" in str(error):
-                message += " An id or a position lies outside its table: check the tokenizer and the length."
-            raise InputError(message) from error
+        return run_checked(self._runner, values)
 
     def __repr__(self) -> str:
         return f"<nnexport session: {self._signature()} -> {', '.join(spec.name for spec in self.outputs)}>"
@@ -70,6 +69,20 @@ class Session:
         raise InputError(f"{mistake}. The model takes {self._signature()}.")
 
 
+def run_checked(runner: Runtime, values: dict[str, Any]) -> Batch:
+    """The outputs, or an `InputError` that says what is wrong with the inputs."""
+    batch = {spec.name: _as_array(values[spec.name], spec) for spec in runner.inputs}
+    _check_shapes(batch, runner.inputs)
+    try:
+        return runner(batch)
+    except Exception as error:  # the runtimes' exceptions share no other base
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
+        message = f"The model failed on {shapes}: {first_line(error, 500)}"
+        if "out of data bounds" in str(error):
+            message += " An id or a position lies outside its table: check the tokenizer and the length."
+        raise InputError(message) from error
+
+
 def load(folder: str | Path, *, threads: int | None = None, provider: str | None = None) -> Session:
     """Open a folder that `nnexport optimize` wrote.
 
@@ -80,17 +93,16 @@ def load(folder: str | Path, *, threads: int | None = None, provider: str | None
     return Session(open_runner(folder, report, threads=threads, provider=provider), report)
 
 
-def open_runner(folder: str | Path, report: Report, *, threads: int | None, provider: str | None) -> Runner:
+def open_runner(folder: str | Path, report: Report, *, threads: int | None, provider: str | None) -> Runtime:
     """The one place that chooses a runtime. Every target's folder holds an ONNX file."""
     file = Path(folder, MODEL_FILE)
     remedy = "Copy the whole result folder, or run `nnexport optimize` again."
     if not file.is_file():
         raise InputError(f"{file} is missing. {remedy}")
-    if provider is None and report.settings.target != "cpu":
-        needs_torch = f"{PROGRAM_FILE} needs torch_tensorrt.load"
-        obstacle = engine_obstacle(folder, report) if report.settings.target == "tensorrt" else needs_torch
-        if obstacle is None:
-            return open_engine(folder, report)
+    if provider is None and report.settings.target in _OPENERS:
+        find_obstacle, opener = _OPENERS[report.settings.target]
+        if not (obstacle := find_obstacle(Path(folder), report.gpu)) and opener:
+            return opener(Path(folder), report.gpu)
         warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=3)
     try:
         return OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True)

@@ -1,7 +1,10 @@
-"""A TensorRT engine as a runner: named arrays in, named arrays out. `cuda-bindings` gives it memory."""
+"""Run a TensorRT engine without torch. TensorRT, in either package, and `cuda-bindings` are optional."""
 
+import importlib
 import threading
 import weakref
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,40 +13,82 @@ import onnx_ir as ir
 
 from nnexport.errors import InputError
 from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.report.records import Engine, Report
-from nnexport.runtimes import nvidia
-from nnexport.runtimes.nvidia import Library, cuda
+from nnexport.report.records import Engine, Gpu
 from nnexport.tensors import Batch, TensorSpec
 
+INSTALL = "pip install 'nnexport[tensorrt]'"
+FULL, RTX = "tensorrt", "tensorrt-rtx"  # the second builds engines without a GPU
 _REBUILD = "Build it again on this machine, with `nnexport optimize` or the report's trtexec line."
 
 
-def engine_obstacle(folder: str | Path, report: Report) -> str | None:
+class Library:
+    """An imported TensorRT. It keeps the first logger that it is given, so there is one for the process."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.module: Any = importlib.import_module(name.replace("-", "_"))
+        self.version: str = self.module.__version__
+        self.errors: list[str] = []
+        base, errors = self.module.ILogger, self.errors
+
+        class Collector(base):  # type: ignore[misc, valid-type]
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(base.Severity.ERROR):
+                    errors.append(message)
+
+        self.logger = Collector()
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def first_error(self) -> str:
+        return " ".join(self.errors[0].split())[:400].rstrip(".") if self.errors else "it gave no reason"
+
+
+@cache
+def library(name: str) -> Library | None:
+    """None if the package is absent, cannot load its shared libraries, or is older than TensorRT 10."""
+    try:
+        found = Library(name)
+    except (ImportError, OSError):
+        return None
+    return None if name == FULL and int(found.version.split(".")[0]) < 10 else found
+
+
+def cuda(function: str, *arguments: Any) -> Any:
+    """Call CUDA's runtime. Its functions return a status, and then their result if they have one."""
+    status, *results = getattr(importlib.import_module("cuda.bindings.runtime"), function)(*arguments)
+    if int(status):
+        raise RuntimeError(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+@cache
+def gpu_name() -> str | None:
+    """The current device; None without one, without its driver, or without `cuda-bindings`."""
+    with suppress(ImportError, OSError, RuntimeError):
+        return cuda("cudaGetDeviceProperties", cuda("cudaGetDevice")).name.decode()
+    return None
+
+
+def engine_obstacle(folder: Path, gpu: Gpu | None) -> str | None:
     """Why the folder's engine cannot be tried on this machine."""
     if not Path(folder, ENGINE_FILE).is_file():
         return "no engine has been built"
-    if nvidia.gpu_name() is None:
+    if gpu_name() is None:
         return "no GPU was found through cuda-bindings"
-    return None if _library_for(report) else f"{_package(report)} is not installed"
+    return None if library(_package(gpu)) else f"{_package(gpu)} is not installed"
 
 
-def open_engine(folder: str | Path, report: Report) -> "EngineRunner":
-    library = _library_for(report)
-    assert library is not None
-    return EngineRunner(library, Path(folder), _built(report))
+def open_engine(folder: Path, gpu: Gpu | None) -> "EngineRunner":
+    found = library(_package(gpu))
+    assert found is not None
+    return EngineRunner(found, folder, gpu.engine if gpu else None)
 
 
-def _built(report: Report) -> Engine | None:
-    return report.gpu.engine if report.gpu else None
-
-
-def _package(report: Report) -> str:
+def _package(gpu: Gpu | None) -> str:
     """An engine that the report does not list was built afterwards, by trtexec."""
-    return engine.library if (engine := _built(report)) else nvidia.FULL
-
-
-def _library_for(report: Report) -> Library | None:
-    return nvidia.library(_package(report))
+    return gpu.engine.library if gpu and gpu.engine else FULL
 
 
 class EngineRunner:

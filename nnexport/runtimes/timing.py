@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-Call = Callable[[], object]
+Timed = Callable[[], object]
 
 _BLOCK_SECONDS = 0.01  # short, so that a disturbance hits every candidate of a round alike
 _COLD_CACHE_SECONDS = 0.05  # in a call longer than this, refilling the caches does not show
@@ -17,7 +17,7 @@ _QUIET_WINDOW_SECONDS = 0.02  # longer than a scheduler tick, which is when CPU 
 _QUIET_WINDOWS = 15
 
 
-def interleaved(calls: Mapping[str, Call], *, seconds: float, min_rounds: int = 5) -> dict[str, np.ndarray]:
+def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int = 5) -> dict[str, np.ndarray]:
     """Seconds per call of each candidate in each round, for about `seconds` after the warm-up.
 
     In a round every candidate runs one short block, and the block's median counts. The order rotates.
@@ -37,7 +37,7 @@ def ratio(baseline: np.ndarray, other: np.ndarray) -> float:
     return float(np.median(baseline / other))
 
 
-def latencies(call: Call, *, seconds: float, min_calls: int = 5) -> np.ndarray:
+def latencies(call: Timed, *, seconds: float, min_calls: int = 5) -> np.ndarray:
     """The seconds that each call took, in `seconds` of calling without a pause after the warm-up."""
     _warm_up(call)
     return _time_each(call, seconds, min_calls)
@@ -53,7 +53,7 @@ def default_threads() -> int:
 
 
 class _Candidate:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Timed) -> None:
         self.call = call
         self.is_short = _warm_up(call) < _COLD_CACHE_SECONDS
         self.leaves_threads_spinning = _wait_for_quiet()
@@ -67,12 +67,12 @@ class _Candidate:
             _wait_for_quiet()
 
 
-def _warm_up(call: Call) -> float:
+def _warm_up(call: Timed) -> float:
     """Seconds of a warm call. ONNX Runtime takes two calls to plan and allocate its memory."""
     return float(_time_each(call, _BLOCK_SECONDS, 2).min())
 
 
-def _time_each(call: Call, seconds: float, min_calls: int) -> np.ndarray:
+def _time_each(call: Timed, seconds: float, min_calls: int) -> np.ndarray:
     times: list[float] = []
     end = time.perf_counter()
     deadline = end + seconds

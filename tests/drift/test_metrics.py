@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from nnexport.drift.metrics import ScoreTally, Tally, relative_error
-from nnexport.drift.outputs import Scores, compare_outputs, over_budget
-from nnexport.report.records import Settings
+from nnexport.drift.outputs import Scores, compare_outputs
+from nnexport.precision.budget import Budget
 
 
 def test_streaming_equals_one_computation():
@@ -53,7 +53,7 @@ def test_nan_a_wrong_shape_and_a_zero_reference():
 )
 def test_what_breaks_the_budget(reference, result, problem):
     outputs = compare_outputs(lambda _: {"y": result}, [({}, {"y": reference})], {"y": Scores("", 1)})
-    (found,) = over_budget(outputs, Settings())
+    (found,) = Budget(0.1, 0.02, {}).problems(outputs)
     assert problem in found
 
 
@@ -61,4 +61,4 @@ def test_integer_outputs_are_judged_by_the_share_that_differs():
     cases = [({}, {"y": np.array([1000, 1001, 1002, 1003])})]
     outputs = compare_outputs(lambda _: {"y": np.array([1000, 1001, 1002, 1002])}, cases, {"y": Scores("")})
     assert outputs[0].mismatch == 0.25
-    assert list(over_budget(outputs, Settings()))
+    assert list(Budget(0.1, 0.02, {}).problems(outputs))

@@ -4,6 +4,7 @@ import pytest
 
 import nnexport
 from nnexport import models, pipeline
+from nnexport.drift.baseline import Comparison
 from nnexport.graph import structure
 from tests.jobs import ALL_INT8, error, optimize
 from tests.models.cases import CASES
@@ -26,14 +27,14 @@ def has_a_weight_for_int8(model):
 @pytest.fixture
 def one_export(monkeypatch):
     """Exporting takes most of a run, so both precisions start from one export, without the stock one."""
-    done, convert = [], pipeline.convert
+    done, prepare = [], pipeline.prepare
 
     def once(*args):
-        done[:] = done or [convert(*args)]
+        done[:] = done or [prepare(*args)]
         return done[0]
 
-    monkeypatch.setattr(pipeline, "convert", once)
-    monkeypatch.setattr(pipeline, "compare_with_stock", lambda *_, **__: None)
+    monkeypatch.setattr(pipeline, "prepare", once)
+    monkeypatch.setattr(pipeline, "compare_with_stock", lambda *_, **__: Comparison(None, None, []))
 
 
 @pytest.mark.usefixtures("one_export")

@@ -13,8 +13,8 @@ from nnexport.graph.graph import taps
 from nnexport.graph.original import Original
 from nnexport.loading.data.binding import Binding
 from nnexport.passes.pack_gates import pack_gates
+from nnexport.precision.plan import Plan
 from nnexport.targets import cpu
-from nnexport.targets.plan import Plan
 from tests.support import shaken
 
 TIME = 9  # of the examples; no other axis has this size

@@ -11,15 +11,20 @@ from nnexport import models
 from nnexport.drift.metrics import relative_error
 from nnexport.export.editing import array
 from nnexport.export.exporter import export
-from nnexport.passes.quantize import recurrent
+from nnexport.precision.calibrate import Calibration
+from nnexport.precision.candidates import candidates
+from nnexport.precision.forms import DYNAMIC, WEIGHT_ONLY
+from nnexport.precision.plan import Plan
+from nnexport.precision.weights import find_weights
+from nnexport.report.records import Settings
 from nnexport.targets import cpu
-from nnexport.targets.plan import Plan
 from tests.passes.recurrent_support import TIME, Net2, packed
 
 
-def lowered(exported, kind):
-    sites = recurrent.find_sites(exported, (), cpu.BACKEND)
-    return cpu.lower(exported, Plan({site.name: recurrent.make_choices(site)[kind] for site in sites}))
+def lowered(exported, form):
+    kernels = cpu.Cpu(Settings()).kernels
+    weights = find_weights(exported, (), kernels)
+    return cpu.lower(exported, Plan({w.name: candidates(w, Calibration(), kernels)[form] for w in weights}))
 
 
 def test_no_two_neighbouring_products_of_an_lstm_overflow_16_bits():
@@ -28,7 +33,7 @@ def test_no_two_neighbouring_products_of_an_lstm_overflow_16_bits():
         model.weight_ih_l0.abs_()  # the worst case: neighbours never cancel
         model.weight_hh_l0[5] = 0
     graph, _ = packed(model, input=torch.randn(TIME, 2, 65))
-    (node,) = (n for n in lowered(export(graph), "dynamic").graph if n.op_type == "DynamicQuantizeLSTM")
+    (node,) = (n for n in lowered(export(graph), DYNAMIC).graph if n.op_type == "DynamicQuantizeLSTM")
     for weight, scale in ((1, 8), (2, 10)):
         values = array(node.inputs[weight]).astype(np.int64)  # (direction, input, output)
         assert np.abs(255 * (values[:, 0:64:2] + values[:, 1:64:2])).max() <= np.iinfo(np.int16).max
@@ -47,9 +52,9 @@ def test_every_integer_form_stays_close_to_the_original():
     model = Net2(_mixed, first=models.TextbookGRU(3, 8), **parts)
     graph, _ = packed(model, x=torch.randn(TIME, 2, 3), y=torch.tensor([4, 2]))
     exported, batch = export(graph), {"x": torch.randn(20, 3, 3).numpy(), "y": np.array([20, 1, 7])}
-    for kind in ("dynamic", "weight-only"):
-        file = lowered(exported, kind)
-        assert sum(node.op_type == "Scan" for node in file.graph) == (4 if kind == "dynamic" else 0)
+    for form in (DYNAMIC, WEIGHT_ONLY):
+        file = lowered(exported, form)
+        assert sum(node.op_type == "Scan" for node in file.graph) == (4 if form is DYNAMIC else 0)
         outputs = onnxruntime.InferenceSession(ir.to_proto(file).SerializeToString()).run(None, batch)
         for expected, actual in zip(graph.original(batch).values(), outputs, strict=True):
             assert 1e-5 < relative_error(expected, actual) < 0.02

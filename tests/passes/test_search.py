@@ -1,22 +1,22 @@
 import pytest
 
-from nnexport.passes.search import Rung, fewest_steps, retreats
+from nnexport.precision.search import Option, fallbacks, fewest_steps
 
 
-def test_the_best_bargain_comes_first():
-    ladders = {
-        "costly": [Rung("static", 10, 5.0), Rung(None, 110, 0)],
-        "cheap": [Rung("static", 1, 1.0), Rung(None, 2, 0)],
+def test_the_most_efficient_fallback_comes_first():
+    options = {
+        "costly": [Option("static", 10, 5.0), Option(None, 110, 0)],
+        "cheap": [Option("static", 1, 1.0), Option(None, 2, 0)],
     }
-    assert retreats(ladders) == [("cheap", None, 1.0), ("costly", None, 0.05)]
+    assert fallbacks(options) == [("cheap", None, 1.0), ("costly", None, 0.05)]
 
 
-def test_a_rung_is_used_only_where_it_helps():
-    ladders = {
-        "helped": [Rung("static", 1, 9.0), Rung("dynamic", 2, 0.1), Rung(None, 4, 0)],
-        "not helped": [Rung("static", 1, 3.0), Rung("dynamic", 2, 2.9), Rung(None, 4, 0)],
+def test_an_option_is_used_only_where_it_helps():
+    options = {
+        "helped": [Option("static", 1, 9.0), Option("dynamic", 2, 0.1), Option(None, 4, 0)],
+        "not helped": [Option("static", 1, 3.0), Option("dynamic", 2, 2.9), Option(None, 4, 0)],
     }
-    assert [step[:2] for step in retreats(ladders)] == [
+    assert [step[:2] for step in fallbacks(options)] == [
         ("helped", "dynamic"),
         ("not helped", None),
         ("helped", None),

@@ -3,7 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from nnexport.runtimes.simulation import Simulator
+from nnexport.precision.simulation import Simulator
 
 
 @pytest.fixture

@@ -4,17 +4,17 @@ import pytest
 import torch
 
 import nnexport
-from nnexport.builders import torch_tensorrt
-from nnexport.convert import convert
 from nnexport.errors import InputError
 from nnexport.graph.original import Original
-from nnexport.job import make_job
 from nnexport.loading.data.samples import load_samples
+from nnexport.loading.data.split import split_samples
 from nnexport.loading.model import load_model
-from nnexport.passes.half import halve
+from nnexport.precision.budget import Budget
+from nnexport.precision.fp16 import convert_to_fp16
+from nnexport.prepare import prepare
 from nnexport.report.records import Settings
-from nnexport.targets.tensorrt.profiles import make_profile
-from nnexport.targets.torch_program import export_program
+from nnexport.targets import target_for, torch_tensorrt
+from nnexport.targets.torch_tensorrt.program import export_program
 from nnexport.workspace import workspace
 from tests.gpu_models import case
 from tests.jobs import error, optimize
@@ -33,20 +33,21 @@ def test_what_is_missing_gives_the_install_line_before_the_model_is_read():
         nnexport.optimize("absent.pt", target="torch-tensorrt", precision="fp16")
 
 
-def job_for(name, scratch, **options):
+def prepared(name, scratch, **options):
     model, data = case(name, count=16)
     source, settings = load_model(model), Settings(target="torch-tensorrt", precision="fp16", **options)
     samples = load_samples(source, data)
-    converted = convert(Original(source.module, samples.binding), samples, settings, scratch, print)
-    graph, scores = converted.rewritten.graph, converted.rewritten.scores
-    return make_job(graph, scores, converted.exported, samples, settings, scratch, print)
+    return prepare(Original(source.module, samples.binding), samples, settings, scratch), samples, settings
 
 
 def test_the_program_has_the_profiles_bounds_and_the_chosen_precisions():
     with workspace(1) as scratch:
-        job = job_for("transformer", scratch, keep_float=["head"])
-        profile = make_profile(job.graph, job.split.held_out.samples, {"ids_1": (1, 10, 24)})
-        program = export_program(job.graph, profile, halve(job).origins)
+        options = {"keep_float": ["head"], "shape_range": {"ids_1": (1, 10, 24)}}
+        model, samples, settings = prepared("transformer", scratch, **options)
+        split, budget = split_samples(samples, 1, batched=True, lossy=True), Budget(0.1, 0.02, model.scores)
+        chosen = convert_to_fp16(model.exported, model.graph.original, split, budget, settings, scratch)
+        profile = target_for(settings).profile(model.graph, samples)
+        program = export_program(model.graph, profile, chosen.fp16.origins)
     assert sorted(int(bounds.upper) for bounds in program.range_constraints.values()) == [24, 32]
     assert program.example_inputs[0][0].shape == (8, 10)
     linears = program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
@@ -57,8 +58,10 @@ def test_the_program_has_the_profiles_bounds_and_the_chosen_precisions():
 
 
 def test_a_packed_recurrence_points_to_the_other_target():
-    with workspace(1) as scratch, pytest.raises(InputError, match=r"in lstm\. Use --target tensorrt"):
-        torch_tensorrt.refuse_own_operations(job_for("recurrent", scratch).graph)
+    with workspace(1) as scratch:
+        model, samples, settings = prepared("recurrent", scratch)
+    with pytest.raises(InputError, match=r"in lstm\. Use --target tensorrt"):
+        target_for(settings).profile(model.graph, samples)
 
 
 @pytest.mark.skipif(bool(MISSING), reason=f"needs Torch-TensorRT and a GPU: {MISSING}")

@@ -43,6 +43,10 @@ class Part:
                     batch = resized(batch, [axis], size)
                 yield batch
 
+    def sample(self) -> Batch:
+        """The first one."""
+        return next(iter(self.first(1)))
+
     def first(self, count: int, batch_size: int | None = None) -> "Part":
         return Part(self.samples, self.indices[:count], batch_size or self.batch_size, self.sizes)
 

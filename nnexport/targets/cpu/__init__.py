@@ -1,21 +1,30 @@
 """The default target: ONNX Runtime on a CPU."""
 
 from collections.abc import Collection
-from typing import get_args
+from functools import partial
+from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.errors import InputError
 from nnexport.export import standard
-from nnexport.export.editing import Editor
+from nnexport.export.editing import DOMAIN, WEIGHTED, Editor, is_lookup, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import attach_layer_map
-from nnexport.targets import weights
-from nnexport.targets.backend import Backend
+from nnexport.graph.graph import Graph
+from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.precision.forms import FORMS, STATIC
+from nnexport.precision.plan import Kernels, Plan, Precisions
+from nnexport.report.folder import MODEL_FILE
+from nnexport.report.progress import announce
+from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
+from nnexport.runtimes.scratch import Scratch, Stopwatch, save
+from nnexport.runtimes.session import run_checked
 from nnexport.targets.cpu import fusions, layouts
 from nnexport.targets.cpu.convolutions import lower_convolutions
-from nnexport.targets.cpu.linears import lower_linears
-from nnexport.targets.cpu.recurrent import drop_zero_states, lower_recurrent
-from nnexport.targets.plan import Kind, Plan
+from nnexport.targets.cpu.recurrences import drop_zero_states, lower_recurrences
+from nnexport.targets.target import Built, Profile, Shipped, Target
+from nnexport.tensors import Runner
 
 ATTENTION = "attention as one node"
 NORMS = "additions kept apart from LayerNorm"
@@ -23,15 +32,68 @@ STEM = "the stem on 2x2 blocks of pixels"
 FUSIONS = (ATTENTION, NORMS, STEM)
 
 
+class Cpu(Target):
+    def check_available(self) -> None:
+        if self.settings.shape_range:
+            raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
+
+    @property
+    def kernels(self) -> Kernels:
+        forms = tuple(form for form in FORMS if form.onnxruntime <= VERSION)
+        return Kernels(
+            partial(lower, using=self._fusions), forms, layouts.neighbours, signed=False, timed=True
+        )
+
+    def build(
+        self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
+    ) -> Built:
+        if chosen.fp16:
+            save(chosen.fp16.model, folder / MODEL_FILE)
+            return Built(chosen.layers)
+        using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
+        save(lower(chosen.exported, chosen.plan, using), folder / MODEL_FILE)
+        return Built(chosen.layers, [outcome.record("fuse_kernels") for outcome in outcomes])
+
+    def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
+        provider = shipped.provider or "cpu"
+        return partial(run_checked, OrtRunner(shipped.file, threads=scratch.threads, provider=provider))
+
+    @property
+    def _fusions(self) -> set[str]:
+        return set() if "fuse_kernels" in self.settings.skip else set(FUSIONS)
+
+    def _faster_fusions(
+        self, exported: Exported, plan: Plan, stopwatch: Stopwatch
+    ) -> tuple[set[str], list[Outcome]]:
+        """All but those that are clearly slower on this CPU."""
+        using = self._fusions
+        outcomes: list[Outcome] = []
+        for name, nodes in _nodes_to_fuse(exported.model.graph, plan).items():
+            if not nodes or name not in using:
+                continue
+            if "tune_speed" not in self.settings.skip:
+                announce(f"Timing {name}")
+                if stopwatch.speedup(lower(exported, plan, using - {name}), lower(exported, plan, using)) < 1:
+                    using.remove(name)
+            layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))
+            slower = f"{name} is slower on this CPU"
+            outcomes.append(Applied(layers, name) if name in using else Refused(layers, slower))
+        return using, outcomes
+
+
 def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> ir.Model:
-    """A runnable copy of the model, with the precisions of `plan` and the respellings in `using`."""
+    """A runnable copy of the model, with the forms of `plan` and the fusions in `using`."""
     editor = Editor(exported.model.clone())
     moved = lower_convolutions(editor, plan, exported.encodings, fast_stem=STEM in using)
-    moved |= lower_linears(editor, plan)
-    lower_recurrent(editor, plan)
+    for node in editor.each("Linear", domain=DOMAIN):
+        if (weight := plan.weight_of(node)) and weight.form.integer:
+            weight.form.lower(editor, node, weight, moved)
+    lower_recurrences(editor, plan)
     drop_zero_states(editor)
-    weights.lower_lookups(editor, plan)
-    weights.lower_weight_only(editor, plan)
+    _lower_lookups(editor, plan)
+    for node in editor.each(*WEIGHTED):
+        if (weight := plan.weight_of(node)) and not weight.form.integer:
+            weight.form.lower(editor, node, weight, moved)
     if ATTENTION in using:
         fusions.fuse_attention(editor)
     standard.lower_remaining(editor)
@@ -41,15 +103,20 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
     return editor.model
 
 
-BACKEND = Backend(lower, get_args(Kind), layouts.neighbours, signed=False, timed=True)
+def _lower_lookups(editor: Editor, plan: Plan) -> None:
+    """Only the rows that are read are expanded. A tied table is the very one that the linear layer uses."""
+    for node in editor.each("Gather"):
+        if is_lookup(node) and (table := plan.weights.get(str(source(node).name))):
+            rows = editor.op("Cast", editor.op("Gather", table.values, node.inputs[1]), to=ir.DataType.FLOAT)
+            rows = editor.op("Mul", rows, editor.op("Gather", table.row_scale(), node.inputs[1]))
+            if table.smoothing is not None:
+                rows = editor.op("Div", rows, table.smoothing)
+            editor.replace(node.outputs[0], rows)
 
 
-def applicable(exported: Exported, plan: Plan) -> dict[str, list[ir.Node]]:
-    """The respellings that would change this model, each with the nodes concerned."""
-    graph = exported.model.graph
-    found = {
+def _nodes_to_fuse(graph: ir.Graph, plan: Plan) -> dict[str, list[ir.Node]]:
+    return {
         ATTENTION: [node for node in graph if node.op_type == "Attention" and fusions.can_fuse(node)],
         NORMS: fusions.residual_norms(graph),
-        STEM: [n for n in graph if plan.kind_of(n) == "static" and layouts.space_to_depth(n) is not None],
+        STEM: [n for n in graph if plan.form_of(n) is STATIC and layouts.space_to_depth(n) is not None],
     }
-    return {name: nodes for name, nodes in found.items() if nodes}

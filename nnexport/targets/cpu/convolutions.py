@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.drift.probes import Encoding
-from nnexport.export.editing import Editor, array, attribute, operand, rank, source
+from nnexport.export.editing import Editor, attribute, rank, source
 from nnexport.export.layer_map import Moved
-from nnexport.targets import regions
+from nnexport.export.probes import Encoding
+from nnexport.precision import regions
+from nnexport.precision.forms import STATIC, QParams
+from nnexport.precision.plan import Plan
 from nnexport.targets.cpu import layouts
-from nnexport.targets.plan import Grid, Plan
 
 _MS = "com.microsoft."
 
@@ -18,41 +19,41 @@ _MS = "com.microsoft."
 def lower_convolutions(editor: Editor, plan: Plan, scaled: dict[str, Encoding], *, fast_stem: bool) -> Moved:
     """Each int8 result is also turned back into float; where nobody reads that, it is removed later."""
     graph = editor.model.graph
-    static = {node for node in graph if node.op_type == "Conv" and plan.kind_of(node) == "static"}
-    lowering = _Lowering(editor, plan, fast_stem)
+    static = {node for node in graph if node.op_type == "Conv" and plan.form_of(node) is STATIC}
+    integer = _IntegerRegions(editor, plan, fast_stem)
     moved: Moved = {}
     results = []
     for node, inputs in regions.integer_nodes(graph, static):
         editor.anchor = node
         value, clip = regions.result_of(node)
-        grid = plan.grids[str(value.name)]
-        stored = lowering.integers[value] = lowering.lower(node, inputs, grid)
+        qparams = plan.activations[str(value.name)]
+        stored = integer.integers[value] = integer.lower(node, inputs, qparams)
         stored.name, stored.dtype, stored.shape = f"{value.name}.int8", ir.DataType.UINT8, value.shape
-        results.append((value, editor.op("DequantizeLinear", stored, *grid.operands())))
+        results.append((value, editor.op("DequantizeLinear", stored, *qparams.operands())))
         base = scaled.get(str(value.name), Encoding())
-        encoding = base.model_copy(update={"step": grid.step, "zero": grid.zero, "clip": clip})
+        encoding = base.model_copy(update={"step": qparams.scale, "zero": qparams.zero_point, "clip": clip})
         moved[str(value.name)] = moved[str(node.outputs[0].name)] = (stored.name, encoding)
     for value, real in results:
         editor.replace(value, real)
     return moved
 
 
-class _Lowering:
+class _IntegerRegions:
     def __init__(self, editor: Editor, plan: Plan, fast_stem: bool) -> None:
         self.op, self.plan, self.fast_stem = editor.op, plan, fast_stem
         self.integers: dict[ir.Value, ir.Value] = {}
 
     def operands(self, value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray]:
         """A value in int8, with its scale and zero point. It is quantized once, however many read it."""
-        grid = self.plan.grids[str(value.name)].operands()
+        qparams = self.plan.activations[str(value.name)].operands()
         if value not in self.integers:
-            self.integers[value] = self.op("QuantizeLinear", value, *grid)
-        return self.integers[value], *grid
+            self.integers[value] = self.op("QuantizeLinear", value, *qparams)
+        return self.integers[value], *qparams
 
-    def lower(self, node: ir.Node, inputs: list[ir.Value], grid: Grid) -> ir.Value:
-        op, out, attributes = self.op, grid.operands(), dict(node.attributes)
+    def lower(self, node: ir.Node, inputs: list[ir.Value], qparams: QParams) -> ir.Value:
+        op, out, attributes = self.op, qparams.operands(), dict(node.attributes)
         if node.op_type == "Conv":
-            return self.convolution(node, grid)
+            return self.convolution(node, qparams)
         given = [part for value in inputs for part in self.operands(value)]
         match node.op_type:
             case "MaxPool" | "Resize":
@@ -61,13 +62,13 @@ class _Lowering:
                 return op("Pad", given[0], node.inputs[1], given[2], *node.inputs[3:], **attributes)
             case "Concat":
                 return op(_MS + "QLinearConcat", *out, *given, **attributes)
-            case "Relu" | "Clip":  # the new grid does the clipping
+            case "Relu" | "Clip":  # the new range does the clipping
                 return op(_MS + "QLinearLeakyRelu", *given, *out, alpha=1.0)
             case "HardSigmoid":
                 slope, offset = attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
-                return self.ramp(given, slope, offset, grid)
+                return self.ramp(given, slope, offset, qparams)
             case "HardSwish":
-                unit = Grid.spanning(0, 1)
+                unit = QParams.spanning(0, 1)
                 return op(
                     _MS + "QLinearMul", *given, self.ramp(given, 1 / 6, 0.5, unit), *unit.operands(), *out
                 )
@@ -78,34 +79,34 @@ class _Lowering:
         attributes.pop("dilations", None)
         return op(f"{_MS}QLinear{node.op_type}", *given, *out, **attributes)
 
-    def ramp(self, given: list, slope: float, offset: float, grid: Grid) -> ir.Value:
-        """clip(slope * x + offset, 0, 1), as an addition that saturates at the ends of `grid`."""
-        x, step, zero = given
+    def ramp(self, given: list, slope: float, offset: float, qparams: QParams) -> ir.Value:
+        """clip(slope * x + offset, 0, 1), as an addition that saturates at the ends of its range."""
+        x, scale, zero = given
         constant = (np.uint8(1), np.float32(offset), np.uint8(0))
-        return self.op(_MS + "QLinearAdd", x, np.float32(step * slope), zero, *constant, *grid.operands())
+        return self.op(_MS + "QLinearAdd", x, np.float32(scale * slope), zero, *constant, *qparams.operands())
 
-    def convolution(self, node: ir.Node, grid: Grid) -> ir.Value:
-        choice = self.plan.choices[str(source(node, 1).name)]
-        x, weight = source(node), choice.values
+    def convolution(self, node: ir.Node, qparams: QParams) -> ir.Value:
+        quantized = self.plan.weights[str(source(node, 1).name)]
+        x, weight = source(node), quantized.values
         attributes: dict[str, Any] = dict(node.attributes)
-        input_grid = self.plan.grids[str(x.name)]
+        input_qparams = self.plan.activations[str(x.name)]
         integers, *given = self.operands(x)
         if self.fast_stem and (layout := layouts.space_to_depth(node)) is not None:
             integers = self.blocks(integers, x, given[1], len(layout))
             weight = np.pad(weight.reshape(len(weight), -1), [(0, 0), (0, 1)])[:, layout]
             before = (attribute(node, "pads")[0] + 1) // 2
             attributes = {"pads": [before] * 2 + [layout.shape[1] - 1 - before] * 2}
-        bias = choice.bias(array(operand(node, 2)))
+        bias = quantized.bias(node)
         if bias is not None:
-            bias = np.rint(bias / (choice.scale.astype(np.float64) * input_grid.step)).astype(np.int32)
+            bias = np.rint(bias / (quantized.scale.astype(np.float64) * input_qparams.scale)).astype(np.int32)
         return self.op(
             "QLinearConv",
             integers,
             *given,
             weight,
-            choice.scale,
+            quantized.scale,
             np.int8(0),
-            *grid.operands(),
+            *qparams.operands(),
             bias,
             **attributes,
         )

@@ -1,10 +1,9 @@
-"""Exact respellings that steer ONNX Runtime to its faster kernels."""
+"""Exact fusions that steer ONNX Runtime to its faster kernels."""
 
 import onnx_ir as ir
 
-from nnexport.export.editing import Editor, attribute, operand, rank, source
+from nnexport.export.editing import DOMAIN, Editor, attribute, operand, rank, source
 from nnexport.export.standard import Masks
-from nnexport.export.translations import DOMAIN
 
 _ATTENTION_OPSET = 23
 _SWAP_HEADS = [0, 2, 1, 3]
@@ -83,6 +82,6 @@ def residual_norms(graph: ir.Graph) -> list[ir.Node]:
 
 
 def separate_norms(editor: Editor) -> None:
-    """Spell those additions `Sum`, or ONNX Runtime fuses each into a slower SkipLayerNormalization."""
+    """Make those additions `Sum` nodes, or ONNX Runtime fuses each into a slower SkipLayerNormalization."""
     for node in residual_norms(editor.model.graph):
         node.op_type = "Sum"

@@ -1,12 +1,13 @@
-"""Build a strongly typed engine, with the calls that TensorRT 10, TensorRT 11 and TensorRT-RTX share."""
+"""Build a strongly typed engine, here or with trtexec, in a way that TensorRT 10, 11 and -RTX share."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nnexport.errors import InputError
+from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
 from nnexport.report.records import Range
-from nnexport.report.trtexec import corners
-from nnexport.runtimes.nvidia import Library
+from nnexport.runtimes.tensorrt import Library
 from nnexport.targets.tensorrt.rules import describe
 from nnexport.tensors import TensorSpec
 
@@ -35,7 +36,7 @@ def build_engine(
     if profile:
         ranges = builder.create_optimization_profile()
         for spec in inputs:
-            if shapes := corners(spec.shape, profile):
+            if shapes := _corners(spec.shape, profile):
                 ranges.set_shape(spec.name, *shapes)
         config.add_optimization_profile(ranges)
     engine = builder.build_serialized_network(network, config)
@@ -46,3 +47,25 @@ def build_engine(
             f"{library} cannot build the engine: {library.first_error()}.\n{remedy}, or --target cpu."
         )
     return memoryview(engine)
+
+
+def trtexec_line(inputs: Sequence[TensorSpec], profile: Mapping[str, Range]) -> str:
+    """The same build as a command for the folder. TensorRT 10 needs --stronglyTyped; 11 accepts it."""
+    words = ["trtexec", f"--onnx={MODEL_FILE}", f"--saveEngine={ENGINE_FILE}", "--stronglyTyped", "--noTF32"]
+    dynamic = {_quoted(entry.name): shapes for entry in inputs if (shapes := _corners(entry.shape, profile))}
+    for n, flag in enumerate(("minShapes", "optShapes", "maxShapes") if dynamic else ()):
+        listed = (f"{name}:{'x'.join(map(str, shapes[n]))}" for name, shapes in dynamic.items())
+        words.append(f"--{flag}={','.join(listed)}")
+    return shlex.join(words)
+
+
+def _quoted(name: str) -> str:
+    """trtexec has quotes of its own, inside the shell's, for a name with a colon."""
+    return f"'{name}'" if ":" in name else name
+
+
+def _corners(shape: Sequence[int | str], profile: Mapping[str, Range]) -> list[tuple[int, ...]]:
+    """The least, the usual and the greatest shape of an input; empty if it has no dynamic axis."""
+    if all(isinstance(size, int) for size in shape):
+        return []
+    return [tuple(size if isinstance(size, int) else profile[size][n] for size in shape) for n in range(3)]

@@ -1,6 +1,7 @@
 """The optimization profile: the least, the usual and the greatest size of each dynamic axis."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from statistics import median_low
 
 import numpy as np
@@ -9,8 +10,9 @@ from nnexport.errors import InputError
 from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.samples import Samples
+from nnexport.loading.data.split import Part
 from nnexport.report.records import Range
-from nnexport.tensors import resized
+from nnexport.tensors import TensorSpec, resized
 
 _BATCH = (1, 8, 32)  # data does not tell the batch size in service; `nnexport run` uses up to 32
 _IMAGE_RANK = 4
@@ -24,7 +26,7 @@ def make_profile(graph: Graph, samples: Samples, given: Mapping[str, Range]) -> 
             known = f"The dynamic axes are: {', '.join(groups)}." if groups else "Every axis is fixed."
             raise InputError(f"--shape-range names '{name}', which is not a dynamic axis. {known}")
     seen = samples.sizes(groups)
-    trial = _Trial(graph, samples)
+    trial = _SizeTrial(graph, samples)
     profile: dict[str, Range] = {}
     for names in trial.tied(seen):
         if chosen := [name for name in names if name in given]:
@@ -38,7 +40,26 @@ def make_profile(graph: Graph, samples: Samples, given: Mapping[str, Range]) -> 
     return {name: profile[name] for name in groups}
 
 
-class _Trial:
+def within_profile(profile: Mapping[str, Range], inputs: Sequence[TensorSpec], part: Part) -> Part:
+    """The samples that the engine takes, in batches of a size that it takes."""
+    named = [
+        (x.name, n, profile[str(size)]) for x in inputs for n, size in enumerate(x.shape) if size in profile
+    ]
+    rows = [sizes for name, axis, sizes in named if part.samples.batch_axes.get(name) == axis]
+    size = min(max(part.batch_size, rows[0][0]), rows[0][2]) if rows else part.batch_size
+    groups: dict[tuple, list[int]] = {}
+    for index in part.indices:
+        shapes = part.samples.shapes(index)
+        others = ((shapes[x][n], sizes) for x, n, sizes in named if part.samples.batch_axes.get(x) != n)
+        if all(least <= actual <= most for actual, (least, _, most) in others):
+            groups.setdefault(tuple(shapes.values()), []).append(index)
+    for group in groups.values():
+        if rows and (rest := len(group) % size) < rows[0][0]:
+            del group[len(group) - rest :]
+    return replace(part, indices=[index for group in groups.values() for index in group], batch_size=size)
+
+
+class _SizeTrial:
     """Runs the original model on one sample, cut or repeated to other sizes."""
 
     def __init__(self, graph: Graph, samples: Samples) -> None:
@@ -71,7 +92,7 @@ class _Trial:
             yield names
 
 
-def _checked(trial: _Trial, names: list[str], chosen: list[str], given: Mapping[str, Range]) -> Range:
+def _checked(trial: _SizeTrial, names: list[str], chosen: list[str], given: Mapping[str, Range]) -> Range:
     if len({given[name] for name in chosen}) > 1:
         raise InputError(f"The axes {' and '.join(chosen)} have to be equal. Give them one --shape-range.")
     for size in dict.fromkeys(given[chosen[0]]):
@@ -83,14 +104,14 @@ def _checked(trial: _Trial, names: list[str], chosen: list[str], given: Mapping[
     return given[chosen[0]]
 
 
-def _for_batch(trial: _Trial, names: list[str]) -> Range:
+def _for_batch(trial: _SizeTrial, names: list[str]) -> Range:
     least, usual, most = _BATCH
     while most > least and not trial.accepts(names, most):
         most //= 2
     return least, min(usual, most), most
 
 
-def _from_data(trial: _Trial, names: list[str], seen: list[int], *, widen: bool) -> Range:
+def _from_data(trial: _SizeTrial, names: list[str], seen: list[int], *, widen: bool) -> Range:
     """Shorter sequences cost an engine no memory, so it takes them too, as far as the model does."""
     least = min(seen)
     while widen and least > 1 and trial.accepts(names, least // 2):

@@ -10,62 +10,68 @@ the next Q into the layer, which a Q/DQ directly after the layer would prevent.
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import Editor, array, attribute, operand, rank, source
-from nnexport.export.layer_map import Moved
-from nnexport.targets.plan import WEIGHTED, Choice, Grid, Plan
-from nnexport.targets.weights import smoothed_input
+from nnexport.export import standard
+from nnexport.export.editing import WEIGHTED, Editor, array, attribute, operand, rank, source
+from nnexport.export.exporter import Exported
+from nnexport.export.layer_map import Moved, attach_layer_map
+from nnexport.precision.forms import INT8, QParams, QuantizedWeight
+from nnexport.precision.plan import Plan
 
 
-def insert_qdq(editor: Editor, plan: Plan) -> Moved:
-    static = {node for node in editor.model.graph if node.op_type in WEIGHTED and plan.kind_of(node)}
-    lowering = _Lowering(editor, plan)
+def lower(exported: Exported, plan: Plan) -> ir.Model:
+    """A runnable copy of the model, in which the weights of `plan` and their layers' inputs are int8."""
+    editor = Editor(exported.model.clone())
+    static = {node for node in editor.model.graph if plan.weight_of(node)}
+    placement = _Placement(editor, plan)
     for node in editor.each("Add", *WEIGHTED):
         if node.op_type == "Add":
-            lowering.residual(node, static)
+            placement.residual(node, static)
         elif node in static:
-            choice = plan.choices[str(source(node, 1).name)]
-            forms = {"Linear": lowering.linear, "Conv": lowering.convolution}
-            forms.get(node.op_type, lowering.transposed)(node, choice)
-    return lowering.moved
+            quantized = plan.weights[str(source(node, 1).name)]
+            by_op = {"Linear": placement.linear, "Conv": placement.convolution}
+            by_op.get(node.op_type, placement.transposed)(node, quantized)
+    standard.lower_remaining(editor)
+    attach_layer_map(exported, editor.model, placement.moved)
+    return editor.model
 
 
-class _Lowering:
+class _Placement:
     def __init__(self, editor: Editor, plan: Plan) -> None:
         self.editor, self.op, self.plan = editor, editor.op, plan
         self.moved: Moved = {}
-        self._rounded: dict[tuple[ir.Value, Grid], ir.Value] = {}
-        self._per_output: dict[Choice, tuple[np.ndarray, np.ndarray]] = {}
+        self._rounded: dict[tuple[ir.Value, QParams], ir.Value] = {}
+        self._per_output: dict[QuantizedWeight, tuple[np.ndarray, np.ndarray]] = {}
 
-    def rounded(self, x: ir.Value, grid: Grid | None = None) -> ir.Value:
+    def rounded(self, x: ir.Value, qparams: QParams | None = None) -> ir.Value:
         """One Q/DQ pair for all of a value's int8 readers. Float layers still read the value itself."""
-        grid = grid or self.plan.grids[str(x.name)]
-        if (x, grid) not in self._rounded:
-            integers = self.op("QuantizeLinear", x, *grid.operands())
-            self._rounded[x, grid] = self.op("DequantizeLinear", integers, *grid.operands())
-        return self._rounded[x, grid]
+        qparams = qparams or self.plan.activations[str(x.name)]
+        if (x, qparams) not in self._rounded:
+            integers = self.op("QuantizeLinear", x, *qparams.operands())
+            self._rounded[x, qparams] = self.op("DequantizeLinear", integers, *qparams.operands())
+        return self._rounded[x, qparams]
 
     def weight(self, values: np.ndarray, scale: np.ndarray, axis: int | None) -> ir.Value:
         """Each layer gets a DQ node of its own to fuse with. A shared weight is still stored once."""
         return self.op("DequantizeLinear", values, scale, np.zeros(scale.shape, np.int8), axis=axis)
 
-    def linear(self, node: ir.Node, choice: Choice) -> None:
-        x = self.rounded(smoothed_input(self.editor, node, choice, self.moved), choice.grid)
-        bias = choice.bias(array(operand(node, 2)))
+    def linear(self, node: ir.Node, quantized: QuantizedWeight) -> None:
+        x = self.rounded(quantized.smoothed_input(self.editor, node, self.moved), quantized.input)
+        bias = quantized.bias(node)
         if rank(source(node)) == 2:
-            y = self.op("Gemm", x, self.weight(choice.values, choice.scale, 0), bias, transB=1)
+            y = self.op("Gemm", x, self.weight(quantized.values, quantized.scale, 0), bias, transB=1)
         else:
-            y = self.op("MatMul", x, self.weight(choice.values.T, choice.scale, 1))
+            y = self.op("MatMul", x, self.weight(quantized.values.T, quantized.scale, 1))
             y = y if bias is None else self.op("Add", y, bias)
         self.editor.replace(node.outputs[0], y)
 
-    def convolution(self, node: ir.Node, choice: Choice) -> None:
+    def convolution(self, node: ir.Node, quantized: QuantizedWeight) -> None:
         node.replace_input_with(0, self.rounded(source(node)))
-        node.replace_input_with(1, self.weight(choice.values, choice.scale, 0))
-        if (bias := choice.bias(array(operand(node, 2)))) is not None:
+        node.replace_input_with(1, self.weight(quantized.values, quantized.scale, 0))
+        if (bias := quantized.bias(node)) is not None:
             node.resize_inputs(3)
             node.replace_input_with(2, self.editor.constant(bias))
 
-    def transposed(self, node: ir.Node, choice: Choice) -> None:
+    def transposed(self, node: ir.Node, quantized: QuantizedWeight) -> None:
         """ConvTranspose(x, DQ(W, one scale)) * (a factor for each output channel) + b
 
         NVIDIA's sources disagree on which axis of this weight may carry scales, and the builder takes
@@ -74,9 +80,9 @@ class _Lowering:
         """
         weight, bias = array(node.inputs[1]), array(operand(node, 2))
         assert weight is not None
-        if choice not in self._per_output:
-            self._per_output[choice] = _round_per_output(weight, attribute(node, "group", 1))
-        values, scale = self._per_output[choice]
+        if quantized not in self._per_output:
+            self._per_output[quantized] = _round_per_output(weight, attribute(node, "group", 1))
+        values, scale = self._per_output[quantized]
         per_channel = (-1, *[1] * (weight.ndim - 2))
         inputs = self.rounded(source(node)), self.weight(values, np.array(scale.max()), None)
         y = self.op("ConvTranspose", *inputs, **node.attributes)
@@ -91,7 +97,7 @@ class _Lowering:
         if fusing:
             main = max(fusing, key=_depth)  # the other one is a projection on the shortcut
             index = 1 - branches.index(main)
-            if str(branches[index].name) in self.plan.grids and branches[index].shape == main.shape:
+            if str(branches[index].name) in self.plan.activations and branches[index].shape == main.shape:
                 node.replace_input_with(index, self.rounded(branches[index]))
 
 
@@ -107,5 +113,7 @@ def _depth(value: ir.Value) -> int:
 def _round_per_output(weight: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
     """The weight's axes are (input, output within the group, *kernel)."""
     grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-    scale = np.maximum(np.abs(grouped).max((1, 3), keepdims=True) / np.float32(127), np.float32(1e-30))
+    scale = np.maximum(
+        np.abs(grouped).max((1, 3), keepdims=True) / np.float32(INT8.largest), np.float32(1e-30)
+    )
     return np.rint(grouped / scale).astype(np.int8).reshape(weight.shape), scale.ravel()

@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.export.editing import array, attribute, operand, rank, source
+from nnexport.report.records import Check
 
 _OPSETS = range(18, 21)
 _MOST_AXES = 8
+_LISTED = 3
 # Standard operators that TensorRT's parser has no importer for, of those that an export can hold.
 UNSUPPORTED = frozenset(
     {
@@ -30,6 +32,13 @@ Fault = tuple[str, str]  # the rule, and what is wrong
 class Violation(NamedTuple):
     rule: str
     text: str
+
+
+def check_rules(model: ir.Model) -> Check:
+    found = list(dict.fromkeys(violation.text for violation in violations(model)))
+    more = [f"and {len(found) - _LISTED} more"] if len(found) > _LISTED else []
+    detail = "; ".join(found[:_LISTED] + more) or "the file breaks none"
+    return Check(name="TensorRT's rules", passed=not found, detail=detail)
 
 
 def violations(model: ir.Model) -> Iterator[Violation]:

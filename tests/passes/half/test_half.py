@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from nnexport.runtimes.simulation import Simulator
+from nnexport.precision.simulation import Simulator
 from tests.jobs import error, layers, optimize, run_plain
 
 

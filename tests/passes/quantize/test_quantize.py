@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnexport
-from nnexport.runtimes.stopwatch import Stopwatch
+from nnexport.runtimes.scratch import Stopwatch
 from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
 from tests.support import Net, shaken
 
@@ -74,12 +74,12 @@ def test_extreme_but_legal_weights_and_biases(tmp_path):
     np.testing.assert_allclose(y[:, :3], np.broadcast_to([[0.3], [-0.4], [0]], (2, 3, 7)), atol=0.01)
 
 
-def test_smoothing_rescues_a_linear_layer_with_loud_features(tmp_path):
+def test_smoothing_rescues_a_linear_layer_with_outlier_channels(tmp_path):
     model = nn.Linear(64, 32)
-    loud = torch.ones(64).index_fill(0, torch.tensor([3, 40]), 100)
+    outliers = torch.ones(64).index_fill(0, torch.tensor([3, 40]), 100)
     with torch.no_grad():
-        model.weight /= loud
-    result = optimize(model, (torch.randn(64, 20, 64) + 2) * loud, tmp_path, skip=ALL_INT8)
+        model.weight /= outliers
+    result = optimize(model, (torch.randn(64, 20, 64) + 2) * outliers, tmp_path, skip=ALL_INT8)
     assert result.report.layers[0].lowering == "static"
     assert result.report.outputs[0].error < 0.03
 
@@ -173,7 +173,7 @@ def test_a_mistyped_pattern_is_an_error(tmp_path):
 
 
 def test_kernels_that_lose_the_timing_are_not_shipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stopwatch, "gain", lambda *_: 0.5)
+    monkeypatch.setattr(Stopwatch, "speedup", lambda *_: 0.5)
     result = optimize(Residual(), torch.randn(32, 3, 16, 16), tmp_path, skip=[])
     assert "QLinearConv" not in op_types(result)
     assert "slower" in layers(result.report)["block.conv1"].precision_reason

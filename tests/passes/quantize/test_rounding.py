@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnexport.passes.quantize.rounding import Compensation, round_weight
+from nnexport.precision.rounding import Gptq, round_weight
 
 
 def adjacent(columns):
@@ -24,8 +24,8 @@ def correlated(rows, columns, random):
     )
 
 
-def compensation_for(x):
-    return Compensation.from_covariance(torch.tensor(np.cov(x.T), dtype=torch.float32), len(x))
+def gptq_for(x):
+    return Gptq.from_covariance(torch.tensor(np.cov(x.T), dtype=torch.float32), len(x))
 
 
 def test_the_model_of_an_older_cpu_does_saturate_on_plain_int8():
@@ -38,8 +38,8 @@ def test_the_model_of_an_older_cpu_does_saturate_on_plain_int8():
 def test_no_activation_can_saturate(seed, columns, offset, compensated):
     random = np.random.default_rng(seed)
     weight = random.uniform(-1, 1, (7, columns)).astype(np.float32) + np.float32(offset)
-    compensation = compensation_for(correlated(300, columns, random)) if compensated else None
-    values, _ = round_weight(weight, adjacent(columns), compensation)
+    gptq = gptq_for(correlated(300, columns, random)) if compensated else None
+    values, _ = round_weight(weight, adjacent(columns), gptq)
     x = np.vstack([np.full(columns, 255), random.choice([0, 255], (20, columns))]).astype(np.uint8)
     np.testing.assert_array_equal(without_vnni(x, values), x.astype(np.int64) @ values.T)
 
@@ -54,13 +54,13 @@ def test_the_pair_bound_costs_far_less_than_a_bit():
 
 
 @pytest.mark.parametrize("smoothed", [False, True])
-def test_compensation_lowers_the_error_on_new_inputs(smoothed):
+def test_gptq_lowers_the_error_on_new_inputs(smoothed):
     random = np.random.default_rng(0)
     weight, x = random.standard_normal((32, 200), np.float32), correlated(4000, 200, random)
     smoothing = random.uniform(0.3, 3, 200).astype(np.float32) if smoothed else None
     errors = []
-    for compensation in (None, compensation_for(x[:2000])):
-        values, scale = round_weight(weight, adjacent(200), compensation, smoothing)
+    for gptq in (None, gptq_for(x[:2000])):
+        values, scale = round_weight(weight, adjacent(200), gptq, smoothing)
         restored = values * scale[:, None] / (smoothing if smoothed else 1)
         errors.append(np.linalg.norm(x[2000:] @ (restored - weight).T))
     assert errors[1] < 0.5 * errors[0]

@@ -21,10 +21,10 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
 from nnexport.remeasure import drift
 from nnexport.report.terminal import print_summary
-from nnexport.runtimes import nvidia
+from nnexport.runtimes import tensorrt as nvidia
 from nnexport.runtimes.tensorrt import open_engine
 from nnexport.targets.cpu.layouts import neighbours
-from nnexport.verify_gpu import within_profile
+from nnexport.targets.tensorrt.profiles import within_profile
 from tests.gpu_models import CASES, case, needs_builder, needs_gpu
 from tests.jobs import error, layers, mlp, op_types, optimize, run_plain
 
@@ -168,7 +168,7 @@ def test_an_engine_that_does_not_load_names_what_built_it(built, tmp_path):
     with pytest.raises(
         InputError, match=f"It was built by {engine.library} {engine.version}. Build it again"
     ):
-        open_engine(folder, result.report)
+        open_engine(folder, result.report.gpu)
 
 
 def test_only_batches_inside_the_profile_go_to_an_engine(built):
@@ -176,7 +176,7 @@ def test_only_batches_inside_the_profile_go_to_an_engine(built):
     report.gpu.profile |= {"batch": (2, 2, 3), "x_1": (4, 5, 6)}
     batches = [torch.randn(rows, steps, 8) for rows, steps in ((7, 5), (5, 6), (4, 7))]
     samples = load_samples(load_model(case("recurrent")[0]), batches)
-    part = within_profile(report, Part(samples, range(len(samples)), 16))
+    part = within_profile(report.gpu.profile, report.inputs, Part(samples, range(len(samples)), 16))
     assert [batch["x"].shape[:2] for batch in part] == [(3, 5), (3, 5), (3, 6), (2, 6)]
 
 

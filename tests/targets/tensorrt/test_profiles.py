@@ -6,7 +6,8 @@ from nnexport.errors import InputError
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
-from nnexport.rewrite import rewrite
+from nnexport.prepare import rewrite
+from nnexport.report.records import Settings
 from nnexport.settings import make_settings
 from nnexport.targets.tensorrt.profiles import make_profile
 
@@ -26,7 +27,7 @@ class Bounded(nn.Module):
 def profile():
     source = load_model(Bounded().eval())
     samples = load_samples(source, [torch.randn(2, 2, n) for n in (12, 14, 20)], ["x=batch,2,time"])
-    graph = rewrite(Original(source.module, samples.binding), samples, [], kl_forced=False, pinned={}).graph
+    graph = rewrite(Original(source.module, samples.binding), samples, Settings()).graph
     return lambda **given: make_profile(graph, samples, given)
 
 

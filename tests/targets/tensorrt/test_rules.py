@@ -2,7 +2,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from nnexport.runtimes import nvidia
+from nnexport.runtimes import tensorrt as nvidia
 from nnexport.targets.tensorrt.rules import UNSUPPORTED, violations
 
 SOUND = """

@@ -1,0 +1,65 @@
+"""Measure a result's file against the original. `optimize` and `drift` both end here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nnexport.drift.layers import measure_layers
+from nnexport.drift.outputs import Scores, compare_outputs
+from nnexport.drift.shapes import check_other_shapes
+from nnexport.graph.original import Original
+from nnexport.loading.data.split import Split
+from nnexport.report.progress import announce
+from nnexport.report.records import Check, Data, Layer, Output
+from nnexport.runtimes.scratch import Scratch
+from nnexport.tensors import Runner, TensorSpec
+
+_SYNTHETIC = "The inputs were synthetic, so these figures do not predict accuracy on real data. Give --data."
+
+
+@dataclass(frozen=True)
+class Measurement:
+    outputs: list[Output]
+    layers: list[Layer]
+    checks: list[Check]
+    data: Data
+    warnings: list[str]
+    notes: list[str] = field(default_factory=list)
+    simulated: bool = False
+
+    def failed_checks(self) -> list[str]:
+        return [f"Check failed, {check.name}: {check.detail}." for check in self.checks if not check.passed]
+
+
+def verify(
+    original: Original,
+    run: Runner,
+    file: Path,
+    inputs: Sequence[TensorSpec],
+    split: Split,
+    scores: Mapping[str, Scores],
+    max_drift: float,
+    scratch: Scratch,
+) -> Measurement:
+    """`run` runs `file`, and `scratch` opens copies of it in the same way."""
+    announce(f"Measuring drift on {len(split.held_out)} held-out samples")
+    outputs = compare_outputs(run, ((batch, original(batch)) for batch in split.held_out), scores)
+    checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
+
+    announce("Measuring each layer's drift")
+    layers, disagreement = measure_layers(original, file, run, split.layers, scratch)
+    # Exposing inner tensors changes fusion, and after that a rounding here or there. A difference well below
+    # the drift itself leaves the layers' figures true of the shipped file.
+    drift = max((output.error or 0 for output in outputs), default=0)
+    detail = f"its outputs differ from the shipped file's by {disagreement:.2g}"
+    passed = not disagreement > max(2 * drift, max_drift, 1e-4)
+    checks.append(Check(name="instrumented copy", passed=passed, detail=detail))
+
+    warnings = []
+    if not disagreement <= max(drift, 1e-4):
+        warnings.append(f"The layers' figures come from an instrumented copy, and {detail}.")
+    if split.held_out.samples.synthetic:
+        warnings.append(_SYNTHETIC)
+    elif set(split.search.indices) & set(split.held_out.indices):
+        warnings.append("With a single sample, nothing could be held out. Give --data more of them.")
+    return Measurement(outputs, layers, checks, split.record(), warnings)

@@ -1,0 +1,75 @@
+"""What passes between the choice of precisions and a target."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from nnexport.export.editing import WEIGHTED
+from nnexport.export.exporter import Exported
+from nnexport.graph.layers import Call
+from nnexport.precision.forms import Form, QParams, QuantizedWeight
+from nnexport.report.records import Layer, Pass, Precision
+
+
+@dataclass
+class Plan:
+    """How each weight runs. An empty plan is the float model."""
+
+    weights: dict[str, QuantizedWeight] = field(default_factory=dict)  # by name; absent means float
+    activations: dict[str, QParams] = field(default_factory=dict)  # the values around convolutions, by name
+
+    def weight_of(self, node: ir.Node) -> QuantizedWeight | None:
+        """Of a linear layer or a convolution; None for float, and for any other node."""
+        weight = node.inputs[1] if node.op_type in WEIGHTED else None
+        return None if weight is None else self.weights.get(str(weight.name))
+
+    def form_of(self, node: ir.Node) -> Form | None:
+        return weight.form if (weight := self.weight_of(node)) else None
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What the quantizer needs to know of a target."""
+
+    lower: Callable[[Exported, Plan], ir.Model]  # gives a model that runs in ONNX Runtime on the CPU
+    forms: tuple[Form, ...]
+    neighbours: Callable[[ir.Node], np.ndarray]  # pairs of weight columns whose sum its kernels limit
+    signed: bool  # activations are symmetric int8, not uint8 with a zero point
+    timed: bool  # timings on this machine say something about the target
+    transposed: bool = False  # it runs transposed convolutions in int8 too
+
+
+class LayerPrecision(NamedTuple):
+    """How one layer runs, and why. The names are those of the report's fields."""
+
+    precision: Precision
+    lowering: str | None
+    precision_reason: str
+
+
+class Fp16Model(NamedTuple):
+    model: ir.Model  # in standard ONNX, with its layer map
+    origins: set[str]  # the nodes of the torch graph that are wholly in fp16
+
+
+@dataclass(frozen=True)
+class Precisions:
+    """What was chosen: for the target to build, and for the report to tell."""
+
+    exported: Exported  # in float; for int8, with its channels equalized
+    plan: Plan = field(default_factory=Plan)
+    fp16: Fp16Model | None = None  # it stands in for the two above
+    precision: Precision = "fp32"
+    calibrated: bool = False
+    layers: Mapping[Call, LayerPrecision] = field(default_factory=dict)  # those that are absent are fp32
+    passes: list[Pass] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def with_precisions(layers: Iterable[Layer], chosen: Mapping[Call, LayerPrecision]) -> list[Layer]:
+    found = ((layer, chosen.get(Call(layer.name, layer.call))) for layer in layers)
+    return [layer.model_copy(update=how._asdict()) if how else layer for layer, how in found]

@@ -1,0 +1,101 @@
+"""Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
+
+from nnexport.export.exporter import Exported
+from nnexport.graph.graph import Graph
+from nnexport.graph.layers import Call
+from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.loading.data.split import Split
+from nnexport.precision import regions
+from nnexport.precision.budget import Budget, Validation
+from nnexport.precision.calibrate import Calibration, calibrate
+from nnexport.precision.candidates import candidates
+from nnexport.precision.forms import STATIC
+from nnexport.precision.mix import Mix
+from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
+from nnexport.precision.weights import Weight, find_weights
+from nnexport.report.progress import announce
+from nnexport.report.records import Settings
+from nnexport.runtimes.scratch import Scratch, Stopwatch
+
+
+def quantize(
+    graph: Graph,
+    exported: Exported,
+    split: Split,
+    budget: Budget,
+    settings: Settings,
+    kernels: Kernels,
+    scratch: Scratch,
+) -> Precisions:
+    equalized = exported.copy()
+    found = list(find_weights(equalized, settings.keep_float, kernels))
+    weights = [weight for weight in found if isinstance(weight, Weight)]
+    refused = [outcome for outcome in found if isinstance(outcome, Refused)]
+    calibration = Calibration()
+    if split.calibration:
+        announce(f"Calibrating on {len(split.calibration)} samples")
+        outside_loops = [weight for weight in weights if not weight.recurrent]
+        calibration = calibrate(equalized, outside_loops, split.calibration, kernels, scratch)
+
+    announce("Rounding the weights")
+    rounded = {weight: candidates(weight, calibration, kernels) for weight in weights}
+    validation = Validation(budget, graph.original, split.search, scratch)
+    stopwatch = Stopwatch(scratch, split.held_out.sample())
+    mix = Mix(graph, equalized, kernels, rounded, calibration.activations, validation, stopwatch)
+    timed = kernels.timed and "tune_speed" not in settings.skip
+    mix.choose(timed=timed, budgeted="fit_budget" not in settings.skip)
+
+    plan = mix.plan(mix.forms)
+    layers = _layers(mix, refused, calibrated=bool(split.calibration))
+    return Precisions(
+        equalized if plan.weights else exported,
+        plan,
+        precision="int8" if plan.weights else "fp32",
+        calibrated=bool(split.calibration),
+        layers=layers,
+        passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
+    )
+
+
+def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, LayerPrecision]:
+    exported, layers = mix.exported, {}
+    static = {node for w, form in mix.forms.items() if w.op == "Conv" and form is STATIC for node in w.nodes}
+    for node, _ in regions.integer_nodes(exported.model.graph, static):
+        last = regions.result_of(node).value.producer() or node
+        for call in (*exported.owners_of(node), *exported.owners_of(last)):
+            layers[call] = LayerPrecision("int8", STATIC.name, "it stays in int8 between convolutions")
+    reasons = {name: outcome.reason for outcome in refused for name in outcome.layers}
+    layers |= {c: LayerPrecision("fp32", None, reasons[c.name]) for c in exported.layers if c.name in reasons}
+    for weight, form in sorted(mix.forms.items(), key=lambda item: item[1] is not None):
+        reason = _reason(mix, weight, calibrated)
+        how = LayerPrecision("int8", form.name, reason) if form else LayerPrecision("fp32", None, reason)
+        layers |= dict.fromkeys(weight.owners, how)
+    return layers
+
+
+def _reason(mix: Mix, weight: Weight, calibrated: bool) -> str:
+    if mix.fell_back(weight):
+        return "a faster form spends too much of the drift budget for the time that it saves"
+    if weight in mix.reasons:
+        return mix.reasons[weight]
+    not_finite = "its activations are not finite"
+    if not mix.candidates[weight]:
+        if not weight.nodes:
+            return "this target keeps tables in float"
+        return not_finite if calibrated else "int8 needs calibration on --data here"
+    if not weight.nodes:
+        return "a table is stored in int8, and only the rows that are read are expanded"
+    if weight.op == "ConvTranspose" and not mix.kernels.transposed:
+        return "there is no integer kernel for a transposed convolution"
+    if weight.op == "Conv" and STATIC not in mix.candidates[weight]:
+        return not_finite if calibrated else "integer convolutions need calibration on --data"
+    return "the fastest form" if calibrated else "the fastest form that needs no calibration"
+
+
+def _outcomes(mix: Mix, layers: dict[Call, LayerPrecision]) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for weight, form in mix.forms.items():
+        reason = layers[weight.owners[0]].precision_reason if weight.owners else ""
+        names = weight.layers
+        outcomes.append(Applied(names, f"{form.name}: {reason}") if form else Refused(names, reason))
+    return outcomes

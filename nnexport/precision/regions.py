@@ -1,0 +1,100 @@
+"""The stretches of a convolutional network that can stay in int8 from one convolution to the next."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from nnexport.export.editing import array, attribute, operand, rank, source
+
+Clip = tuple[float | None, float | None]
+
+# These only move values about, so their result has their input's scale.
+SELECTING = {"MaxPool", "Pad", "Resize"}
+_UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
+
+
+class FusedResult(NamedTuple):
+    """Where a node's work ends. A ReLU or clip that is its only user costs nothing: quantizing clips."""
+
+    value: ir.Value
+    clip: Clip | None = None
+
+
+def result_of(node: ir.Node) -> FusedResult:
+    value = node.outputs[0]
+    users = value.consumers()
+    if node.op_type in ("Conv", "Add") and len(users) == 1 and not value.is_graph_output():
+        clip = clip_of(users[0])
+        if clip is not None:
+            return FusedResult(users[0].outputs[0], clip)
+    return FusedResult(value)
+
+
+def clip_of(node: ir.Node) -> Clip | None:
+    """The bounds of a ReLU or a clip, if they are constant and have zero between them."""
+    if node.op_type != "Clip":
+        return (0.0, None) if node.op_type == "Relu" else None
+    bounds = [operand(node, n) for n in (1, 2)]
+    if any(bound is not None and array(bound) is None for bound in bounds):
+        return None
+    low, high = (None if (known := array(bound)) is None else known.item() for bound in bounds)
+    return (low, high) if (low or 0) <= 0 <= (high or 0) and (low, high) != (None, None) else None
+
+
+def bounds_of(value: ir.Value) -> tuple[float, float]:
+    """The range that the activation which makes this value enforces."""
+    node = value.producer()
+    if node is not None and node.op_type == "HardSigmoid":
+        return 0, 1
+    low, high = (node is not None and clip_of(node)) or (None, None)
+    return -np.inf if low is None else low, np.inf if high is None else high
+
+
+def integer_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs that must be int8 for this node, not a convolution, to run in int8; empty if it cannot."""
+    if node.domain or len(node.outputs) != 1 or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return []
+    if node.op_type in ("Add", "Mul", "Concat"):
+        inputs = [source(node, n) for n in range(len(node.inputs))]
+        return inputs if all(rank(x) == rank(node.outputs[0]) and array(x) is None for x in inputs) else []
+    return [source(node)] if node.op_type in SELECTING | _UNARY and _has_integer_form(node) else []
+
+
+def _has_integer_form(node: ir.Node) -> bool:
+    match node.op_type:
+        case "Clip":
+            return clip_of(node) is not None
+        case "Resize":
+            return attribute(node, "mode", "nearest") == "nearest"
+        case "Pad":
+            fill = operand(node, 2)
+            return fill is None or (array(fill) is not None and not np.any(array(fill)))
+        case "MaxPool":
+            return rank(source(node)) == 4
+        case "AveragePool":
+            return set(attribute(node, "dilations", [1])) == {1} and not attribute(node, "ceil_mode")
+        case "ReduceMean":
+            axes, dims = array(operand(node, 1)), rank(source(node)) or 0
+            return axes is not None and dims > 2 and sorted(axes % dims) == list(range(2, dims))
+    return True
+
+
+def integer_nodes(graph: ir.Graph, convolutions: set[ir.Node]) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
+    """The nodes that run in int8 if `convolutions` do, in order, each with its int8 inputs.
+
+    Another node joins when it reads something that was computed in int8, and its other inputs are
+    quantized anyway.
+    """
+    computed: set[ir.Value] = set()
+    quantized = {source(node) for node in convolutions}
+    for node in list(graph):
+        inputs = [source(node)] if node in convolutions else integer_inputs(node)
+        if node.outputs[0] in computed:  # an activation that is fused into the node before it
+            continue
+        if node in convolutions or (computed.intersection(inputs) and all(x in quantized for x in inputs)):
+            value = result_of(node).value
+            computed.add(value)
+            quantized.add(value)
+            yield node, inputs

@@ -1,0 +1,119 @@
+"""Round a weight to integers, one scale for each row, so that no integer kernel can overflow on it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from nnexport.precision.forms import INT8, WeightFormat
+
+PAIR_LIMIT = 128  # 255 * 128 still fits the 16 bits in which CPUs without VNNI add two products
+_SUM_LIMIT = 2**30  # half of the 32-bit accumulator for the products, and half for the bias
+_DAMPING = 0.05
+_BLOCK = 128
+_ROWS_AT_ONCE = 8192
+
+
+@dataclass
+class Gptq:
+    """How the columns not yet rounded can make up for each rounding error, given the inputs' covariance.
+
+    This is GPTQ (Frantar et al., 2022). Columns are taken in order of falling variance.
+    """
+
+    order: np.ndarray
+    spill: np.ndarray  # [i, j] for j > i: how much of column i's error to add to column j
+
+    @classmethod
+    def from_covariance(cls, covariance: torch.Tensor, samples: int) -> "Gptq | None":
+        variance = covariance.diagonal().clamp(min=0)
+        if not variance.max() > 0:
+            return None
+        order = variance.argsort(descending=True, stable=True)
+        # Worked out on correlations, so that outlier channels neither set the damping nor ruin float32.
+        # An input that never moved in calibration may move later, so it counts as small, not as zero.
+        deviation = (variance[order] + 0.01 * variance.median() + 1e-10 * variance.max()).sqrt()
+        backwards = order.flip(0)
+        matrix = covariance[backwards][:, backwards].div_(deviation.flip(0)).div_(deviation.flip(0)[:, None])
+        matrix.diagonal().fill_(1 + _DAMPING + 0.25 * len(order) / samples)  # few samples: trust it less
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        if failed:
+            return None
+        factor = lower.flip(0, 1).mul_(deviation[:, None])  # upper triangular: covariance = factor @ factor.T
+        return cls(order.numpy(), factor.div_(factor.diagonal().clone()).numpy())
+
+
+def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, largest: int) -> np.ndarray:
+    """The finest scales at which every weight, every sum of a pair, and the accumulator stay in range.
+
+    `bias` is the largest bias of each row, divided by the input's scale.
+    """
+    size = np.abs(weight)
+    scale = size.max(1) / np.float32(largest)
+    if len(pairs):
+        scale = np.maximum(scale, np.abs(weight[:, pairs[:, 0]] + weight[:, pairs[:, 1]]).max(1) / PAIR_LIMIT)
+    scale = np.maximum(scale, size.sum(1, dtype=np.float64) * 255 / _SUM_LIMIT)
+    if bias is not None:
+        scale = np.maximum(scale, np.abs(bias) / (_SUM_LIMIT / 2))
+    return np.where(scale > 0, np.maximum(scale, 1e-30), max(scale.max(), 1e-12)).astype(np.float32)
+
+
+def round_weight(
+    weight: np.ndarray,
+    pairs: np.ndarray,
+    gptq: Gptq | None = None,
+    smoothing: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    weight_format: WeightFormat = INT8,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Integer values and row scales for `weight * smoothing`. Kernels add the columns in `pairs` first."""
+    factor = np.ones(weight.shape[1], np.float32) if smoothing is None else smoothing
+    values, scale = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
+    largest = weight_format.largest
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        smoothed = weight[rows] * factor
+        scale[rows] = _row_scales(smoothed, pairs, None if bias is None else bias[rows], largest)
+        steps = smoothed / scale[rows, None]
+        values[rows] = (
+            _round_gptq(steps, pairs, largest, gptq, factor)
+            if gptq
+            else _round_to_nearest(steps, pairs, largest)
+        )
+    return values, scale
+
+
+def _round_to_nearest(steps: np.ndarray, pairs: np.ndarray, largest: int) -> np.ndarray:
+    values = np.rint(steps).clip(-largest, largest)
+    while len(pairs):  # both of a pair may have been rounded up
+        sums = values[:, pairs[:, 0]] + values[:, pairs[:, 1]]
+        rows, which = np.nonzero(np.abs(sums) > PAIR_LIMIT)
+        if not len(rows):
+            break
+        values[rows, pairs[which, 1]] -= np.sign(sums[rows, which])
+    return values
+
+
+def _round_gptq(
+    steps: np.ndarray, pairs: np.ndarray, largest: int, gptq: Gptq, smoothing: np.ndarray
+) -> np.ndarray:
+    """Round column by column. Each first takes on what it can of the errors of those before it."""
+    order, spill = gptq.order, gptq.spill
+    place = np.argsort(order)
+    earlier: list[list[int]] = [[] for _ in order]
+    for first, second in np.sort(place[pairs], axis=1):
+        earlier[second].append(first)
+    wanted, factor = np.ascontiguousarray(steps.T[order]), smoothing[order]
+    values, errors = np.empty_like(wanted), np.empty_like(wanted)  # errors are kept without the smoothing
+    for start in range(0, len(order), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        carried = (torch.from_numpy(spill[:start, block]).T @ torch.from_numpy(errors[:start])).numpy()
+        near = np.ascontiguousarray(spill[block, block].T)
+        for n, column in enumerate(range(*block.indices(len(order)))):
+            shift = carried[n] + np.einsum("i,ij->j", near[n, :n], errors[start:column])
+            value = np.rint(wanted[column] + shift * factor[column])
+            for other in earlier[column]:
+                value = np.minimum(np.maximum(value, -PAIR_LIMIT - values[other]), PAIR_LIMIT - values[other])
+            values[column] = np.minimum(np.maximum(value, -largest), largest)
+            errors[column] = (wanted[column] - values[column]) / factor[column]
+    return values[place].T

@@ -1,0 +1,155 @@
+"""Sensitivity: predict how much of the drift budget each form of each weight would spend.
+
+Running the model once for each layer and form would take minutes. Instead, one backward pass of a random
+projection of the outputs gives every layer's gradient g. A local error d moves that projection by g . d,
+and the projection is drawn so that the expected square of this is the share of the budget that d costs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from nnexport.export.editing import source
+from nnexport.export.exporter import Exported, origin
+from nnexport.graph.graph import Graph
+from nnexport.precision import regions
+from nnexport.precision.budget import Budget
+from nnexport.precision.candidates import Candidates
+from nnexport.precision.forms import Form, QParams, QuantizedWeight
+from nnexport.precision.weights import Weight
+from nnexport.tensors import Batch
+
+Sensitivity = dict[tuple[Weight, Form], float]
+
+# Errors also act through argmax and the like, so a local error always counts a little.
+_WITHOUT_GRADIENT = 1e-4
+
+
+class _Recorder(fx.Interpreter):
+    """Runs the graph, and keeps the arguments and the result of the wanted nodes."""
+
+    def __init__(self, module: fx.GraphModule, wanted: Iterable[str]) -> None:
+        super().__init__(module)
+        self.wanted = set(wanted)
+        self.seen: dict[str, tuple[tuple, torch.Tensor]] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if node.name in self.wanted:
+            result = result if result.requires_grad else result.detach().requires_grad_()
+            self.seen[node.name] = (self.fetch_args_kwargs_from_env(node)[0], result)
+        return result
+
+
+def predict_sensitivity(
+    graph: Graph,
+    exported: Exported,
+    candidates: Mapping[Weight, Candidates],
+    activations: Mapping[str, QParams],
+    batches: Iterable[Batch],
+    budget: Budget,
+) -> Sensitivity:
+    plain = (weight for weight in candidates if not weight.recurrent)
+    uses = {origin(node): (weight, node) for weight in plain for node in (*weight.nodes, *weight.lookups)}
+    totals: Sensitivity = defaultdict(float)
+    random = torch.Generator().manual_seed(0)
+    count = 0
+    for batch in batches:
+        count += 1
+        recorder = _Recorder(graph.module, uses)
+        with torch.enable_grad():
+            outputs = recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
+            gradients = _gradients(outputs, budget, recorder.seen, random)
+        for name, (args, result) in recorder.seen.items():
+            (weight, node), y, gradient = uses[name], result.detach(), gradients.pop(name)
+            for form, quantized in candidates[weight].items():
+                with torch.no_grad():
+                    error = _simulate(node, args, quantized, activations, exported) - y
+                share = _WITHOUT_GRADIENT * error.square().sum() / y.square().sum().clamp(min=1e-30)
+                if gradient is not None:
+                    share += (
+                        (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1).square().sum()
+                    )
+                totals[weight, form] += float(share.nan_to_num(1e30))
+    return {key: total / count for key, total in totals.items()} | {
+        (weight, form): _in_a_loop(weight, quantized, budget)
+        for weight in candidates
+        if weight.recurrent
+        for form, quantized in candidates[weight].items()
+    }
+
+
+def _in_a_loop(weight: Weight, quantized: QuantizedWeight, budget: Budget) -> float:
+    """A rough figure, from the weight's rounding alone. It only orders the search, which measures."""
+    error = quantized.values * quantized.row_scale() - weight.array
+    relative = np.linalg.norm(error) / max(float(np.linalg.norm(weight.array)), 1e-30)
+    return float(relative / max(budget.max_drift, 1e-9)) ** 2 * (2 if quantized.form.integer else 1)
+
+
+def _gradients(
+    outputs: Iterable[torch.Tensor],
+    budget: Budget,
+    seen: Mapping[str, tuple[tuple, torch.Tensor]],
+    random: torch.Generator,
+) -> dict[str, torch.Tensor | None]:
+    terms = []
+    for y, kind in zip(outputs, budget.scores.values(), strict=True):
+        if not y.requires_grad:
+            continue
+        y = y.nan_to_num(0, 0, 0)
+        size = y.detach().norm().clamp(min=1e-30) * max(budget.max_drift, 1e-9)
+        terms.append((y * torch.randn(y.shape, generator=random)).sum() / size)
+        if kind.axis is not None and budget.max_kl is not None:
+            # To second order, KL is half the variance of the change in log-probability.
+            log_p = (y.clamp(min=1e-30).log() if kind.probabilities else y).log_softmax(kind.axis)
+            noise = torch.randn(y.shape, generator=random) * (log_p.detach() / 2).exp()
+            rows = y.numel() / y.shape[kind.axis]
+            terms.append((log_p * noise).sum() / (2 * rows * max(budget.max_kl, 1e-18)) ** 0.5)
+    if not terms or not seen:
+        return dict.fromkeys(seen)
+    results = [result for _, result in seen.values()]
+    return dict(
+        zip(seen, torch.autograd.grad(torch.stack(terms).sum(), results, allow_unused=True), strict=True)
+    )
+
+
+def _simulate(
+    node: ir.Node,
+    args: tuple,
+    weight: QuantizedWeight,
+    activations: Mapping[str, QParams],
+    exported: Exported,
+) -> torch.Tensor:
+    """What the node would give with `weight`, from the arguments of its torch original."""
+    values, scale = torch.from_numpy(weight.values), torch.from_numpy(weight.row_scale())
+    smoothing = 1 if weight.smoothing is None else torch.from_numpy(weight.smoothing)
+    if node.op_type == "Gather":
+        return values[args[1]] * scale[args[1]] / smoothing
+    offset = weight.bias(node)
+    bias = None if offset is None else torch.tensor(offset)
+    x = args[0] / _channel_scale(source(node), exported)
+    if node.op_type == "Linear":
+        x = (x if weight.shift is None else x - torch.from_numpy(weight.shift)) / smoothing
+        return F.linear(weight.form.round_input(x, weight), values * scale, bias)
+    if weight.form.calibrated:
+        x = activations[str(source(node).name)].fake_quantize(x)
+    y = torch.ops.aten.convolution(x, values * scale, bias, *args[3:])
+    if weight.form.calibrated:
+        result, clip = regions.result_of(node)
+        rounded = activations[str(result.name)].fake_quantize(y)
+        y = rounded if clip is None else y + rounded - y.clamp(*clip)
+    return y * _channel_scale(node.outputs[0], exported)
+
+
+def _channel_scale(value: ir.Value, exported: Exported) -> torch.Tensor | float:
+    """Equalization changed the ONNX model and not the torch graph; this is the factor between them."""
+    encoding = exported.encodings.get(str(value.name))
+    if encoding is None or value.shape is None:
+        return 1.0
+    return torch.tensor(encoding.scale).reshape(-1, *[1] * (len(value.shape) - 2))

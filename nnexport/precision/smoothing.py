@@ -1,0 +1,78 @@
+"""Centre and rescale a linear layer's input features, so that outlier channels do not waste the range.
+
+    x @ W.T   is   ((x - shift) / s) @ (W * s).T + shift @ W.T
+
+Raising s for an outlier channel makes the activations easier to round and the weights harder (SmoothQuant,
+Xiao et al., 2023). We try a few strengths, and keep the one with the least predicted output error.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from nnexport.precision.forms import CENTRED, QParams
+from nnexport.precision.statistics import Moments, Ranges, headroom
+
+# The exponents of (the feature's size, its weights' size) in s.
+_STRENGTHS = ((0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25))
+# Where smoothing needs operations of its own, the factor by which it must cut the squared error.
+_WORTH_SCALING, _WORTH_SHIFTING = 1.5, 1.5
+_COMPENSATED = 0.4  # about what GPTQ leaves of the weights' squared error
+_MOST_ROWS = 512
+
+
+class Smoothing(NamedTuple):
+    scale: np.ndarray | None
+    shift: np.ndarray | None
+    qparams: QParams
+
+
+def choose_smoothing(
+    weight: np.ndarray, ranges: Ranges, moments: Moments, *, per_row: bool, free: bool, signed: bool
+) -> Smoothing:
+    """`per_row` is for activations that get a scale for each row; `free` if a LayerNorm absorbs it all."""
+    sample = torch.tensor(weight[:: -(-len(weight) // _MOST_ROWS)]).double()
+    power = sample.square().mean(0)
+    column_size = _floored(power.sqrt(), 0.1)
+    rows, variance = torch.cat(moments.rows), moments.variance.double()
+    best, least = Smoothing(None, None, CENTRED), torch.inf
+
+    for shift in (None, moments.mean if per_row else (ranges.low + ranges.high) / 2):
+        offset = 0 if shift is None else shift
+        low, high = ((end - offset) * headroom(moments.count) for end in (ranges.low, ranges.high))
+        size = (variance + (moments.mean - offset) ** 2).sqrt() if per_row else torch.maximum(-low, high)
+        size = _floored(size.double(), 0.5)
+        for own, theirs in ((0.0, 0.0), *_STRENGTHS):
+            scale = (size**own / column_size**theirs).float()
+            if per_row:
+                qparams, step = _row_qparams((rows - offset) / scale)
+            else:
+                qparams = QParams.spanning(float((low / scale).min()), float((high / scale).max()), signed)
+                step = qparams.scale
+            weight_step = (sample * scale).abs().amax(1) / 120
+            error = step**2 * (power * scale**2).sum()
+            error += _COMPENSATED * weight_step.square().mean() * (variance / scale**2).sum()
+            plain = shift is None and not own
+            if not free and not plain:
+                error *= _WORTH_SCALING * (1 if shift is None else _WORTH_SHIFTING)
+            if error < least or plain:
+                least = float(error)
+                best = Smoothing(
+                    None if plain else scale.numpy(), None if shift is None else shift.numpy(), qparams
+                )
+    return best
+
+
+def _floored(size: torch.Tensor, share: float) -> torch.Tensor:
+    """Relative to the median, and not much below it: a feature that was near zero so far may not stay so."""
+    typical = max(float(size.median()), float(size.max()) * 1e-4)
+    return (size / typical).clamp(min=share) if typical else torch.ones_like(size)
+
+
+def _row_qparams(rows: torch.Tensor) -> tuple[QParams, float]:
+    """The zero point that makes the rows' own scales finest, and their root mean square."""
+    zeros = torch.arange(4, 253, 4)[:, None]
+    steps = torch.maximum(rows.amax(1) / (255 - zeros), -rows.amin(1) / zeros).double()
+    typical = steps.square().mean(1).sqrt()
+    return QParams(1.0, int(zeros[typical.argmin()])), float(typical.min())

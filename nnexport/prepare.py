@@ -1,0 +1,167 @@
+"""From the user's module to a float ONNX model whose dynamic axes are known to work.
+
+    capture -> roll loops -> exact passes -> export -> compare at other sizes
+
+An axis that fails at any of these steps is fixed, with the reason, and the steps run again.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from torch.export import ExportedProgram
+
+from nnexport.drift.outputs import Scores
+from nnexport.drift.scores import find_scores
+from nnexport.drift.shapes import check_axes
+from nnexport.errors import InputError, first_line
+from nnexport.export import standard
+from nnexport.export.exporter import Exported, export
+from nnexport.graph import axes, loops
+from nnexport.graph.capture import capture
+from nnexport.graph.graph import Graph
+from nnexport.graph.original import Original
+from nnexport.loading.data.samples import Samples
+from nnexport.passes.sequence import apply_passes
+from nnexport.report.progress import announce
+from nnexport.report.records import Pass, Settings
+from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.scratch import Scratch
+from nnexport.tensors import Batch, TensorSpec, resized
+
+_FIXED_BY_CODE = "the model's code turns its size into a plain number, as len() does"
+
+Faults = dict[str, str]  # the axes that have to be fixed, by name, each with the reason
+
+
+@dataclass
+class Rewritten:
+    graph: Graph
+    program: ExportedProgram  # as it was captured, before any pass
+    passes: list[Pass]
+    scores: dict[str, Scores]
+
+
+@dataclass
+class Prepared(Rewritten):
+    exported: Exported
+    warnings: list[str]
+
+
+def prepare(original: Original, samples: Samples, settings: Settings, scratch: Scratch) -> Prepared:
+    export = _VerifiedExport(samples, scratch)
+    rewritten = rewrite(original, samples, settings, export.faults)
+    return Prepared(**vars(rewritten), exported=export.exported, warnings=export.warnings)
+
+
+def rewrite(
+    original: Original, samples: Samples, settings: Settings, verify: Callable[[Graph], Faults] = lambda _: {}
+) -> Rewritten:
+    """Capture and rewrite the model, with ever fewer dynamic axes until `verify` finds no fault."""
+    first = range(min(len(samples), 256))
+    sample = samples[min(first, key=lambda n: sum(s.count(1) for s in samples.shapes(n).values()))]
+    named = axes.requested(sample, samples.batch_axes, samples.specs or ())
+    fixed: Faults = {}
+    not_rolled: list[Pass] = []
+    while True:
+        announce("Capturing and rewriting the model" + (", with fewer dynamic axes" if fixed else ""))
+        wanted = axes.pinned(named, sample, list(fixed))
+        graph, program = capture(original, _example(original, samples, sample, wanted, settings.skip), wanted)
+        graph.sample = sample
+        scores = find_scores(graph, settings.kl_forced)
+        passes = apply_passes(graph, settings.skip)
+        if faults := _fixed_at_another_size(graph, wanted, sample):
+            not_rolled += [entry for entry in passes if entry.name == "pack_gates" and not entry.applied]
+            loops.check_unrollable(original, sample, next(iter(faults.values())))
+            fixed |= faults
+            continue
+        for name, reason in fixed.items():
+            graph.fixed.update(dict.fromkeys(axes.named_axes(named).get(name, ()), reason))
+        if not (faults := verify(graph)):
+            return Rewritten(graph, program, [e for e in not_rolled if e not in passes] + passes, scores)
+        for spec, got in zip(named, graph.inputs, strict=True):  # capture may have merged the names of axes
+            fixed |= {str(a): faults[b] for a, b in zip(spec.shape, got.shape, strict=True) if b in faults}
+
+
+def _example(
+    original: Original, samples: Samples, sample: Batch, wanted: list[TensorSpec], skip: Collection[str]
+) -> Batch:
+    """torch.export fixes every axis of size 1, so those known to vary get size 2."""
+    declared = axes.named_axes(samples.specs or ())
+    example = sample
+    for name, group in axes.named_axes(wanted).items():
+        is_batch = any(samples.batch_axes.get(input_name) == axis for input_name, axis in group)
+        if (is_batch or name in declared) and sample[group[0][0]].shape[group[0][1]] == 1:
+            larger = resized(example, group, 2)
+            example = larger if is_batch or original.attempt(larger) is not None else example
+    if "pack_gates" in skip:
+        loops.check_unrollable(original, example, "of --skip pack_gates")
+        return example
+    return loops.shortened(original, example, wanted)
+
+
+def _fixed_at_another_size(graph: Graph, wanted: list[TensorSpec], sample: Batch) -> Faults:
+    """Axes that we resized for capture, and that turned out not to be dynamic."""
+    return {
+        name: graph.fixed.get((spec.name, axis), _FIXED_BY_CODE)
+        for spec, got in zip(wanted, graph.inputs, strict=True)
+        for axis, (name, size) in enumerate(zip(spec.shape, got.shape, strict=True))
+        if isinstance(name, str) and isinstance(size, int) and size != sample[spec.name].shape[axis]
+    }
+
+
+@dataclass
+class _VerifiedExport:
+    """Exports each graph that it is shown, and keeps the latest."""
+
+    samples: Samples
+    scratch: Scratch
+    exported: Exported = field(init=False)
+    warnings: list[str] = field(init=False)
+    first_failure: InputError | None = None
+
+    def faults(self, graph: Graph) -> Faults:
+        _check_data_fits(graph, self.samples, self.first_failure)
+        announce("Exporting to ONNX")
+        try:
+            self.exported = export(graph)
+            faults, self.warnings = check_axes(graph, self._open(), _varying(graph, self.samples))
+        except InputError as failure:
+            self.first_failure = self.first_failure or failure
+            if not (dynamic := list(axes.named_axes(graph.inputs))):
+                raise
+            others = [name for name in dynamic if name != "batch"]
+            faults = dict.fromkeys(
+                others or dynamic, f"the export fails otherwise: {first_line(failure, 120)}"
+            )
+        return faults
+
+    def _open(self) -> OrtRunner:
+        model = standard.lowered(self.exported.model)
+        try:
+            return self.scratch.open(model)
+        except OSError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise InputError(
+                f"ONNX Runtime cannot run the exported model: {first_line(error)}\n"
+                "Write that operation differently, or give it float32 inputs."
+            ) from error
+
+
+def _varying(graph: Graph, samples: Samples) -> set[str]:
+    """The batch axis, those that the user named, and those that differ between samples."""
+    seen = samples.sizes(axes.named_axes(graph.inputs))
+    differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)
+    return {"batch", *axes.named_axes(samples.specs or ()), *differing}
+
+
+def _check_data_fits(graph: Graph, samples: Samples, cause: InputError | None) -> None:
+    for shapes in {tuple(samples.shapes(index).items()) for index in range(len(samples))}:
+        for spec in graph.inputs:
+            for axis, (size, actual) in enumerate(zip(spec.shape, dict(shapes)[spec.name], strict=True)):
+                if isinstance(size, int) and size != actual:
+                    reason = graph.fixed.get((spec.name, axis), "the model's code depends on its size")
+                    raise InputError(
+                        f"Axis {axis} of {spec.name} has to be fixed, because {reason}, but the data holds "
+                        f"both {size} and {actual} there. Pad or cut the samples to one size."
+                    ) from cause

@@ -1,0 +1,89 @@
+"""What every target provides. Nothing outside this folder asks which target it is dealing with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nnexport.drift.verify import Measurement, verify
+from nnexport.graph.graph import Graph
+from nnexport.graph.layers import Call
+from nnexport.graph.original import Original
+from nnexport.loading.data.samples import Samples
+from nnexport.loading.data.split import Split
+from nnexport.precision.budget import Budget
+from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
+from nnexport.report.folder import MODEL_FILE
+from nnexport.report.records import Gpu, Pass, Range, Settings
+from nnexport.runtimes.scratch import Scratch, Stopwatch
+from nnexport.tensors import Runner, TensorSpec
+
+Profile = dict[str, Range]  # the sizes that a result is built for, by the name of the dynamic axis
+
+
+@dataclass(frozen=True)
+class Built:
+    """What a target wrote, for the report."""
+
+    layers: Mapping[Call, LayerPrecision]  # as they are in the file
+    passes: list[Pass] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    gpu: Gpu | None = None
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """A result's files, and what it takes to run them."""
+
+    folder: Path
+    inputs: Sequence[TensorSpec]
+    gpu: Gpu | None
+    provider: str | None = None
+
+    @property
+    def file(self) -> Path:
+        return self.folder / MODEL_FILE
+
+
+@dataclass
+class Target(ABC):
+    """Its methods are in the order in which `optimize` calls them."""
+
+    settings: Settings
+
+    @abstractmethod
+    def check_available(self) -> None:
+        """Refuse, before any long work, what this machine or these settings rule out."""
+
+    def profile(self, graph: Graph, samples: Samples) -> Profile:
+        """Empty if the result takes any size. Refuses a model that the target cannot build."""
+        return {}
+
+    @property
+    @abstractmethod
+    def kernels(self) -> Kernels:
+        """Its integer forms, and whether timings on this machine count."""
+
+    def emulated(self, scratch: Scratch) -> Scratch:
+        """A scratch folder that opens candidates with the target's arithmetic."""
+        return scratch
+
+    @abstractmethod
+    def build(
+        self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
+    ) -> Built:
+        """Write the target's files, `model.onnx` among them."""
+
+    @abstractmethod
+    def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
+        """The result's ONNX file, with the target's arithmetic."""
+
+    def measure(
+        self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
+    ) -> Measurement:
+        """A target with checks of its own extends this."""
+        scratch = self.emulated(scratch)
+        run = self.open(shipped, scratch)
+        return verify(
+            original, run, shipped.file, shipped.inputs, split, budget.scores, budget.max_drift, scratch
+        )

@@ -1,0 +1,115 @@
+"""What TensorRT and Torch-TensorRT share: the ONNX file, the profile, and how a result is measured.
+
+Drift is measured on the GPU where there is one. Otherwise it is simulated on the CPU, and the report says so.
+"""
+
+from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from nnexport.drift.verify import Measurement
+from nnexport.errors import InputError, first_line
+from nnexport.graph.graph import Graph
+from nnexport.graph.original import Original
+from nnexport.loading.data.samples import Samples
+from nnexport.loading.data.split import Part, Split
+from nnexport.precision.budget import Budget
+from nnexport.precision.forms import STATIC
+from nnexport.precision.plan import Kernels, Precisions
+from nnexport.precision.simulation import Simulator
+from nnexport.report.folder import MODEL_FILE
+from nnexport.report.progress import announce
+from nnexport.report.records import Check, Output
+from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.scratch import Scratch, save
+from nnexport.targets.cpu.layouts import neighbours
+from nnexport.targets.target import Profile, Shipped, Target
+from nnexport.targets.tensorrt.profiles import make_profile, within_profile
+from nnexport.targets.tensorrt.qdq import lower
+from nnexport.tensors import Runner
+
+_PLAIN_SAMPLES = 8
+
+
+class GpuTarget(Target):
+    def profile(self, graph: Graph, samples: Samples) -> Profile:
+        return make_profile(graph, samples, self.settings.shape_range)
+
+    @property
+    def kernels(self) -> Kernels:
+        """A plain ONNX Runtime session fuses Q/DQ into its integer kernels, so their limits hold here too."""
+        return Kernels(lower, (STATIC,), neighbours, signed=True, timed=False, transposed=True)
+
+    def emulated(self, scratch: Scratch) -> Scratch:
+        return Simulator.inside(scratch)
+
+    def save_onnx(self, chosen: Precisions, folder: Path) -> None:
+        save(chosen.fp16.model if chosen.fp16 else lower(chosen.exported, chosen.plan), folder / MODEL_FILE)
+
+    def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
+        return scratch.open(ir.load(shipped.file))
+
+    @abstractmethod
+    def open_on_gpu(self, shipped: Shipped, outputs: list[str]) -> Runner | None:
+        """None if this machine cannot try."""
+
+    def file_checks(self, model: ir.Model) -> list[Check]:
+        return []
+
+    def measure(
+        self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
+    ) -> Measurement:
+        """The layers' figures are always simulated, because an engine shows none of its inner tensors."""
+        found, samples = super().measure(original, shipped, split, budget, scratch), split.held_out
+        plain = self._plain_session(
+            original, shipped.file, samples.first(_PLAIN_SAMPLES), budget, found.outputs
+        )
+        checks = [*found.checks, *self.file_checks(ir.load(shipped.file)), plain]
+        found = replace(found, checks=checks, simulated=True)
+        if shipped.provider in ("cuda", "tensorrt"):
+            run = OrtRunner(shipped.file, threads=scratch.threads, provider=shipped.provider)
+            return _on_gpu(found, original, run, samples, budget)
+        try:
+            if shipped.provider is None and (engine := self.open_on_gpu(shipped, list(budget.scores))):
+                announce("Measuring drift on the GPU")
+                fitting = within_profile(shipped.gpu.profile if shipped.gpu else {}, shipped.inputs, samples)
+                return _on_gpu(found, original, engine, fitting, budget)
+        except (InputError, RuntimeError) as error:
+            checks.append(Check(name="engine", passed=False, detail=first_line(error, 600).rstrip(".")))
+        return found
+
+    def _plain_session(
+        self, original: Original, file: Path, samples: Part, budget: Budget, simulated: list[Output]
+    ) -> Check:
+        """The file is also promised to work in ONNX Runtime as it is, which fuses Q/DQ in its own way.
+
+        These are few samples, so the limit is wide: this looks for a wrong answer, not for more drift.
+        """
+        name, cases = "plain ONNX Runtime", [(batch, original(batch)) for batch in samples]
+        try:
+            outputs = budget.measure(OrtRunner(file, threads=self.settings.threads), cases)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            return Check(name=name, passed=False, detail=f"the file does not run: {first_line(error, 160)}")
+        limit = max(3 * budget.max_drift, 1e-3, *(3 * (output.error or 0) for output in simulated))
+        passed = not any(replace(budget, max_drift=limit, max_kl=None).problems(outputs))
+        worst = max((output.error for output in outputs if output.error is not None), default=float("nan"))
+        return Check(name=name, passed=passed, detail=f"error {worst:.3g} (limit {limit:.3g})")
+
+
+def _on_gpu(
+    found: Measurement, original: Original, run: Runner, samples: Part, budget: Budget
+) -> Measurement:
+    if left_out := found.data.held_out - len(samples):
+        warning = f"{left_out} held-out samples do not fit the engine's profile, and did not run on it."
+        found = replace(found, warnings=[*found.warnings, warning])
+    if not samples:
+        return found
+    return replace(
+        found,
+        outputs=budget.measure(run, ((batch, original(batch)) for batch in samples)),
+        data=found.data.model_copy(update={"held_out": len(samples)}),
+        notes=["The outputs were measured on the GPU. The layers' figures are simulated on the CPU."],
+        simulated=False,
+    )
