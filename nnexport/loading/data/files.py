@@ -7,9 +7,21 @@ from pathlib import Path
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import Array, cast, read, require_numbers, with_batch_axis
-from nnexport.loading.data.formats import RawBatch, open_path
-from nnexport.loading.data.keys import arrays_in, describe, flat_name, listed, lone_input
+from nnexport.loading.data.arrays import (
+    Array,
+    RawBatch,
+    arrays_in,
+    cast,
+    flat_name,
+    listed_keys,
+    lone_input,
+    not_finite,
+    read,
+    require_numbers,
+    shapes_of,
+    with_batch_axis,
+)
+from nnexport.loading.data.readers import read_path
 from nnexport.loading.data.specs import (
     check_shapes,
     count_rows,
@@ -17,7 +29,7 @@ from nnexport.loading.data.specs import (
     lacks_batch_axis,
     named_batch_axes,
 )
-from nnexport.loading.data.values import not_finite
+from nnexport.loading.messages import listed
 from nnexport.tensors import Batch, TensorSpec
 
 
@@ -25,14 +37,13 @@ def read_batches(
     path: str | os.PathLike[str], specs: Sequence[TensorSpec], batch_size: int = 32
 ) -> Iterator[Batch]:
     """A file's rows in order, in chunks, or a folder's files in natural order, each whole."""
-    raws, is_table = open_path(Path(path), len(specs))
-    for raw in raws:
+    data = read_path(Path(path), len(specs))
+    for raw in data.batches:
         arrays = _match(raw, specs)
-        if lacks_batch_axis({name: array.shape for name, array in arrays.items()}, specs):
+        if lacks_batch_axis(shapes_of(arrays), specs):
             arrays = {name: with_batch_axis(array) for name, array in arrays.items()}
-        for batch in _cut(arrays, specs, batch_size if is_table else None, raw.origin):
-            shapes = {name: array.shape for name, array in batch.items()}
-            check_shapes(shapes, specs, f"a batch of {raw.origin}" if is_table else raw.origin)
+        for batch in _cut(arrays, specs, batch_size if data.is_table else None, raw.origin):
+            check_shapes(shapes_of(batch), specs, f"a batch of {raw.origin}" if data.is_table else raw.origin)
             yield {s.name: _usable(batch[s.name], s, f"{s.name} in {raw.origin}") for s in specs}
 
 
@@ -54,7 +65,7 @@ def _match(raw: RawBatch, specs: Sequence[TensorSpec]) -> dict[str, Array]:
         matched = {names[0]: found[lone]}
     if missing := [name for name in names if name not in matched]:
         raise InputError(
-            f"There is no {listed(missing)} in {raw.origin}, which holds {describe(found)}. "
+            f"There is no {listed(missing)} in {raw.origin}, which holds {listed_keys(found)}. "
             f"Key the arrays by the model's inputs: {listed(names)}."
         )
     for name, array in matched.items():
@@ -76,7 +87,7 @@ def _by_name(by_key: dict[str, Array], names: list[str]) -> dict[str, Array]:
 def _cut(
     arrays: dict[str, Array], specs: Sequence[TensorSpec], batch_size: int | None, origin: str
 ) -> Iterator[Batch]:
-    shapes = {name: array.shape for name, array in arrays.items()}
+    shapes = shapes_of(arrays)
     ranked = [spec for spec in specs if spec.shape and len(spec.shape) == len(shapes[spec.name])]
     if fixed := fixed_rows(shapes, ranked):
         axes = {s.name: 0 for s in ranked if s.shape[0] == fixed and shapes[s.name][0] != fixed}

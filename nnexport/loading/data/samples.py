@@ -1,4 +1,4 @@
-"""The samples that a model is captured, calibrated and measured on."""
+"""The samples that a model is captured, calibrated and measured on, and the steps that load them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.checks import check_dataset
-from nnexport.loading.data.dataset import Dataset
-from nnexport.loading.data.fit import Fit
-from nnexport.loading.data.fitting import fit_batch
-from nnexport.loading.data.formats import RawBatch, open_path
-from nnexport.loading.data.forward import Forward
-from nnexport.loading.data.keys import arrays_in, describe, listed
-from nnexport.loading.data.matching import readings
-from nnexport.loading.data.specs import parse_inputs
-from nnexport.loading.data.synthetic import synthetic_batches
-from nnexport.loading.data.torch_data import open_python
-from nnexport.loading.model.source import Source
+from nnexport.loading.data.arrays import RawData, listed_keys
+from nnexport.loading.data.binding import Forward
+from nnexport.loading.data.dataset import Dataset, checked
+from nnexport.loading.data.layout import find_layout
+from nnexport.loading.data.readers import read_path
+from nnexport.loading.data.specs import merge_declared, parse_inputs
+from nnexport.loading.data.synthetic import synthetic_data
+from nnexport.loading.data.torch_readers import read_python
+from nnexport.loading.messages import listed
+from nnexport.loading.model import Source
 from nnexport.tensors import Batch, TensorSpec
 
 
@@ -29,10 +27,10 @@ class Samples:
     def __init__(
         self, dataset: Dataset, specs: list[TensorSpec] | None, synthetic: bool, notes: list[str]
     ) -> None:
-        fit = dataset.fit
+        layout = dataset.layout
         self._dataset = dataset
-        self.binding = fit.reading.binding(fit.raw)
-        self.batch_axes = dict(fit.cut) if fit.independent else {}
+        self.binding = layout.match.binding(layout.raw)
+        self.batch_axes = dict(layout.axes) if layout.independent else {}
         self.specs = specs
         self.synthetic = synthetic
         self.notes = notes
@@ -63,86 +61,66 @@ class Samples:
 
 
 def load_samples(source: Source, data: Any, inputs: Sequence[str] = ()) -> Samples:
-    """Read `data`, or make up samples if it is None, and check that the model runs on them."""
+    """Read `data`, or make some up if it is None; bind it to `forward`; check that the model runs on it."""
     forward = Forward(source.module)
-    given, typed = parse_inputs(inputs)
-    forward.bind_names([spec.name for spec in given])
-    specs = _declared(source.declared or [], given, typed)
+    specs, dtypes = _declared_inputs(source, forward, inputs)
+    raw = synthetic_data(source, specs, dtypes) if data is None else _read(data, len(forward.required))
+    dtypes |= raw.dtypes
+    layout = find_layout(source, raw, specs, dtypes)
+    dataset = checked(Dataset(layout, raw.batches, specs), typed=dtypes)
+    specs = [spec._replace(dtype=layout.dtypes[spec.name]) for spec in specs]
+    return Samples(dataset, specs or None, data is None, raw.notes + _assumptions(dataset, raw.is_table))
+
+
+def _declared_inputs(
+    source: Source, forward: Forward, flags: Sequence[str]
+) -> tuple[list[TensorSpec], dict[str, str]]:
+    """What `--input` and the model's file declare, and those dtypes that were stated outright."""
+    given, typed = parse_inputs(flags)
+    forward.bind_names([spec.name for spec in given])  # refuses a name that forward does not take
+    specs = merge_declared(source.declared or [], given, typed)
     typed |= {spec.name for spec in source.declared or []}
-    notes: list[str] = []
-    if data is None:
-        raws, dtypes = synthetic_batches(source.module, forward, specs, typed, source.hints or [], notes)
-        is_table = False
-    else:
-        raws, is_table = _open(data, len(forward.required), notes)
-        dtypes = {spec.name: spec.dtype for spec in specs if spec.name in typed}
-    # Axes of length 1 say little about which axis counts samples.
-    first = min(raws, key=lambda raw: sum(a.shape.count(1) for a in arrays_in(raw.content).values()))
-    ways = readings(first, forward, list(dict.fromkeys([*(spec.name for spec in specs), *dtypes])))
-    fit = fit_batch(source, first, ways, specs, dtypes, is_table)
-    dataset = Dataset(fit, raws, specs)
-    check_dataset(dataset, unscaled_is_meant=set(dtypes))
-    notes += _assumptions(fit, dataset, is_table)
-    specs = [spec._replace(dtype=fit.dtypes[spec.name]) for spec in specs]
-    return Samples(dataset, specs or None, data is None, notes)
+    return specs, {spec.name: spec.dtype for spec in specs if spec.name in typed}
 
 
-def _open(data: Any, input_count: int, notes: list[str]) -> tuple[list[RawBatch], bool]:
+def _read(data: Any, input_count: int) -> RawData:
     if isinstance(data, str | os.PathLike):
-        return open_path(Path(data), input_count)
-    raws, is_table = open_python(data, input_count, notes)
-    if not raws:
+        return read_path(Path(data), input_count)
+    raw = read_python(data, input_count)
+    if not raw.batches:
         raise InputError("The data holds no batches. Give at least one; a generator can be read only once.")
-    return raws, is_table
+    return raw
 
 
-def _declared(by_file: list[TensorSpec], given: list[TensorSpec], typed: set[str]) -> list[TensorSpec]:
-    """`--input` may name or fix the axes that the model's file leaves open, but not change the others."""
-    specs = {spec.name: spec for spec in by_file}
-    for spec in given:
-        if fixed := specs.get(spec.name):
-            spec = spec if spec.name in typed else spec._replace(dtype=fixed.dtype)
-            same_sizes = len(fixed.shape) == len(spec.shape) and all(
-                isinstance(old, str) or old == new for old, new in zip(fixed.shape, spec.shape, strict=True)
-            )
-            if not same_sizes or spec.dtype != fixed.dtype:
-                raise InputError(
-                    f"--input {spec} contradicts the model's file, which fixes {fixed}. "
-                    "Leave the flag out, or export the model again with that shape."
-                )
-        specs[spec.name] = spec
-    return list(specs.values())
-
-
-def _assumptions(fit: Fit, dataset: Dataset, is_table: bool) -> list[str]:
-    notes = []
-    if ignored := fit.reading.ignored(fit.raw):
+def _assumptions(dataset: Dataset, is_table: bool) -> list[str]:
+    layout, notes = dataset.layout, []
+    if ignored := layout.match.ignored(layout.raw):
         notes.append(
-            f"Ignored {describe(ignored)} in the data, as labels or not an input of forward. "
+            f"Ignored {listed_keys(ignored, '`')}: forward does not need {'them' if ignored[1:] else 'it'}. "
             "To feed an optional argument, name it with --input."
         )
-    forward = fit.reading.forward
-    for (argument, *_), source in fit.reading.routes.items():
+    forward = layout.match.forward
+    for (argument, *_), source in layout.match.routes.items():
         by_position = len(source) == 1 and isinstance(source[0], int) and source[0] > 0
         if by_position and argument in forward.named and argument not in forward.required:
             notes.append(
-                f"Took {describe([source])} of each batch for the optional argument {argument}. "
+                f"Took {listed_keys([source])} of each batch for the optional argument {argument}. "
                 "If it holds labels, leave it out."
             )
-    if fit.adds_axis:
+    if layout.adds_axis:
         notes.append("The data has no batch axis, so each array was read as one sample.")
-    if not fit.independent:
-        size = f" of {fit.step}" if fit.cut else ""
+    if not layout.independent:
+        size = f" of {layout.step}" if layout.axes else ""
         notes.append(
             f"The model's batch size is fixed or its rows depend on each other, so whole batches{size} "
             "count as samples."
         )
-    elif is_table and (moved := [f"axis {axis} of {name}" for name, axis in fit.cut.items() if axis]):
-        doubt = " If its first axis counts samples, swap the two." if all(fit.cut.values()) else ""
+    elif is_table and (moved := [f"axis {axis} of {name}" for name, axis in layout.axes.items() if axis]):
+        doubt = " If its first axis counts samples, swap the two." if all(layout.axes.values()) else ""
         notes.append(
             f"The model counts samples along {listed(moved)}, not the first axis, and the data was read "
             f"that way.{doubt}"
         )
     if dataset.left_over:
-        notes.append(f"Left out {dataset.left_over} rows that do not fill a batch of {fit.step}.")
+        notes.append(f"Left out {dataset.left_over} rows that do not fill a batch of {layout.step}.")
     return notes

@@ -1,10 +1,10 @@
-"""Declared shapes: reading `--input`, and holding arrays against what was declared."""
+"""Declared inputs: reading `--input`, and checking arrays against what was declared."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from nnexport.errors import InputError
-from nnexport.loading.data.keys import listed
+from nnexport.loading.messages import listed
 from nnexport.tensors import TensorSpec
 
 Shape = tuple[int, ...]
@@ -42,6 +42,24 @@ def _axis(text: str, flag: str) -> int | str:
     if text.isidentifier():
         return text
     raise InputError(f"--input {flag}: an axis is a positive number or a name, not '{text}', {_EXAMPLE}.")
+
+
+def merge_declared(by_file: list[TensorSpec], given: list[TensorSpec], typed: set[str]) -> list[TensorSpec]:
+    """`--input` may name or fix the axes that the model's file leaves open, but not change the others."""
+    specs = {spec.name: spec for spec in by_file}
+    for spec in given:
+        if fixed := specs.get(spec.name):
+            spec = spec if spec.name in typed else spec._replace(dtype=fixed.dtype)
+            same_sizes = len(fixed.shape) == len(spec.shape) and all(
+                isinstance(old, str) or old == new for old, new in zip(fixed.shape, spec.shape, strict=True)
+            )
+            if not same_sizes or spec.dtype != fixed.dtype:
+                raise InputError(
+                    f"--input {spec} contradicts the model's file, which fixes {fixed}. "
+                    "Leave the flag out, or export the model again with that shape."
+                )
+        specs[spec.name] = spec
+    return list(specs.values())
 
 
 def fits(shape: Shape, spec: TensorSpec) -> bool:

@@ -14,14 +14,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
+from nnexport.loading.model.private_copy import WEIGHT_HOOKS
 from nnexport.loading.model.user_code import UserCode, find_attribute
 
 _PLAIN = (argparse.Namespace, SimpleNamespace, OrderedDict, dict, list, tuple, set, int, float, bool, str)
-_HOOKS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
 _FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch._C._nn", "torch._C._special", "torch.functional")
 
 
@@ -53,7 +50,7 @@ def is_library_code(value: Any) -> bool:
     """torch's layers and tensor functions, and our own models: they compute, and do nothing else."""
     home = getattr(value, "__module__", None) or ""
     if inspect.isclass(value):
-        if issubclass(value, _HOOKS):
+        if issubclass(value, tuple(WEIGHT_HOOKS)):
             return home.startswith("torch.nn.utils.")
         if home.startswith("nnexport.models."):
             return True

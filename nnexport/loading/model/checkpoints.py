@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from nnexport.errors import InputError
+from nnexport.loading.messages import DAMAGED, NeedsTrust, explained, shown
 from nnexport.loading.model import pickles
-from nnexport.loading.model.formats import DAMAGED
-from nnexport.loading.model.revive import revive
-from nnexport.loading.model.state_dicts import Slots
+from nnexport.loading.model.private_copy import clear_training_flags, conversion_notes
+from nnexport.loading.model.restore import restore
+from nnexport.loading.model.state_dicts import ModelKeys
 from nnexport.loading.model.user_code import UserCode
 from nnexport.loading.model.weight_sets import WeightSet, choose, find_weight_sets
-from nnexport.loading.model.wording import NeedsTrust, blame, some
 
 Opened = tuple[nn.Module, list[str]]  # with notes
 
@@ -32,15 +32,15 @@ class Checkpoint:
     weights: str | None
 
     def open_safetensors(self) -> Opened:
-        with blame(f"Cannot read {self.path}", DAMAGED):
+        with explained(f"Cannot read {self.path}", DAMAGED):
             content = safetensors.torch.load_file(self.path)
         return self._assemble(content)
 
     def open_pickle(self, trusted: bool) -> Opened:
         """Even a trusted file runs no code unless the model needs it: its trainer may not be installed."""
         try:
-            with blame(f"Cannot read {self.path}", DAMAGED):
-                return self._assemble(pickles.read_inert(self.path))
+            with explained(f"Cannot read {self.path}", DAMAGED):
+                return self._assemble(pickles.read_records(self.path))
         except NeedsTrust:
             if not trusted:
                 raise
@@ -49,10 +49,11 @@ class Checkpoint:
     def _assemble(self, content: Any) -> Opened:
         sets = find_weight_sets(content)
         if not sets:
-            return self._revive_other(content)
+            return self._restore_other(content)
         modules = [each for each in sets if each.module is not None]
         if self.code and self.code.factory and sets[0].module is not content:
-            return self._fill(_evaluating(self.code.build(self.args)), sets)
+            # A state dict has no mode to tell the user of. Not eval(): some LoRA layers merge weights there.
+            return self._fill(clear_training_flags(self.code.build(self.args)), sets)
         modules = [each for each in modules if each.tensors] or (modules if modules == sets else [])
         if not modules:
             raise self._needs_code()
@@ -64,38 +65,36 @@ class Checkpoint:
         saved = modules[0] if in_state_dict else choose(modules, self.weights, self.path)
         model = saved.module
         if not isinstance(model, nn.Module):
-            model = revive(model, self.code, self.path)
+            model = restore(model, self.code, self.path)
         if state_dicts and (in_state_dict or self.weights is None):
             return self._fill(model, [saved, *state_dicts])
         return model, self._where(saved)
 
     def _fill(self, model: nn.Module, sets: list[WeightSet]) -> Opened:
-        slots = Slots(model)
-        views = [view for each in sets for view in slots.views(each)]
+        keys = ModelKeys(model)
+        views = [view for each in sets for view in keys.views(each)]
         named = [view for view in views if self.weights and view.is_named(self.weights)]
-        fitting = [view for view in named or views if not slots.missing(view)]
+        fitting = [view for view in named or views if not keys.missing(view)]
         if fitting:
             chosen = choose(fitting, self.weights, self.path)
         else:  # loading the closest one says what is wrong with it
-            chosen = min(named or views, key=lambda view: (len(slots.missing(view)), -len(view.tensors)))
-        chosen.tensors = revive(chosen.tensors, self.code, self.path)  # a layer's extra state can be anything
-        notes = self._where(chosen) + slots.load(chosen, self.path, chosen=self.weights is not None)
-        narrow = {t.dtype for t in chosen.tensors.values() if torch.is_tensor(t) and t.is_floating_point()}
-        if narrow := narrow - {torch.float32}:
-            notes.append(
-                f"Converted {some(sorted(map(str, narrow)))} weights to float32.".replace("torch.", "")
-            )
-        return model, notes
+            chosen = min(named or views, key=lambda view: (len(keys.missing(view)), -len(view.tensors)))
+        chosen.tensors = restore(
+            chosen.tensors, self.code, self.path
+        )  # a layer's extra state can be anything
+        notes = self._where(chosen) + keys.load(chosen, self.path, chosen=self.weights is not None)
+        dtypes = {t.dtype for t in chosen.tensors.values() if torch.is_tensor(t) and t.is_floating_point()}
+        return model, notes + conversion_notes(dtypes)
 
     def _where(self, weights: WeightSet) -> list[str]:
         if not weights.path or self.weights:
             return []
-        return [f"Took the weights under '{some([weights.path])}'; --weights picks others."]
+        return [f"Took the weights under '{shown(weights.path)}'; --weights picks others."]
 
-    def _revive_other(self, content: Any) -> Opened:
+    def _restore_other(self, content: Any) -> Opened:
         """No weights are in sight, but an object that pickles in its own way may still turn out a model."""
-        if isinstance(content, pickles.Stored):
-            revive(content, self.code, self.path)
+        if isinstance(content, pickles.Pickled):
+            restore(content, self.code, self.path)
         raise InputError(
             f"{self.path} holds no model and no named weights. "
             "Save one with torch.save(model) or torch.save(model.state_dict())."
@@ -112,10 +111,3 @@ class Checkpoint:
             f"{self.path} is a state dict: it holds weights, but not the model's code. Name the class or "
             f"function that builds the model, with --args JSON if it takes arguments:\n  {line}"
         )
-
-
-def _evaluating(model: nn.Module) -> nn.Module:
-    """A state dict has no mode, so there is no training mode to tell the user of."""
-    for module in model.modules():  # not eval(): some LoRA layers merge their weights there
-        module.training = False
-    return model

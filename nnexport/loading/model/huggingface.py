@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from nnexport.errors import InputError
+from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.source import Source
-from nnexport.loading.model.wording import blame, some
 from nnexport.tensors import TensorSpec
 
 # A suffix starts with a letter, which tells "model.pt2" from "Qwen2.5-0.5B".
@@ -47,7 +47,7 @@ def load_pretrained(name: str) -> Source:
         _check_on_hub(name)
     import transformers  # slow, so only now
 
-    with _quiet(transformers), blame(f"Cannot load {name}", "Check that its files are complete."):
+    with _quiet(transformers), explained(f"Cannot load {name}", "Check that its files are complete."):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
         model_class = _model_class(transformers, settings, name)
         model, info = model_class.from_pretrained(
@@ -61,12 +61,12 @@ def load_pretrained(name: str) -> Source:
         )
     if absent := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
         raise InputError(
-            f"{name} has no fitting weights for {some(absent)}, which {model_class.__name__} needs. "
+            f"{name} has no fitting weights for {listed(absent, 4)}, which {model_class.__name__} needs. "
             "Check that config.json belongs to these weights."
         )
     notes = [f"Loaded as {model_class.__name__}, the class that config.json names."]
     if unused := sorted(info["unexpected_keys"]):
-        notes.append(f"Left out what is not part of the model: {some(unused)}.")
+        notes.append(f"Left out what is not part of the model: {listed(unused, 4)}.")
     return Source(model, Path(name).resolve().name if is_folder else Path(name).name, notes=notes)
 
 
@@ -116,7 +116,7 @@ def _check_on_hub(name: str) -> None:
     if isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
         return
     remedy = "Check the spelling, the connection and, for a private model, that you are logged in."
-    with blame(f"{name} is not a file, and the Hugging Face hub gave no model of that name", remedy):
+    with explained(f"{name} is not a file, and the Hugging Face hub gave no model of that name", remedy):
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_LOOKUP_SECONDS)
 
 
@@ -134,7 +134,7 @@ def _model_class(transformers: Any, settings: dict[str, Any], name: str) -> Any:
         found = None  # its own code, under a name that transformers uses for something else
     if not (inspect.isclass(found) and issubclass(found, transformers.PreTrainedModel)):
         raise InputError(
-            f"{name} needs the class {some([class_name])}, which transformers {transformers.__version__} "
+            f"{name} needs the class {shown(class_name)}, which transformers {transformers.__version__} "
             "lacks, and a repository's own code is never run. Upgrade transformers, or load the model in "
             "Python and pass it to nnexport.optimize."
         )

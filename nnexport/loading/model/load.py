@@ -1,29 +1,39 @@
-"""Open whatever the user gave as the model, then make it ours: copied, in eval mode, checked."""
+"""Open whatever the user gave as the model, then copy it, put it in eval mode and check it."""
 
 import os
+import tarfile
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from nnexport.errors import InputError
+from nnexport.loading.messages import DAMAGED, explained
 from nnexport.loading.model import huggingface
-from nnexport.loading.model.bake import bake_weights
 from nnexport.loading.model.checkpoints import Checkpoint
-from nnexport.loading.model.checks import check_structure, check_values
-from nnexport.loading.model.exported.archive import read_program
-from nnexport.loading.model.exported.rebuild import rebuild
-from nnexport.loading.model.formats import Format, identify
-from nnexport.loading.model.names import defuse_names
-from nnexport.loading.model.private_copy import private_copy, unwrap
-from nnexport.loading.model.source import Source
-from nnexport.loading.model.torchscript.archive import convert_script, read_script
+from nnexport.loading.model.exported import rebuild
+from nnexport.loading.model.private_copy import clear_training_flags, freeze_weights, private_copy, unwrap
+from nnexport.loading.model.pt2_archive import read_program
+from nnexport.loading.model.source import (
+    MAX_STRUCTURE_BYTES,
+    MAX_WEIGHT_BYTES,
+    Source,
+    check_size,
+    check_structure,
+    check_values,
+    sanitize_names,
+)
+from nnexport.loading.model.torchscript import convert_script, read_script
 from nnexport.loading.model.user_code import import_code
-from nnexport.loading.model.wording import blame
+
+FileKind = Literal["pickle", "safetensors", "exported", "torchscript"]
+
+_EXPECTED = "Give a file written by torch.save, torch.export.save, torch.jit.save or safetensors."
 
 
 def load_model(
@@ -72,25 +82,65 @@ def _from_object(model: object) -> Source:
 
 
 def _from_file(file: Checkpoint, trusted: bool) -> Source:
-    kind = identify(file.path)
-    if kind is Format.EXPORTED:
+    kind = _identify(file.path)
+    if kind == "exported":
         return rebuild(read_program(file.path, trusted), file.path.stem)
-    if kind is Format.TORCHSCRIPT:
+    if kind == "torchscript":
         return convert_script(read_script(file.path, trusted), file.path.stem, trusted)
-    module, notes = file.open_pickle(trusted) if kind is Format.PICKLE else file.open_safetensors()
+    module, notes = file.open_pickle(trusted) if kind == "pickle" else file.open_safetensors()
     return Source(module, file.path.stem, notes=notes)
 
 
-@blame("Cannot copy the model for export", "Check that it is complete, and runs in PyTorch.")
+@explained("Cannot copy the model for export", "Check that it is complete, and runs in PyTorch.")
 def _prepare(source: Source) -> Source:
     check_structure(source.module)
     module, notes = private_copy(source.module)
     if any(each.training for each in module.modules()):
         notes.append("The model was in training mode; it is evaluated in eval mode.")
     module.eval()
-    for each in module.modules():  # in case a class overrides train()
-        each.training = False
-    notes += bake_weights(module)
+    clear_training_flags(module)  # in case a class overrides train()
+    notes += freeze_weights(module)
     check_values(module)
-    defuse_names(module)
+    sanitize_names(module)
     return replace(source, module=module, hints=huggingface.adapt(module), notes=source.notes + notes)
+
+
+def _identify(path: Path) -> FileKind:
+    """Tell what a file is from its content, since suffixes such as .pt are used for everything."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. {_EXPECTED}")
+    with explained(f"Cannot read {path}", "Check its permissions."), path.open("rb") as file:
+        head = file.read(64)
+    if not head:
+        raise InputError(f"{path} is empty. Copy or save it again.")
+    if head.startswith(b"PK\x03\x04"):
+        return _identify_archive(path)
+    if head[8:10] == b'{"':
+        return "safetensors"
+    if tarfile.is_tarfile(path):
+        raise InputError(f"{path} is a tar archive. Unpack it, and give the model file inside.")
+    if head.startswith(b"\x80"):
+        return "pickle"
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model. Fetch it with: git lfs pull")
+    if path.suffix == ".onnx":
+        raise InputError(f"{path} is already ONNX. Give the PyTorch model that it was exported from.")
+    raise InputError(f"{path} is not a PyTorch model file. {_EXPECTED}")
+
+
+def _identify_archive(path: Path) -> FileKind:
+    with explained(f"Cannot open {path}", DAMAGED), zipfile.ZipFile(path) as archive:
+        sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
+    check_size(f"Unpacking {path}", sum(sizes.values()), MAX_WEIGHT_BYTES)
+    structure = sum(size for name, size in sizes.items() if name.endswith((".pkl", ".json", ".py")))
+    check_size(f"The structure of {path}, without its weights,", structure, MAX_STRUCTURE_BYTES)
+    names = {name.partition("/")[2] for name in sizes}  # torch puts everything under one root folder
+    if "archive_format" in names:
+        return "exported"
+    if "constants.pkl" in names:
+        return "torchscript"
+    if "data.pkl" in names:
+        return "pickle"
+    if "serialized_exported_program.json" in sizes:
+        raise InputError(f"{path} was exported by torch 2.7 or older. Export it again with a current torch.")
+    raise InputError(f"{path} is a zip archive, but not a PyTorch model. {_EXPECTED}")

@@ -1,13 +1,14 @@
-"""Read a pickle as plain data: tensors, containers, and an inert record of every other object.
+"""Read a pickle as plain data: tensors, containers, and a record of every other object.
 
 `weights_only=True` with an allow-list does not go far enough. It lets the file call any allowed class
 with arguments of the file's choosing, and it stops at the first foreign object, even one that lies beside
-the weights. Here nothing that the file names is imported or called; `revive` builds the model afterwards.
+the weights. Here nothing that the file names is imported or called; `restore` builds the model afterwards.
 """
 
 import io
 import pickle
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,15 +18,14 @@ from typing import IO, Any, ClassVar
 import torch
 
 from nnexport import torch_private
-from nnexport.loading.model.formats import can_map
+from nnexport.loading.messages import explained
 from nnexport.loading.model.user_code import UserCode, find_attribute
-from nnexport.loading.model.wording import blame
 
 COMPILED = "torch._dynamo.eval_frame.OptimizedModule"  # pickled as a call on the module it wraps
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens files from before torch 1.6
 
 
-class Stored:
+class Pickled:
     """An object as the pickle describes it. Each class or function that the file names is a subclass."""
 
     module: ClassVar[str]
@@ -37,15 +37,15 @@ class Stored:
     is_tensor = False  # of a subclass that we cannot build
     state: Any = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Stored":
-        stored = super().__new__(cls)
-        stored.args, stored.entries, stored.elements = args, {}, []
-        return stored
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Pickled":
+        pickled = super().__new__(cls)
+        pickled.args, pickled.entries, pickled.elements = args, {}, []
+        return pickled
 
     def __init__(self, *args: Any) -> None:
         self.called = True
 
-    def __call__(self, *args: Any) -> "Stored":
+    def __call__(self, *args: Any) -> "Pickled":
         return type(self)(*args)
 
     def __setstate__(self, state: Any) -> None:
@@ -62,8 +62,8 @@ class Stored:
         return f"{cls.module}.{cls.name}"
 
 
-def read_inert(source: Path | bytes) -> Any:
-    return _load(source, _InertUnpickler)
+def read_records(source: Path | bytes) -> Any:
+    return _load(source, _RecordUnpickler)
 
 
 def read_trusted(path: Path, code: UserCode | None) -> Any:
@@ -82,7 +82,7 @@ def read_trusted(path: Path, code: UserCode | None) -> Any:
                 raise
 
     remedy = "Install the packages that it needs, and give the file that defines its classes with --code."
-    with blame(f"Cannot unpickle {path}", remedy):
+    with explained(f"Cannot unpickle {path}", remedy):
         return _load(path, Unpickler)
 
 
@@ -96,7 +96,7 @@ def _load(source: Path | bytes, unpickler: type[pickle.Unpickler]) -> Any:
         file.seek(0)
         if not head.startswith(b"PK") and _TORCH_MAGIC not in head:
             return load(file)  # written by pickle.dump
-        mapped = isinstance(source, Path) and source.suffix != ".safetensors" and can_map(source)
+        mapped = isinstance(source, Path) and source.suffix != ".safetensors" and _can_map(source)
         with warnings.catch_warnings(action="ignore"):  # old files compare their classes' source text
             return torch.load(
                 source if mapped else file,  # type: ignore[arg-type]
@@ -107,7 +107,16 @@ def _load(source: Path | bytes, unpickler: type[pickle.Unpickler]) -> Any:
             )
 
 
-class _InertUnpickler(pickle.Unpickler):
+def _can_map(path: Path) -> bool:
+    """Whether the tensors lie in the file byte for byte. torch maps a recompressed archive as noise."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return False
+    with zipfile.ZipFile(path) as archive:
+        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+
+
+class _RecordUnpickler(pickle.Unpickler):
     def __setattr__(self, name: str, value: Any) -> None:
         """Keep torch from checking the class sources in old files: that check can write a patch file."""
 
@@ -126,7 +135,7 @@ class _InertUnpickler(pickle.Unpickler):
             return SimpleNamespace(dtype=torch.uint8)
         if reader := _READERS.get(f"{module}.{name}"):
             return lambda *args: reader(*args)  # a throwaway, since a pickle can set attributes on it
-        return type("Stored", (Stored,), {"module": module, "name": name})
+        return type("Pickled", (Pickled,), {"module": module, "name": name})
 
 
 def _tensor(storage: Any, offset: int, size: Any, stride: Any, *extras: Any) -> torch.Tensor:
@@ -145,7 +154,7 @@ def _parameter(data: Any, requires_grad: bool, hooks: Any, attributes: Any = Non
     return _with_attributes(torch.nn.Parameter(data, requires_grad=False), attributes)
 
 
-def _typed_tensor(rebuild: Callable[..., Any], kind: type[Stored], args: Any, attributes: Any) -> Any:
+def _typed_tensor(rebuild: Callable[..., Any], kind: type[Pickled], args: Any, attributes: Any) -> Any:
     if kind.full_name() != "torch.Tensor":
         subclass = kind()
         subclass.is_tensor = True
@@ -173,6 +182,6 @@ _READERS: dict[str, Callable[..., Any]] = {
         size, dtype=dtype, device="meta"
     ),
     "torch._tensor._rebuild_from_type_v2": _typed_tensor,
-    "torch.storage._load_from_bytes": lambda data: read_inert(memoryview(data).tobytes()),
+    "torch.storage._load_from_bytes": lambda data: read_records(memoryview(data).tobytes()),
     "_codecs.encode": lambda text, _: text.encode("latin1"),  # how protocol 2 spells bytes
 }

@@ -1,4 +1,7 @@
-"""Copy a module's structure, in float32 on the CPU, without copying its weights or touching the original."""
+"""Copy a module for export: in float32, on the CPU, in eval mode, and with weights that are constants.
+
+The copy shares the weights' storage where it can, and the original is never touched.
+"""
 
 import contextlib
 import copy
@@ -8,20 +11,29 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.swa_utils import AveragedModel
 
 from nnexport import torch_private
-from nnexport.loading.model.torchscript.archive import convert_script
-from nnexport.loading.model.wording import some
+from nnexport.loading.messages import listed
+from nnexport.loading.model.torchscript import convert_script
 
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
+WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
 # What module.compile() and ExportedProgram.module() put on an instance; the last two only raise.
 _PATCHES = ("_compiled_call_impl", "train", "eval")
+# Each kind of hook, and the suffixes of the tensors that it computes the weight from.
+WEIGHT_HOOKS = {
+    WeightNorm: ("_g", "_v"),
+    SpectralNorm: ("_orig", "_u", "_v"),
+    prune.BasePruningMethod: ("_orig", "_mask"),
+}
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The model inside DataParallel, DistributedDataParallel, AveragedModel or torch.compile."""
-    inner = module.module if type(module) in _PARALLEL else torch_private.uncompiled(module)
+    inner = module.module if type(module) in WRAPPERS else torch_private.uncompiled(module)
     return module if inner is module else unwrap(inner)  # type: ignore[arg-type]
 
 
@@ -39,8 +51,19 @@ def private_copy(original: nn.Module) -> tuple[nn.Module, list[str]]:
             if not (key in _PATCHES and callable(value))
         }
         vars(memo[id(module)]).update(attributes)
-    notes = [f"Converted {some(sorted(converted))} weights to float32."] if converted else []
-    return memo[id(original)], notes
+    return memo[id(original)], conversion_notes(converted)
+
+
+def conversion_notes(dtypes: set[torch.dtype]) -> list[str]:
+    names = sorted(str(dtype).removeprefix("torch.") for dtype in dtypes - {torch.float32})
+    return [f"Converted {listed(names, 4)} weights to float32."] if names else []
+
+
+def clear_training_flags(model: nn.Module) -> nn.Module:
+    """Unlike eval(), this runs none of the model's own code."""
+    for module in model.modules():
+        module.training = False
+    return model
 
 
 def _stand_ins(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -53,7 +76,7 @@ def _stand_ins(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, nn.Mod
         yield from _stand_ins(child, f"{path}.{name}".lstrip("."))
 
 
-def _convert_tensors(modules: list[nn.Module], memo: dict[int, Any]) -> set[str]:
+def _convert_tensors(modules: list[nn.Module], memo: dict[int, Any]) -> set[torch.dtype]:
     """Enter every tensor in `memo`. Returns the float types that had to change."""
     changed = set()
     by_memory: dict[object, torch.Tensor] = {}  # weights can be tied by storage alone
@@ -69,7 +92,7 @@ def _convert_tensors(modules: list[nn.Module], memo: dict[int, Any]) -> set[str]
         if place not in by_memory:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             if dtype != tensor.dtype:
-                changed.add(str(tensor.dtype).removeprefix("torch."))
+                changed.add(tensor.dtype)
             shared = is_parameter and id(tensor) not in written and not tensor.is_inference()
             data = tensor.detach().to("cpu", dtype, copy=not shared)
             by_memory[place] = nn.Parameter(data, requires_grad=False) if is_parameter else data
@@ -125,3 +148,47 @@ def _rebind(function: types.FunctionType, memo: dict[int, Any]) -> types.Functio
     result.__kwdefaults__ = function.__kwdefaults__
     vars(result).update(vars(function))
     return result
+
+
+@torch.no_grad()
+def freeze_weights(model: nn.Module) -> list[str]:
+    """Replace weights that are recomputed on every call by their values, so that passes see constants.
+
+    The model must be in eval mode, in which spectral norm takes no further power iteration. torch's own
+    `remove_*` functions write to the tensor or to the module's class, and the copy shares both.
+    """
+    frozen = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in list(model.named_modules())
+        for name in _freeze_parametrizations(module) + _freeze_hooks(module)
+    ]
+    return (
+        [f"Computed normalized, pruned or parametrized weights once: {listed(frozen, 4)}."] if frozen else []
+    )
+
+
+def _freeze_parametrizations(module: nn.Module) -> list[str]:
+    if not parametrize.is_parametrized(module):
+        return []
+    values = {name: getattr(module, name) for name in module.parametrizations}  # type: ignore[union-attr]
+    module.__class__ = parametrize.type_before_parametrizations(module)
+    del module.parametrizations
+    for name, value in values.items():
+        setattr(module, name, nn.Parameter(value, requires_grad=False))
+    return list(values)
+
+
+def _freeze_hooks(module: nn.Module) -> list[str]:
+    frozen = []
+    hooks = torch_private.forward_pre_hooks(module)
+    for key, hook in reversed(list(hooks.items())):  # a later hook may compute an earlier one's input
+        if suffixes := next((s for kind, s in WEIGHT_HOOKS.items() if isinstance(hook, kind)), None):
+            name = torch_private.hooked_tensor_name(hook)
+            hook(module, ())
+            value = getattr(module, name)
+            for suffix in ("", *suffixes):
+                delattr(module, name + suffix)
+            setattr(module, name, nn.Parameter(value, requires_grad=False))
+            del hooks[key]
+            frozen.append(name)
+    return frozen

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from nnexport.errors import InputError
+from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.weight_sets import WeightSet, join
-from nnexport.loading.model.wording import blame, some
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 # What trainers call the model, when they keep a loss or a metric beside it.
@@ -16,7 +16,7 @@ _MODEL_NAMES = {"model", "net", "network", "ema", "ema_model", "model_ema"}
 _REMEDY = "Check that --code and --args build the model that was trained."
 
 
-class Slots:
+class ModelKeys:
     """The keys that a model needs, and how a checkpoint may spell them."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -51,10 +51,10 @@ class Slots:
         for keys in self.ties:
             given = [key for key in keys if key in state]
             if any(not torch.equal(state[given[0]], state[key]) for key in given[1:]):
-                raise InputError(f"The model ties {some(given)}, but in {file} they differ. {_REMEDY}")
+                raise InputError(f"The model ties {listed(given, 4)}, but in {file} they differ. {_REMEDY}")
             state.update({key: state[given[0]] for key in keys if given})
         state._metadata = weights.versions  # type: ignore[attr-defined]
-        with blame(f"Cannot load {file} into {type(self.model).__name__}", _REMEDY):
+        with explained(f"Cannot load {file} into {type(self.model).__name__}", _REMEDY):
             result = self.model.float().load_state_dict(state, strict=False, assign=self._is_empty())
         # torch's lists are the ones to trust, since a layer may translate the keys of its older versions.
         missing = [key for key in result.missing_keys if not key.endswith("num_batches_tracked")]
@@ -65,10 +65,10 @@ class Slots:
         if not chosen and weights.path.rpartition(".")[2] not in _MODEL_NAMES:
             raise InputError(
                 f"Only part of {file} fits {type(self.model).__name__}, which has no place for "
-                f"{some(weights.beside)}. {_REMEDY} To take just that part, "
-                f"add --weights {shlex.quote(some([weights.label]))}."
+                f"{listed(weights.beside, 4)}. {_REMEDY} To take just that part, "
+                f"add --weights {shlex.quote(shown(weights.label))}."
             )
-        return [f"Left out what is not part of the model: {some(weights.beside)}."]
+        return [f"Left out what is not part of the model: {listed(weights.beside, 4)}."]
 
     def _is_empty(self) -> bool:
         return any(parameter.is_meta for parameter in self.model.parameters())
@@ -108,23 +108,23 @@ class Slots:
 
     def _check_shapes(self, weights: WeightSet, file: object) -> None:
         wrong = [
-            f"{key} is {list(saved.shape)} in the file and {list(slot.shape)} in the model"
+            f"{key} is {list(saved.shape)} in the file and {list(own.shape)} in the model"
             for key, saved in weights.tensors.items()
-            if torch.is_tensor(slot := self.tensors.get(key)) and torch.is_tensor(saved)
-            if not nn.parameter.is_lazy(slot)
-            and saved.shape != slot.shape
-            and saved.numel() * slot.numel() != 1
+            if torch.is_tensor(own := self.tensors.get(key)) and torch.is_tensor(saved)
+            if not nn.parameter.is_lazy(own) and saved.shape != own.shape and saved.numel() * own.numel() != 1
         ]
         if wrong:
-            raise InputError(f"{file} does not fit {type(self.model).__name__}: {some(wrong, 2)}. {_REMEDY}")
+            raise InputError(
+                f"{file} does not fit {type(self.model).__name__}: {listed(wrong, 2)}. {_REMEDY}"
+            )
         for key, saved in weights.tensors.items():
-            slot = self.tensors.get(key)
-            if isinstance(slot, nn.Parameter) and saved.dtype in (torch.int8, torch.uint8) != slot.dtype:
-                raise InputError(f"{some([key])} in {file} is already quantized. Give the float checkpoint.")
+            own = self.tensors.get(key)
+            if isinstance(own, nn.Parameter) and saved.dtype in (torch.int8, torch.uint8) != own.dtype:
+                raise InputError(f"{shown(key)} in {file} is already quantized. Give the float checkpoint.")
 
     def _mismatch(self, missing: list[str], unexpected: list[str], file: object) -> InputError:
-        parts = [f"the file lacks {some(missing)}"] if missing else []
-        parts += [f"the model has no place for {some(unexpected)}"] if unexpected else []
+        parts = [f"the file lacks {listed(missing, 4)}"] if missing else []
+        parts += [f"the model has no place for {listed(unexpected, 4)}"] if unexpected else []
         name = type(self.model).__name__
         return InputError(f"The keys in {file} do not match {name}: {'; '.join(parts)}. {_REMEDY}")
 

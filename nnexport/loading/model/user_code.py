@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from nnexport.errors import InputError
-from nnexport.loading.model.wording import blame, some
+from nnexport.loading.messages import explained, listed
 
 
 @dataclass
@@ -53,12 +53,12 @@ class UserCode:
         name = self.factory or ""
         factory = find_attribute(self.module, name) or getattr(self.module, name, None)
         if factory is None:
-            choices = f" It defines {some(self.model_classes())}." if self.model_classes() else ""
+            choices = f" It defines {listed(self.model_classes(), 4)}." if self.model_classes() else ""
             raise InputError(f"{self.location} has nothing named {self.factory}.{choices}")
         if isinstance(factory, nn.Module):
             raise InputError(f"{self.factory} is a model already built. Name a class or a function instead.")
         remedy = """Give its keyword arguments as JSON, such as --args '{"classes": 10}'."""
-        with blame(f"Cannot build {self.factory} from {self.location}", remedy):
+        with explained(f"Cannot build {self.factory} from {self.location}", remedy):
             model = factory(**args)
         if not isinstance(model, nn.Module):
             raise InputError(
@@ -77,7 +77,7 @@ def import_code(spec: str) -> UserCode:
     if is_file and not path.is_file():
         raise InputError(f"--code {location}: there is no such file.")
     remedy = 'It must import cleanly; keep training and argument parsing under `if __name__ == "__main__":`.'
-    with blame(f"Cannot import {location}", remedy):
+    with explained(f"Cannot import {location}", remedy):
         module, root = _import_file(path.resolve()) if is_file else _import_name(location)
     return UserCode(location, module, factory or None, root)
 

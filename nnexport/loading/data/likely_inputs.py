@@ -1,16 +1,20 @@
-"""Input shapes that a model's weights suggest, likeliest first."""
+"""Likely inputs for a model: the shapes that its weights suggest, likeliest first, and values to fill them.
+
+Values make sense for their input: ids lie inside their table, masks are valid, and lengths fit.
+"""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 from torch import nn
 
-from nnexport.loading.data.keys import is_mask
-from nnexport.loading.data.values import is_lengths
-from nnexport.tensors import TensorSpec
+from nnexport.loading.data.arrays import is_mask
+from nnexport.loading.data.specs import Shape
+from nnexport.tensors import Batch, TensorSpec
 
-Form = tuple[tuple[int | str, ...], str]  # a shape and a dtype
+ShapeAndDtype = tuple[tuple[int | str, ...], str]
 
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _SIDES = (32, 28, 64, 224, 96, 128, 256, 48, 16, 8, 84, 112, 160, 192, 227, 299, 384, 512)
@@ -18,9 +22,12 @@ _LENGTHS = (128, 64, 32, 16, 8, 256, 512, 1024, 16000, 4)
 _STATE = re.compile(r"(.*_)?(h|c|hx|cx|hidden|cell|states?|memory)_?\d*", re.IGNORECASE)
 _DEEP = 8  # convolutions, from which on a model is taken for one that reads full-size pictures
 _MAX_LAYERS = 6
+_LENGTHS_NAME = re.compile(r"(.*_)?(len|lens|length|lengths)", re.IGNORECASE)
+_POSITIONS = re.compile(r"(.*_)?(pos|positions?)(_ids)?", re.IGNORECASE)
+_MARKS_WHAT_TO_SKIP = re.compile(r".*pad.*|(src|tgt|memory|attn)_mask", re.IGNORECASE)  # as torch.nn does
 
 
-def sizes(module: nn.Module, spatial_axes: int) -> list[int]:
+def likely_sizes(module: nn.Module, spatial_axes: int) -> list[int]:
     """Likely lengths of a sequence (one axis), or sides of a picture or volume."""
     if spatial_axes >= 3:
         return [16, 32, 8, 64]
@@ -48,11 +55,11 @@ def _table_rows(module: nn.Module) -> list[int]:
     return list(dict.fromkeys(shape[0] for shape in squeezed if len(shape) == 2))
 
 
-def candidates(module: nn.Module, name: str) -> list[TensorSpec]:
+def likely_specs(module: nn.Module, name: str) -> list[TensorSpec]:
     """Shapes for one input. The axis `time` is as long in every input, and is sized later."""
-    forms: list[Form]
-    if is_lengths(name):
-        forms = [(("batch",), "int64")]
+    options: list[ShapeAndDtype]
+    if _LENGTHS_NAME.fullmatch(name):
+        options = [(("batch",), "int64")]
     elif is_mask(name):
         dtypes = ("bool", "float32", "int64") if "pad" in name else ("int64", "bool", "float32")
         shapes = (
@@ -61,21 +68,21 @@ def candidates(module: nn.Module, name: str) -> list[TensorSpec]:
             ("batch", "time", "time"),
             ("batch", 1, "side", "side"),
         )
-        forms = [(shape, dtype) for shape in shapes for dtype in dtypes]
+        options = [(shape, dtype) for shape in shapes for dtype in dtypes]
     else:
         sequences = _reads_sequences(module)
-        by_layer = [tuple(_forms(layer, sequences)) for layer in module.modules()]
-        distinct = [forms for forms in dict.fromkeys(by_layer) if forms]
-        forms = _states(module) if _STATE.fullmatch(name) else []
-        forms += [form for forms in distinct[:_MAX_LAYERS] + distinct[-2:] for form in forms]
-        forms += _states(module)
-        forms += _forms_by_weight(module)
-        forms += [(("batch", 3, "side", "side"), "float32"), (("batch", "time"), "float32")]
-        forms += [(("batch",), "float32"), (("batch",), "int64")]
-    return [TensorSpec(name, *form) for form in dict.fromkeys(forms)]
+        by_layer = [tuple(_by_layer(layer, sequences)) for layer in module.modules()]
+        distinct = [options for options in dict.fromkeys(by_layer) if options]
+        options = _states(module) if _STATE.fullmatch(name) else []
+        options += [option for options in distinct[:_MAX_LAYERS] + distinct[-2:] for option in options]
+        options += _states(module)
+        options += _by_weight(module)
+        options += [(("batch", 3, "side", "side"), "float32"), (("batch", "time"), "float32")]
+        options += [(("batch",), "float32"), (("batch",), "int64")]
+    return [TensorSpec(name, *option) for option in dict.fromkeys(options)]
 
 
-def _forms_by_weight(module: nn.Module) -> Iterator[Form]:
+def _by_weight(module: nn.Module) -> Iterator[ShapeAndDtype]:
     """For a model of functional calls or one rebuilt from a graph, whose layers have no class to go by."""
     firsts = {p.ndim: p.shape for p in reversed(list(module.parameters())) if p.ndim > 1 and len(p) > 1}
     for rank, shape in sorted(firsts.items(), reverse=True):
@@ -91,7 +98,7 @@ def _reads_sequences(module: nn.Module) -> bool:
     return any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in module.modules())
 
 
-def _forms(layer: nn.Module, sequences: bool) -> Iterator[Form]:
+def _by_layer(layer: nn.Module, sequences: bool) -> Iterator[ShapeAndDtype]:
     if isinstance(layer, _CONVS):
         rank = len(layer.kernel_size)
         axes = ("time",) if rank == 1 else ("side",) * rank
@@ -112,19 +119,64 @@ def _forms(layer: nn.Module, sequences: bool) -> Iterator[Form]:
         yield from _features(layer.input_size, sequences=True)
 
 
-def _states(module: nn.Module) -> list[Form]:
-    forms: list[Form] = []
+def _states(module: nn.Module) -> list[ShapeAndDtype]:
+    options: list[ShapeAndDtype] = []
     for layer in module.modules():
         if isinstance(layer, nn.RNNCellBase):
-            forms.append((("batch", layer.hidden_size), "float32"))
+            options.append((("batch", layer.hidden_size), "float32"))
         elif isinstance(layer, nn.RNNBase):
             depth = layer.num_layers * (1 + layer.bidirectional)
             widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)
-            forms += [((depth, "batch", width), "float32") for width in widths]
-    return forms
+            options += [((depth, "batch", width), "float32") for width in widths]
+    return options
 
 
-def _features(width: int, sequences: bool) -> Iterator[Form]:
+def _features(width: int, sequences: bool) -> Iterator[ShapeAndDtype]:
     shapes: list[tuple[int | str, ...]] = [("batch", "time", width), ("time", "batch", width)]
     shapes.insert(2 if sequences else 0, ("batch", width))
     yield from ((shape, "float32") for shape in shapes)
+
+
+def concrete(spec: TensorSpec, batch_size: int) -> Shape:
+    return tuple(batch_size if isinstance(size, str) else size for size in spec.shape)
+
+
+def make_batch(
+    specs: Sequence[TensorSpec], batch_size: int, random: np.random.Generator, table_sizes: Mapping[str, int]
+) -> Batch:
+    """`specs` have numbers on all axes but the batch axis. Integers of unknown range are 0 or 1."""
+    batch = {}
+    for spec in specs:
+        shape = concrete(spec, batch_size)
+        if is_mask(spec.name):
+            values = _mask(spec, shape, random)
+        elif _LENGTHS_NAME.fullmatch(spec.name) and spec.name not in table_sizes:
+            values = np.full(shape, _sequence_length(specs))
+        elif spec.dtype.startswith("float"):
+            values = random.standard_normal(shape, np.float32)
+        elif _POSITIONS.fullmatch(spec.name) and len(shape) > 1:
+            values = np.broadcast_to(np.arange(shape[-1]) % table_sizes.get(spec.name, shape[-1]), shape)
+        else:
+            limit = table_sizes.get(spec.name, 256 if spec.dtype == "uint8" else 2)
+            values = random.integers(
+                0, limit if spec.dtype == "bool" else min(limit, np.iinfo(spec.dtype).max), shape
+            )
+        batch[spec.name] = np.array(values, spec.dtype, order="C")
+    return batch
+
+
+def _mask(spec: TensorSpec, shape: Shape, random: np.random.Generator) -> np.ndarray:
+    """Everything is kept, except some padding at the end of a (batch, time) mask's later rows."""
+    keep = np.ones(shape, bool)
+    if len(shape) == 2 and spec.shape[0] == "batch":
+        for row in keep[1:]:
+            row[len(row) - random.integers(0, len(row) // 4 + 1) :] = False
+    return ~keep if spec.dtype == "bool" and _MARKS_WHAT_TO_SKIP.fullmatch(spec.name) else keep
+
+
+def _sequence_length(specs: Sequence[TensorSpec]) -> int:
+    """The first axis of the first sequence that is not its batch axis."""
+    for spec in specs:
+        if len(spec.shape) > 1:
+            return int(spec.shape[0 if spec.shape[1] == "batch" else 1])
+    return 1

@@ -14,7 +14,7 @@ import torch
 from nnexport.errors import InputError
 from nnexport.loading.data.files import read_batches
 from nnexport.loading.data.specs import parse_inputs
-from nnexport.loading.data.torch_data import open_pt
+from nnexport.loading.data.torch_readers import open_pt
 
 X = np.arange(10 * 3 * 4, dtype=np.float32).reshape(10, 3, 4)
 LABELS = np.arange(10)

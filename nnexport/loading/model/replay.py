@@ -16,49 +16,51 @@ Scope = tuple[tuple[str, str], ...]  # the module calls under way, outermost fir
 
 
 @dataclass(eq=False)
-class Value:
+class GraphValue:
     """The result of a step, or an input."""
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightPath:
     path: str
 
 
 @dataclass(eq=False)
-class Step:
+class OperatorCall:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     scope: Scope | None  # None for arithmetic on sizes, which export moves away from its module
-    result: Value = field(default_factory=Value)
+    result: GraphValue = field(default_factory=GraphValue)
 
     def __post_init__(self) -> None:
         self.inputs, self.outputs = values_in(self.args), [self.result]
 
 
 @dataclass(eq=False)
-class Block:
+class ModuleCall:
     """One call of the module at `path`."""
 
     path: str
-    parts: list["Step | Block"]
-    inputs: list[Value]
-    outputs: list[Value]
+    parts: list["OperatorCall | ModuleCall"]
+    inputs: list[GraphValue]
+    outputs: list[GraphValue]
 
     def __post_init__(self) -> None:
         self.last_use = {value: part for part in self.parts for value in part.inputs}
         self.last_use |= dict.fromkeys(self.outputs, self)
 
-    def __deepcopy__(self, memo: object) -> "Block":
+    def __deepcopy__(self, memo: object) -> "ModuleCall":
         return self  # it never changes, and refers to modules and weights by path
 
     def run(self, root: nn.Module, inputs: Sequence[Any]) -> list[Any]:
         known = dict(zip(self.inputs, inputs, strict=True))
         for part in self.parts:
-            if isinstance(part, Step):
+            if isinstance(part, OperatorCall):
                 known[part.result] = part.function(*fill(part.args, known, root))
             else:
-                result = root.get_submodule(part.path)(*map(known.get, part.inputs), call=_Call(root, part))
+                result = root.get_submodule(part.path)(
+                    *map(known.get, part.inputs), call=_CallHandle(root, part)
+                )
                 known.update(zip(part.outputs, [result] if len(part.outputs) == 1 else result, strict=True))
             for value in part.inputs:
                 if self.last_use[value] is part:
@@ -66,45 +68,45 @@ class Block:
         return [known[value] for value in self.outputs]
 
 
-class _Call:
+class _CallHandle:
     """Tells a module which of its calls this is. Not a dataclass, which hooks would search for tensors."""
 
-    def __init__(self, root: nn.Module, block: Block) -> None:
+    def __init__(self, root: nn.Module, block: ModuleCall) -> None:
         self.root, self.block = root, block
 
 
 class Replayed(nn.Module):
     """Holds the weights of one original module, and runs its part of the graph so that hooks fire."""
 
-    def forward(self, *inputs: Any, call: _Call) -> Any:
+    def forward(self, *inputs: Any, call: _CallHandle) -> Any:
         outputs = call.block.run(call.root, inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def nest(steps: list[Step], inputs: list[Value], outputs: list[Value]) -> Block:
+def nest(steps: list[OperatorCall], inputs: list[GraphValue], outputs: list[GraphValue]) -> ModuleCall:
     _place_size_arithmetic(steps)
-    return Block("", _parts(steps, 0, set(outputs)), inputs, outputs)
+    return ModuleCall("", _parts(steps, 0, set(outputs)), inputs, outputs)
 
 
-def fill(template: Any, known: dict[Value, Any], root: nn.Module) -> Any:
+def fill(template: Any, known: dict[GraphValue, Any], root: nn.Module) -> Any:
     def look_up(item: Any) -> Any:
-        if isinstance(item, Weight):
+        if isinstance(item, WeightPath):
             owner, _, name = item.path.rpartition(".")
             return getattr(root.get_submodule(owner), name)
-        return known[item] if isinstance(item, Value) else item
+        return known[item] if isinstance(item, GraphValue) else item
 
     return map_aggregate(template, look_up)
 
 
-def values_in(template: Any) -> list[Value]:
+def values_in(template: Any) -> list[GraphValue]:
     found: list[Any] = []
     map_aggregate(template, found.append)
-    return list(dict.fromkeys(item for item in found if isinstance(item, Value)))
+    return list(dict.fromkeys(item for item in found if isinstance(item, GraphValue)))
 
 
-def _parts(steps: list[Step], depth: int, needed: set[Value]) -> list[Step | Block]:
+def _parts(steps: list[OperatorCall], depth: int, needed: set[GraphValue]) -> list[OperatorCall | ModuleCall]:
     """Group the steps by module call, from the end, since a call returns whatever is needed after it."""
-    parts: list[Step | Block] = []
+    parts: list[OperatorCall | ModuleCall] = []
     needed = set(needed)
     for call, members in groupby(reversed(steps), key=lambda step: (step.scope or ())[depth : depth + 1]):
         group = list(members)[::-1]
@@ -112,17 +114,17 @@ def _parts(steps: list[Step], depth: int, needed: set[Value]) -> list[Step | Blo
         used = list(dict.fromkeys(value for step in group for value in step.inputs if value not in made))
         if call:
             results = [step.result for step in group if step.result in needed]
-            parts.append(Block(call[0][1], _parts(group, depth + 1, set(results)), used, results))
+            parts.append(ModuleCall(call[0][1], _parts(group, depth + 1, set(results)), used, results))
         else:
             parts += reversed(group)
         needed.update(used)
     return parts[::-1]
 
 
-def _place_size_arithmetic(steps: list[Step]) -> None:
+def _place_size_arithmetic(steps: list[OperatorCall]) -> None:
     """Put each scopeless step in the calls around it, so that it neither splits a call nor adds one."""
     before: Scope = ()
-    waiting: list[Step] = []
+    waiting: list[OperatorCall] = []
     for step in steps:
         if step.scope is None:
             waiting.append(step)

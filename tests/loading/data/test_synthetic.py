@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from nnexport.errors import InputError
-from tests.loading.test_data_samples import load, model
+from tests.loading.data.test_samples import load, model
 
 
 def lenet(features):

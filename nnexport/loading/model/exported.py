@@ -2,33 +2,42 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from nnexport.errors import InputError
+from nnexport.loading.messages import explained, shown
 from nnexport.loading.model import operators
-from nnexport.loading.model.exported.interface import Interface
-from nnexport.loading.model.exported.replay import Replayed, Step, Value, Weight, fill, nest, values_in
+from nnexport.loading.model.replay import (
+    GraphValue,
+    OperatorCall,
+    Replayed,
+    WeightPath,
+    fill,
+    nest,
+    values_in,
+)
 from nnexport.loading.model.source import Source, set_origin
-from nnexport.loading.model.wording import blame, some
+from nnexport.tensors import TensorSpec
 
+Route = tuple[Any, ...]  # an argument's name, then the keys and indices that lead to a tensor in it
 aten = torch.ops.aten
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-# Regions under no_grad or autocast, and where the region is among the arguments. Both are moot here.
+# Regions under no_grad or autocast, and where the region is among the arguments. Neither matters here.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 
 
 def rebuild(program: ExportedProgram, name: str | None = None) -> Source:
-    with blame("Cannot use the exported program", "Give the original model instead."):
-        interface = Interface(program)
-        reader = _Reader(program)
-        weights = {s.arg.name: Weight(s.target) for s in program.graph_signature.input_specs if s.target}
+    with explained("Cannot use the exported program", "Give the original model instead."):
+        interface = _ProgramInterface(program)
+        reader = _GraphReader(program)
+        weights = {s.arg.name: WeightPath(s.target) for s in program.graph_signature.input_specs if s.target}
         placeholders = program.graph.find_nodes(op="placeholder")
         results = reader.read(
             program.graph, [(weights | interface.bound)[node.name] for node in placeholders]
@@ -39,11 +48,88 @@ def rebuild(program: ExportedProgram, name: str | None = None) -> Source:
     return Source(root, name or reader.types.get("", "model"), declared=interface.specs, notes=notes)
 
 
-class _Reader:
+class _ProgramInterface:
+    """A program's inputs and outputs: their names, nesting and shapes."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.specs: list[TensorSpec] = []
+        self.values: list[GraphValue] = []
+        self.bound: dict[str, Any] = {}  # placeholder's name -> its value, or the constant it was fixed at
+        self.notes: list[str] = []
+        self._routes: list[Route] = []
+        self._axis_names: dict[str, str] = {}
+        self._out_spec = program.call_spec.out_spec
+        examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+        inputs = [s.arg for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
+        for route, index in _routes(_arguments(program, [each.name for each in inputs]), ()):
+            self._add(route, inputs[index], examples[inputs[index].name])
+        names = dict.fromkeys(route[0] for route in self._routes)
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        self.signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        arguments = self.signature.bind(*args, **kwargs).arguments
+        return [_follow(arguments, route) for route in self._routes]
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        return self._out_spec.unflatten(list(outputs))
+
+    def _add(self, route: Route, argument: Any, example: Any) -> None:
+        name = "_".join(map(str, route))
+        if not isinstance(example, torch.Tensor):
+            self.bound[argument.name] = value = argument.value if hasattr(argument, "value") else int(example)
+            if value is not None:
+                self.notes.append(f"The argument {shown(name)} stays {shown(value)}, as it was exported.")
+            return
+        shape = tuple(self._axis(size, name, axis) for axis, size in enumerate(example.shape))
+        dtype = torch.float32 if example.is_floating_point() else example.dtype
+        self.specs.append(TensorSpec(name, shape, str(dtype).removeprefix("torch.")))
+        self._routes.append(route)
+        self.values.append(GraphValue())
+        self.bound[argument.name] = self.values[-1]
+
+    def _axis(self, size: Any, name: str, axis: int) -> int | str:
+        """Axes that the program ties together get one name."""
+        if str(size).isdigit():
+            return int(size)
+        is_batch = axis == 0 and "batch" not in self._axis_names.values()
+        return self._axis_names.setdefault(str(size), "batch" if is_batch else f"{name}_axis{axis}")
+
+
+def _arguments(program: ExportedProgram, placeholders: list[str]) -> dict[str, Any]:
+    """forward's arguments by name, with each leaf's position among the flat inputs in place of the leaf."""
+    args, kwargs = program.call_spec.in_spec.unflatten(list(range(len(placeholders))))
+    signature = program.module_call_graph[0].signature
+    names = [name for name in (signature and signature.forward_arg_names) or [] if name not in kwargs]
+    if len(names) != len(args):
+        names = [placeholders[arg] if isinstance(arg, int) else f"arg{n}" for n, arg in enumerate(args)]
+    return dict(zip(names, args, strict=True)) | kwargs
+
+
+def _routes(tree: Any, route: Route) -> Iterator[tuple[Route, int]]:
+    if isinstance(tree, int):
+        yield route, tree
+    elif tree is not None:
+        items = enumerate(tree) if isinstance(tree, tuple | list) else _fields(tree).items()
+        for key, child in items:
+            yield from _routes(child, (*route, key))
+
+
+def _follow(value: Any, route: Route) -> Any:
+    for key in route:
+        value = value[key] if isinstance(value, tuple | list) else _fields(value)[key]
+    return value
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, Mapping) else vars(value)
+
+
+class _GraphReader:
     """Lists a graph's steps as they would be in eval mode, in float32, on the CPU."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[OperatorCall] = []
         self.types: dict[str, str] = {}  # module path -> class name
         self.was_training = False
         values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
@@ -90,18 +176,18 @@ class _Reader:
             return [self._add(node, operator.getitem, (output, 0)), None, None, None, None]
         return self._add(node, partial(operators.call, op), (named,))
 
-    def _add(self, node: fx.Node, function: Any, args: Any) -> Value:
+    def _add(self, node: fx.Node, function: Any, args: Any) -> GraphValue:
         stack = node.meta.get("nn_module_stack", {})
         for path, kind in stack.values():
             self.types[path] = getattr(kind, "__name__", str(kind)).rpartition(".")[2]
         scope = tuple((key, path) for key, (path, _) in stack.items() if path)
         has_tensors = isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
-        self.steps.append(Step(function, args, scope if has_tensors else None))
+        self.steps.append(OperatorCall(function, args, scope if has_tensors else None))
         return self.steps[-1].result
 
 
 def _is_step_count(value: Any) -> bool:
-    return isinstance(value, Weight) and value.path.endswith("num_batches_tracked")
+    return isinstance(value, WeightPath) and value.path.endswith("num_batches_tracked")
 
 
 def _user_outputs(program: ExportedProgram, results: Sequence[Any]) -> list[Any]:
@@ -110,7 +196,7 @@ def _user_outputs(program: ExportedProgram, results: Sequence[Any]) -> list[Any]
         changes_state = spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
         if changes_state and not (spec.target or "").endswith(_STATISTICS):
             raise InputError(
-                f"The exported program changes {some([spec.target])} each time it runs. "
+                f"The exported program changes {shown(spec.target)} each time it runs. "
                 "Export it after model.eval(), with any state as an input and an output."
             )
     return [
@@ -118,7 +204,7 @@ def _user_outputs(program: ExportedProgram, results: Sequence[Any]) -> list[Any]
     ]
 
 
-def _root(interface: Interface, steps: list[Step], results: list[Any]) -> nn.Module:
+def _root(interface: _ProgramInterface, steps: list[OperatorCall], results: list[Any]) -> nn.Module:
     block = nest(steps, interface.values, values_in(results))
 
     class Exported(nn.Module):
@@ -149,7 +235,7 @@ def _populate(root: nn.Module, program: ExportedProgram, types: dict[str, str]) 
         elif isinstance(tensor, torch.Tensor):
             module_at(owner).register_buffer(name, tensor)
         else:
-            raise InputError(f"The exported program holds {some([path])}, which is not a tensor.")
+            raise InputError(f"The exported program holds {shown(path)}, which is not a tensor.")
     for path, module in root.named_modules():
         module.training = False
         set_origin(module, path, types.get(path, "Module"))

@@ -1,7 +1,6 @@
-"""Build a pickled module from its inert records, using only what the allow-list permits.
+"""Build a pickled module from its records, using only what the allow-list permits.
 
-No constructor of a layer runs: an object is made blank and given its attributes, as pickle does for
-an honest file.
+No constructor of a layer runs: an object is made blank and given its attributes, as ordinary unpickling does.
 """
 
 import argparse
@@ -19,17 +18,15 @@ import torch
 from torch import nn
 
 from nnexport.errors import InputError
-from nnexport.loading.model import allow_list, limits
-from nnexport.loading.model.pickles import COMPILED, Stored
+from nnexport.loading.messages import explained, listed, needs_trust
+from nnexport.loading.model import allow_list
+from nnexport.loading.model.pickles import COMPILED, Pickled
+from nnexport.loading.model.private_copy import WRAPPERS
+from nnexport.loading.model.source import too_deep
 from nnexport.loading.model.user_code import UserCode
-from nnexport.loading.model.wording import TRUST, NeedsTrust, blame, some
 
 # Wrappers are never rebuilt: theirs is the code that wants a GPU, a process group or a compiler.
-_WRAPPERS = (
-    "torch.nn.parallel.data_parallel.DataParallel",
-    "torch.nn.parallel.distributed.DistributedDataParallel",
-    "torch.optim.swa_utils.AveragedModel",
-)
+_WRAPPERS = [f"{wrapper.__module__}.{wrapper.__name__}" for wrapper in WRAPPERS]
 _NUMPY = ("dtype", "scalar", "_reconstruct", "_frombuffer")
 _TRAINING_HOOKS = (
     "_backward_hooks",
@@ -60,56 +57,54 @@ _VALUES: dict[str, Callable[..., Any]] = {
 }
 
 
-def revive(stored: Any, code: UserCode | None, file: pathlib.Path) -> Any:
-    reviver = _Reviver(code)
-    with blame(f"Cannot rebuild the model in {file}", "Check that --code is the code it was saved with."):
+def restore(pickled: Any, code: UserCode | None, file: pathlib.Path) -> Any:
+    restorer = _Restorer(code)
+    with explained(f"Cannot rebuild the model in {file}", "Check that --code is the code it was saved with."):
         try:
-            module = reviver.value(stored)
+            module = restorer.value(pickled)
         except RecursionError:
-            raise limits.too_deep(f"The model in {file}") from None
+            raise too_deep(f"The model in {file}") from None
         except Exception:
-            if not reviver.refused:  # otherwise the gaps left by refusals are the cause
+            if not restorer.refused:  # otherwise the gaps left by refusals are the cause
                 raise
-    if any("quantized" in name or "qtensor" in name for name in reviver.refused):
+    if any("quantized" in name or "qtensor" in name for name in restorer.refused):
         raise InputError(f"The model in {file} is already quantized. Give the float model.")
-    if reviver.refused:
+    if restorer.refused:
         remedy = f"import it in {code.location}" if code else "give its file with --code FILE.py"
-        raise NeedsTrust(
-            f"{file} needs code that is not among torch's layers: {some(reviver.refused, 6)}. "
-            f"If the code is yours, {remedy}; or, {TRUST}."
-        )
+        problem = f"{file} needs code that is not among torch's layers: {listed(restorer.refused, 6)}"
+        raise needs_trust(problem, f"If the code is yours, {remedy}")
     return module
 
 
-class _Reviver:
+class _Restorer:
     def __init__(self, code: UserCode | None) -> None:
         self.code = code
         self.refused: dict[str, None] = {}  # an ordered set
         self.done: dict[int, Any] = {}
 
-    def value(self, stored: Any) -> Any:
-        if id(stored) not in self.done:
-            self.done[id(stored)] = self._convert(stored)
-        return self.done[id(stored)]
+    def value(self, pickled: Any) -> Any:
+        if id(pickled) not in self.done:
+            self.done[id(pickled)] = self._convert(pickled)
+        return self.done[id(pickled)]
 
-    def _convert(self, stored: Any) -> Any:
-        if isinstance(stored, Stored):
-            return self._object(stored)
-        if inspect.isclass(stored) and issubclass(stored, Stored):
-            return self._resolve(stored)
-        if type(stored) in (dict, collections.OrderedDict):
-            result = self.done[id(stored)] = type(stored)()
-            result.update({self.value(key): self.value(item) for key, item in dict.items(stored)})
+    def _convert(self, pickled: Any) -> Any:
+        if isinstance(pickled, Pickled):
+            return self._object(pickled)
+        if inspect.isclass(pickled) and issubclass(pickled, Pickled):
+            return self._resolve(pickled)
+        if type(pickled) in (dict, collections.OrderedDict):
+            result = self.done[id(pickled)] = type(pickled)()
+            result.update({self.value(key): self.value(item) for key, item in dict.items(pickled)})
             return result
-        if type(stored) is list:
-            result = self.done[id(stored)] = []
-            result.extend(map(self.value, stored))
+        if type(pickled) is list:
+            result = self.done[id(pickled)] = []
+            result.extend(map(self.value, pickled))
             return result
-        if type(stored) in (tuple, set, frozenset):
-            return type(stored)(map(self.value, stored))
-        return stored
+        if type(pickled) in (tuple, set, frozenset):
+            return type(pickled)(map(self.value, pickled))
+        return pickled
 
-    def _resolve(self, kind: type[Stored]) -> Any:
+    def _resolve(self, kind: type[Pickled]) -> Any:
         found = allow_list.resolve(kind.module, kind.name, self.code)
         return self._refuse(kind.full_name()) if found is None else found
 
@@ -117,43 +112,43 @@ class _Reviver:
         """Note it and carry on with None in its place, so that one message can name them all."""
         self.refused[what] = None
 
-    def _object(self, stored: Stored) -> Any:
-        name = stored.full_name()
+    def _object(self, pickled: Pickled) -> Any:
+        name = pickled.full_name()
         if name in _WRAPPERS:
-            return self.value(stored.state["_modules"]["module"])
+            return self.value(pickled.state["_modules"]["module"])
         if name == COMPILED:
-            return self.value(stored.args[0])
+            return self.value(pickled.args[0])
         if name in _VALUES:
-            return self._fill(_VALUES[name](*self.value(stored.args)), stored)
+            return self._fill(_VALUES[name](*self.value(pickled.args)), pickled)
         if name == "builtins.getattr":
-            return self._method(*stored.args)
+            return self._method(*pickled.args)
         if name == "functools.partial":
-            return self._partial(stored)
-        if stored.module.startswith("numpy") and stored.name in _NUMPY:
-            return self._numpy(stored)
-        kind = self._resolve(type(stored))
+            return self._partial(pickled)
+        if pickled.module.startswith("numpy") and pickled.name in _NUMPY:
+            return self._numpy(pickled)
+        kind = self._resolve(type(pickled))
         if kind is None:
-            return self.value(stored.state) and None  # look inside, to name every missing class at once
+            return self.value(pickled.state) and None  # look inside, to name every missing class at once
         if inspect.isclass(kind) and issubclass(kind, enum.Enum):
-            return kind(*self.value(stored.args))
-        if stored.called or not inspect.isclass(kind):
+            return kind(*self.value(pickled.args))
+        if pickled.called or not inspect.isclass(kind):
             return self._refuse(f"a call of {name}")
         if issubclass(kind, tuple):
-            return tuple.__new__(kind, self.value(stored.args))
+            return tuple.__new__(kind, self.value(pickled.args))
         base: Any = next(base for base in (dict, list, object) if issubclass(kind, base))
-        return self._fill(base.__new__(kind), stored)
+        return self._fill(base.__new__(kind), pickled)
 
-    def _fill(self, blank: Any, stored: Stored) -> Any:
-        self.done[id(stored)] = blank
-        for key, item in self.value(stored.entries).items():
+    def _fill(self, blank: Any, pickled: Pickled) -> Any:
+        self.done[id(pickled)] = blank
+        for key, item in self.value(pickled.entries).items():
             blank[key] = item
-        if stored.elements:
-            blank.extend(self.value(stored.elements))
-        if isinstance(blank, nn.Module) and isinstance(stored.state, dict):
-            for hooks in stored.state.keys() & _TRAINING_HOOKS:
-                stored.state[hooks].clear()
-        if stored.state is not None:
-            self._set_state(blank, self.value(stored.state))
+        if pickled.elements:
+            blank.extend(self.value(pickled.elements))
+        if isinstance(blank, nn.Module) and isinstance(pickled.state, dict):
+            for hooks in pickled.state.keys() & _TRAINING_HOOKS:
+                pickled.state[hooks].clear()
+        if pickled.state is not None:
+            self._set_state(blank, self.value(pickled.state))
         return blank
 
     def _set_state(self, blank: Any, state: Any) -> None:
@@ -185,27 +180,27 @@ class _Reviver:
             return getattr(owner, name)
         return None if owner is None else self._refuse(f"the attribute {name} of {type(owner).__name__}")
 
-    def _partial(self, stored: Stored) -> Any:
+    def _partial(self, pickled: Pickled) -> Any:
         """`partial(nn.LayerNorm, eps=1e-6)`. Not for other code, to which it would pass the file's text."""
-        function, args, keywords, _ = self.value(stored.state)
+        function, args, keywords, _ = self.value(pickled.state)
         numbers = all(isinstance(arg, int | float) for arg in (*args, *(keywords or {}).values()))
         if function is not None and (numbers or allow_list.is_library_code(function)):
             return functools.partial(function, *args, **(keywords or {}))
-        return self._refuse(stored.full_name())
+        return self._refuse(pickled.full_name())
 
-    def _numpy(self, stored: Stored) -> Any:
+    def _numpy(self, pickled: Pickled) -> Any:
         """Arrays from their raw bytes. numpy's own unpickling would believe a forged dtype."""
-        if stored.name == "dtype":
-            dtype = np.dtype(str(stored.args[0])).newbyteorder(stored.state[1])
+        if pickled.name == "dtype":
+            dtype = np.dtype(str(pickled.args[0])).newbyteorder(pickled.state[1])
             return dtype if dtype.kind in "biufcSU" else self._refuse("a numpy array of objects")
-        if stored.name == "scalar":
-            (dtype, data), shape, fortran = self.value(stored.args), (), False
-        elif stored.name == "_frombuffer":
-            data, dtype, shape, order = self.value(stored.args)
+        if pickled.name == "scalar":
+            (dtype, data), shape, fortran = self.value(pickled.args), (), False
+        elif pickled.name == "_frombuffer":
+            data, dtype, shape, order = self.value(pickled.args)
             fortran = order == "F"
         else:
-            _, shape, dtype, fortran, data = self.value(stored.state)
+            _, shape, dtype, fortran, data = self.value(pickled.state)
         if dtype is None:
             return None
         array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C").copy()
-        return array[()] if stored.name == "scalar" else array
+        return array[()] if pickled.name == "scalar" else array

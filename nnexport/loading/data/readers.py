@@ -1,36 +1,37 @@
-"""Opens data files and folders without reading their arrays, and without running code from them."""
+"""Opens data files and folders without reading their arrays, and without running code from them.
+
+To add a format, write its reader and enter it in `READERS`, at the end of this file.
+"""
 
 import json
 import math
 import re
-import struct
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
 
 from nnexport.errors import InputError, first_line
-from nnexport.loading.data.arrays import Array, Spool, Stored
-from nnexport.loading.data.keys import arrays_in
+from nnexport.loading.data.arrays import (
+    DiskArray,
+    RawBatch,
+    RawData,
+    Spool,
+    arrays_in,
+    is_batch_list,
+    member_start,
+)
 
-_KINDS = ".npz, .npy, .pt or .safetensors"
 _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": ml_dtypes.bfloat16, "C64": "complex64"} | {
     f"{letter}{8 * size}": f"<{letter.lower()}{size}" for letter in "FIU" for size in (1, 2, 4, 8)
 }
 
 
-class RawBatch(NamedTuple):
-    """Arrays, alone or in dicts and tuples, as the user gave them. `origin` names the place in messages."""
-
-    origin: str
-    content: Any
-
-
-def open_path(path: Path, input_count: int) -> tuple[list[RawBatch], bool]:
-    """The batches at `path`, and whether they are one table whose first axis counts samples."""
+def read_path(path: Path, input_count: int) -> RawData:
     spool = Spool()
     files = _data_files(path) if path.is_dir() else [path]
     batches = []
@@ -40,27 +41,17 @@ def open_path(path: Path, input_count: int) -> tuple[list[RawBatch], bool]:
             batches += [RawBatch(f"batch {index} of {file}", item) for index, item in enumerate(content)]
         else:
             batches.append(RawBatch(str(file), content))
-    return batches, len(batches) == 1 and not path.is_dir()
-
-
-def is_batch_list(content: Any, input_count: int) -> bool:
-    """A list holds batches, unless it can only be the arguments of one call, as [x, labels] is."""
-    if not isinstance(content, list):
-        return False
-    kinds = {(item.ndim, item.dtype.kind) if isinstance(item, Array) else type(item) for item in content}
-    if any(isinstance(item, Array) for item in content):
-        return len(kinds) == 1 and input_count <= 1
-    return True
+    return RawData(batches, is_table=len(batches) == 1 and not path.is_dir())
 
 
 def _data_files(folder: Path) -> list[Path]:
     try:
-        files = [f for f in folder.iterdir() if f.suffix.lower() in _READERS and not f.name.startswith(".")]
+        files = [f for f in folder.iterdir() if f.suffix.lower() in READERS and not f.name.startswith(".")]
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
     if not files:
         raise InputError(
-            f"{folder} holds no {_KINDS} file. Preprocess the samples as the model needs, "
+            f"{folder} holds no {_FORMATS} file. Preprocess the samples as the model needs, "
             "and save the arrays."
         )
     return sorted(files, key=_natural_order)
@@ -72,10 +63,10 @@ def _natural_order(file: Path) -> list[int | str]:
 
 def _open_file(path: Path, spool: Spool) -> Any:
     if not path.exists():
-        raise InputError(f"{path} does not exist. --data takes a {_KINDS} file, or a folder of them.")
-    reader = _READERS.get(path.suffix.lower())
+        raise InputError(f"{path} does not exist. --data takes a {_FORMATS} file, or a folder of them.")
+    reader = READERS.get(path.suffix.lower())
     if reader is None:
-        raise InputError(f"{path} is not a {_KINDS} file. Save the arrays that the model takes as one.")
+        raise InputError(f"{path} is not a {_FORMATS} file. Save the arrays that the model takes as one.")
     if not path.stat().st_size:
         raise InputError(f"{path} is empty. Save the samples again.")
     try:
@@ -105,13 +96,13 @@ def _npy_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype
     return shape, dtype, strides if fortran else None
 
 
-def _open_npy(path: Path, spool: Spool) -> Stored:
+def _open_npy(path: Path, spool: Spool) -> DiskArray:
     with path.open("rb") as file:
         header = _npy_header(file, path.stat().st_size)
-        return Stored(path, file.tell(), *header)
+        return DiskArray(path, file.tell(), *header)
 
 
-def _open_npz(path: Path, spool: Spool) -> dict[str, Stored]:
+def _open_npz(path: Path, spool: Spool) -> dict[str, DiskArray]:
     arrays = {}
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for member in archive.infolist():
@@ -120,28 +111,22 @@ def _open_npz(path: Path, spool: Spool) -> dict[str, Stored]:
             with archive.open(member) as stream:
                 header = _npy_header(stream, member.file_size)
                 if member.compress_type == zipfile.ZIP_STORED:
-                    stored = Stored(path, member_start(file, member) + stream.tell(), *header)
+                    stored = DiskArray(path, member_start(file, member) + stream.tell(), *header)
                     while stream.read(1 << 20):  # reading to the end verifies the checksum
                         pass
                 else:
-                    stored = Stored(spool, spool.add_stream(stream), *header)
+                    stored = DiskArray(spool, spool.add_stream(stream), *header)
             arrays[member.filename.removesuffix(".npy")] = stored
     return arrays
 
 
-def member_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
-    """A zip member's bytes follow a 30-byte header, which ends with the lengths of two more fields."""
-    file.seek(member.header_offset)
-    return member.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30)))
-
-
-def _open_safetensors(path: Path, spool: Spool) -> dict[str, Stored]:
+def _open_safetensors(path: Path, spool: Spool) -> dict[str, DiskArray]:
     with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
         entries = {name: header[name] for name in checked.offset_keys()}
     return {
-        name: Stored(
+        name: DiskArray(
             path,
             8 + length + entry["data_offsets"][0],
             tuple(entry["shape"]),
@@ -152,15 +137,17 @@ def _open_safetensors(path: Path, spool: Spool) -> dict[str, Stored]:
 
 
 def _open_pt(path: Path, spool: Spool) -> Any:
-    from nnexport.loading.data.torch_data import open_pt  # only this format needs torch
+    from nnexport.loading.data.torch_readers import open_pt  # only this format needs torch
 
     return open_pt(path)
 
 
-_READERS = {
+# A reader returns one batch or a list of batches. What it cannot leave in the file, it adds to the spool.
+READERS: dict[str, Callable[[Path, Spool], Any]] = {
     ".npy": _open_npy,
     ".npz": _open_npz,
     ".safetensors": _open_safetensors,
     ".pt": _open_pt,
     ".pth": _open_pt,
 }
+_FORMATS = ".npz, .npy, .pt or .safetensors"  # as messages name them

@@ -12,9 +12,16 @@ import numpy as np
 import torch
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import Spool, Stored
-from nnexport.loading.data.formats import RawBatch, is_batch_list, member_start
-from nnexport.loading.data.keys import listed, map_leaves
+from nnexport.loading.data.arrays import (
+    DiskArray,
+    RawBatch,
+    RawData,
+    Spool,
+    is_batch_list,
+    map_leaves,
+    member_start,
+)
+from nnexport.loading.messages import listed
 from nnexport.torch_private import storage_file_offset
 
 MAX_STREAM_BATCHES = 100_000
@@ -61,13 +68,12 @@ def _load(path: Path, device: str) -> Any:
             ) from error
 
 
-def open_python(data: Any, input_count: int, notes: list[str]) -> tuple[list[RawBatch], bool]:
-    """The batches in `data`, and whether they are one table whose first axis counts samples."""
+def read_python(data: Any, input_count: int) -> RawData:
     if isinstance(data, torch.Tensor | np.ndarray | Mapping | tuple | list):
         content = map_leaves(_to_array, data)
         if not is_batch_list(content, input_count):
-            return [RawBatch("the data", content)], True
-        return [RawBatch(f"batch {index}", item) for index, item in enumerate(content)], False
+            return RawData([RawBatch("the data", content)], is_table=True)
+        return RawData([RawBatch(f"batch {index}", item) for index, item in enumerate(content)])
     if isinstance(data, torch.utils.data.Dataset):
         data = torch.utils.data.DataLoader(data)
     if not isinstance(data, Iterable):
@@ -75,10 +81,10 @@ def open_python(data: Any, input_count: int, notes: list[str]) -> tuple[list[Raw
             f"data cannot be of type {type(data).__name__}. Give a path, a tensor, a dict, a DataLoader "
             "or a list of batches."
         )
-    return _spooled(data, notes), False
+    return _read_stream(data)
 
 
-def _spooled(stream: Iterable[Any], notes: list[str]) -> list[RawBatch]:
+def _read_stream(stream: Iterable[Any]) -> RawData:
     """A stream is read once, to disk: it may shuffle, reuse its buffers or never end."""
     spool = Spool()
     batches: list[RawBatch] = []
@@ -89,10 +95,9 @@ def _spooled(stream: Iterable[Any], notes: list[str]) -> list[RawBatch]:
 
     for index, item in enumerate(stream):
         if index >= MAX_STREAM_BATCHES or spool.size >= MAX_STREAM_BYTES:
-            notes.append(f"Only the first {index} batches of the data were read.")
-            break
+            return RawData(batches, notes=[f"Only the first {index} batches of the data were read."])
         batches.append(RawBatch(f"batch {index}", map_leaves(store, item)))
-    return batches
+    return RawData(batches)
 
 
 def _to_array(leaf: Any) -> Any:
@@ -111,7 +116,7 @@ def _locate(leaf: Any, path: Path, starts: set[int]) -> Any:
     name = str(leaf.dtype).removeprefix("torch.")
     dtype = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     offset = storage_file_offset(leaf) + int(leaf.storage_offset()) * dtype.itemsize
-    return Stored(path, offset, tuple(leaf.shape), dtype, tuple(s * dtype.itemsize for s in leaf.stride()))
+    return DiskArray(path, offset, tuple(leaf.shape), dtype, tuple(s * dtype.itemsize for s in leaf.stride()))
 
 
 def _require_dense(tensor: torch.Tensor) -> None:
