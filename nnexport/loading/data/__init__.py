@@ -1,10 +1,6 @@
-"""Sample data. It runs one way, and a file imports only from its own step and earlier ones.
+"""Sample data runs one way, and a file imports only from its own step and earlier ones.
 
-read    `arrays`, `specs`, `readers` (the table of file formats), `torch_readers`
-bind    `binding` (keys to arguments), `trial` (runs the model), `layout` (dtypes and batch axes)
-check   `dataset`
-split   `split`
-
-`samples.load_samples` takes the first three steps. Without data, `synthetic` makes some up from
-`likely_inputs`. `files.read_batches` reads data for an exported model, without torch.
+read: `arrays`, `batches`, `specs`, `readers` (the table of formats), `torch_readers`; for a result, `files`
+bind: `binding`, `trial`, `layout`; without data, `likely_inputs` and `synthetic`
+check: `samples`, whose `load_samples` takes these three steps; then `split`
 """

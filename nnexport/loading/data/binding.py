@@ -17,20 +17,17 @@ import torch
 
 from nnexport import torch_private
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import (
-    Array,
+from nnexport.loading.data.arrays import Array, is_numeric, read, require_numbers
+from nnexport.loading.data.batches import (
     KeyPath,
     RawBatch,
     arrays_in,
     flat_name,
     is_label,
     is_mask,
-    is_numeric,
     leaves,
     listed_keys,
     lone_input,
-    read,
-    require_numbers,
 )
 from nnexport.loading.messages import listed
 
@@ -159,15 +156,7 @@ class ArgumentMatch:
     def arrays(self, raw: RawBatch) -> dict[str, Array]:
         values = self._values(raw).items()
         arrays = {self.forward.input_name(path): value for path, value in values if isinstance(value, Array)}
-        for name, array in arrays.items():
-            require_numbers(array, f"{name} in {raw.origin}")
-        return arrays
-
-    def ignored(self, raw: RawBatch) -> list[KeyPath]:
-        return [path for path in leaves(raw.content) if path not in self.routes.values()]
-
-    def without(self, path: KeyPath) -> "ArgumentMatch":
-        return ArgumentMatch(self.forward, {to: source for to, source in self.routes.items() if to != path})
+        return require_numbers(arrays, raw.origin)
 
     def _values(self, raw: RawBatch) -> dict[KeyPath, Any]:
         found = leaves(raw.content)

@@ -1,34 +1,16 @@
 """Reads a data file or folder for a model whose inputs are known. Only a .pt file imports torch."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import (
-    Array,
-    RawBatch,
-    arrays_in,
-    cast,
-    flat_name,
-    listed_keys,
-    lone_input,
-    not_finite,
-    read,
-    require_numbers,
-    shapes_of,
-    with_batch_axis,
-)
+from nnexport.loading.data.arrays import Array, cast, count_rows, read_rows, require_numbers, with_batch_axis
+from nnexport.loading.data.batches import RawBatch, arrays_in, flat_name, listed_keys, lone_input, not_finite
 from nnexport.loading.data.readers import read_path
-from nnexport.loading.data.specs import (
-    check_shapes,
-    count_rows,
-    fixed_rows,
-    lacks_batch_axis,
-    named_batch_axes,
-)
+from nnexport.loading.data.specs import check_shapes, fixed_rows, lacks_batch_axis, named_batch_axes
 from nnexport.loading.messages import listed
 from nnexport.tensors import Batch, TensorSpec
 
@@ -40,10 +22,10 @@ def read_batches(
     data = read_path(Path(path), len(specs))
     for raw in data.batches:
         arrays = _match(raw, specs)
-        if lacks_batch_axis(shapes_of(arrays), specs):
+        if lacks_batch_axis(_shapes(arrays), specs):
             arrays = {name: with_batch_axis(array) for name, array in arrays.items()}
         for batch in _cut(arrays, specs, batch_size if data.is_table else None, raw.origin):
-            check_shapes(shapes_of(batch), specs, f"a batch of {raw.origin}" if data.is_table else raw.origin)
+            check_shapes(_shapes(batch), specs, f"a batch of {raw.origin}" if data.is_table else raw.origin)
             yield {s.name: _usable(batch[s.name], s, f"{s.name} in {raw.origin}") for s in specs}
 
 
@@ -68,9 +50,7 @@ def _match(raw: RawBatch, specs: Sequence[TensorSpec]) -> dict[str, Array]:
             f"There is no {listed(missing)} in {raw.origin}, which holds {listed_keys(found)}. "
             f"Key the arrays by the model's inputs: {listed(names)}."
         )
-    for name, array in matched.items():
-        require_numbers(array, f"{name} in {raw.origin}")
-    return matched
+    return require_numbers(matched, raw.origin)
 
 
 def _by_name(by_key: dict[str, Array], names: list[str]) -> dict[str, Array]:
@@ -87,7 +67,7 @@ def _by_name(by_key: dict[str, Array], names: list[str]) -> dict[str, Array]:
 def _cut(
     arrays: dict[str, Array], specs: Sequence[TensorSpec], batch_size: int | None, origin: str
 ) -> Iterator[Batch]:
-    shapes = shapes_of(arrays)
+    shapes = _shapes(arrays)
     ranked = [spec for spec in specs if spec.shape and len(spec.shape) == len(shapes[spec.name])]
     if fixed := fixed_rows(shapes, ranked):
         axes = {s.name: 0 for s in ranked if s.shape[0] == fixed and shapes[s.name][0] != fixed}
@@ -95,16 +75,16 @@ def _cut(
         axes = _sample_axes(ranked)
     step = fixed or batch_size
     if not axes or not step:
-        yield {name: read(array) for name, array in arrays.items()}
+        yield read_rows(arrays, {}, 0)
         return
-    count = count_rows(shapes, axes, origin)
+    count = count_rows(arrays, axes, origin)
     if fixed and count % fixed:
         raise InputError(
             f"{origin} holds {count} samples, but the model takes exactly {fixed} at a time. "
             f"Save a multiple of {fixed}."
         )
     for start in range(0, count, step):
-        yield {name: read(array, axes.get(name), start, start + step) for name, array in arrays.items()}
+        yield read_rows(arrays, axes, step, start)
 
 
 def _sample_axes(specs: Sequence[TensorSpec]) -> dict[str, int]:
@@ -114,3 +94,7 @@ def _sample_axes(specs: Sequence[TensorSpec]) -> dict[str, int]:
     dynamic = [spec for spec in specs if isinstance(spec.shape[0], str)]
     shared = len({spec.shape[0] for spec in dynamic}) == 1
     return {spec.name: 0 for spec in dynamic} if shared else {}
+
+
+def _shapes(arrays: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in arrays.items()}

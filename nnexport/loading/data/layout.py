@@ -13,35 +13,25 @@ import torch
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import (
     Array,
-    RawBatch,
-    RawData,
-    arrays_in,
+    Axes,
+    Shape,
     byte_size,
     cast,
     is_float,
-    is_mask,
+    read_rows,
+    whole,
     with_batch_axis,
 )
+from nnexport.loading.data.batches import RawBatch, RawData, arrays_in, is_mask
 from nnexport.loading.data.binding import ArgumentMatch, Forward, lacks_message, match_arguments
 from nnexport.loading.data.specs import (
-    Shape,
     channels_last_remedy,
-    check_named_axes,
-    check_shapes,
+    check_batch,
     fixed_axes,
     fixed_rows,
     lacks_batch_axis,
 )
-from nnexport.loading.data.trial import (
-    Axes,
-    Trial,
-    find_batch_axes,
-    head,
-    possible_axes,
-    rows_are_independent,
-    try_model,
-    whole,
-)
+from nnexport.loading.data.trial import Trial, find_batch_axes, possible_axes, rows_are_independent, try_model
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
 from nnexport.tensors import Batch, TensorSpec
@@ -82,11 +72,6 @@ class BatchLayout:
             name: tuple(self.step if axis == self.axes.get(name) else n for axis, n in enumerate(array.shape))
             for name, array in arrays.items()
         }
-
-    def check(self, raw: RawBatch, specs: Sequence[TensorSpec]) -> None:
-        shapes = self.shapes(self.arrays(raw))
-        check_shapes(shapes, specs, raw.origin)
-        check_named_axes(shapes, specs, raw.origin)
 
 
 def find_layout(
@@ -157,7 +142,7 @@ def _with_declared_shapes(layout: BatchLayout, specs: Sequence[TensorSpec]) -> B
         layout = replace(
             layout, axes={name: 0 for name, shape in shapes.items() if shape[:1] == (count,)}, step=step
         )
-    layout.check(layout.raw, specs)
+    check_batch(layout.shapes(layout.arrays()), specs, layout.raw.origin)
     return layout
 
 
@@ -165,11 +150,11 @@ def _small_parts(layout: BatchLayout, specs: Sequence[TensorSpec]) -> Iterator[B
     """Small parts of the batch that the model may run on: two rows, or else all of it."""
     arrays = layout.arrays()
     if layout.axes:
-        yield head(arrays, layout.axes, layout.step)
+        yield read_rows(arrays, layout.axes, layout.step)
         return
     for axes in () if layout.adds_axis else itertools.islice(possible_axes(arrays, first_only=True), 3):
         if not fixed_axes(specs) & axes.items():
-            yield head(arrays, axes, 2)
+            yield read_rows(arrays, axes, 2)
     if everything := whole(arrays):
         yield everything
 
@@ -186,7 +171,8 @@ def _without_unused(layout: BatchLayout, part: Batch) -> BatchLayout:
 
     for path in layout.match.maybe_unused:
         name = layout.match.forward.input_name(path)
-        smaller = replace(layout, match=layout.match.without(path))
+        routes = {to: source for to, source in layout.match.routes.items() if to != path}
+        smaller = replace(layout, match=ArgumentMatch(layout.match.forward, routes))
         flipped = {name: (part[name] == 0).astype(part[name].dtype)} if name in part else {}
         if smaller.arrays() and is_unchanged(smaller.run(part)) and is_unchanged(layout.run(part | flipped)):
             layout = smaller
@@ -223,7 +209,7 @@ def _in_groups(layout: BatchLayout, sizes: Sequence[int]) -> BatchLayout | None:
     for size in sizes:
         if size > 2 and size * row_bytes > _MAX_GROUP_BYTES:
             continue
-        if size < max(first_axes.values()) and layout.run(head(arrays, axes, size)).ran:
+        if size < max(first_axes.values()) and layout.run(read_rows(arrays, axes, size)).ran:
             return replace(layout, axes=axes, step=size)
     return None
 
@@ -233,7 +219,7 @@ def _refuse_other_axis_order(layout: BatchLayout) -> None:
     arrays = layout.arrays()
     if _row_counts_differ(arrays):
         return
-    part = head(arrays, {name: 0 for name, array in arrays.items() if array.ndim}, 2)
+    part = read_rows(arrays, {name: 0 for name, array in arrays.items() if array.ndim}, 2)
     for name, array in arrays.items():
         as_float = replace(layout, dtypes=layout.dtypes | {name: "float32"})
         for changed, remedy in _other_axis_orders(part[name], whole(arrays) if len(arrays) == 1 else None):

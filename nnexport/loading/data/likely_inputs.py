@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from torch import nn
 
-from nnexport.loading.data.arrays import is_mask
-from nnexport.loading.data.specs import Shape
+from nnexport.loading.data.arrays import Shape
+from nnexport.loading.data.batches import is_mask
 from nnexport.tensors import Batch, TensorSpec
 
 ShapeAndDtype = tuple[tuple[int | str, ...], str]
@@ -70,7 +70,7 @@ def likely_specs(module: nn.Module, name: str) -> list[TensorSpec]:
         )
         options = [(shape, dtype) for shape in shapes for dtype in dtypes]
     else:
-        sequences = _reads_sequences(module)
+        sequences = any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in module.modules())
         by_layer = [tuple(_by_layer(layer, sequences)) for layer in module.modules()]
         distinct = [options for options in dict.fromkeys(by_layer) if options]
         options = _states(module) if _STATE.fullmatch(name) else []
@@ -92,10 +92,6 @@ def _by_weight(module: nn.Module) -> Iterator[ShapeAndDtype]:
             yield from _features(shape[1], sequences=False)
             yield from _features(shape[0], sequences=False)
             yield ("batch", "time"), "int64"
-
-
-def _reads_sequences(module: nn.Module) -> bool:
-    return any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in module.modules())
 
 
 def _by_layer(layer: nn.Module, sequences: bool) -> Iterator[ShapeAndDtype]:

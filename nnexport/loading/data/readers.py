@@ -16,15 +16,8 @@ import numpy as np
 import safetensors
 
 from nnexport.errors import InputError, first_line
-from nnexport.loading.data.arrays import (
-    DiskArray,
-    RawBatch,
-    RawData,
-    Spool,
-    arrays_in,
-    is_batch_list,
-    member_start,
-)
+from nnexport.loading.data.arrays import DiskArray, Spool, member_start
+from nnexport.loading.data.batches import RawBatch, RawData, arrays_in, is_batch_list
 
 _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": ml_dtypes.bfloat16, "C64": "complex64"} | {
     f"{letter}{8 * size}": f"<{letter.lower()}{size}" for letter in "FIU" for size in (1, 2, 4, 8)

@@ -1,48 +1,82 @@
-"""The samples that a model is captured, calibrated and measured on, and the steps that load them."""
+"""The samples that a model is captured, calibrated and measured on, and how they are loaded and checked."""
 
+import bisect
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import RawData, listed_keys
+from nnexport.loading.data.arrays import Array, Shape, cast, chunks, count_rows, read_rows
+from nnexport.loading.data.batches import RawData, leaves, listed_keys, not_finite
 from nnexport.loading.data.binding import Forward
-from nnexport.loading.data.dataset import Dataset, checked
-from nnexport.loading.data.layout import find_layout
+from nnexport.loading.data.layout import BatchLayout, find_layout
 from nnexport.loading.data.readers import read_path
-from nnexport.loading.data.specs import merge_declared, parse_inputs
+from nnexport.loading.data.specs import check_batch, merge_declared, parse_inputs
 from nnexport.loading.data.synthetic import synthetic_data
 from nnexport.loading.data.torch_readers import read_python
+from nnexport.loading.data.trial import Trial
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
 from nnexport.tensors import Batch, TensorSpec
+
+_Extreme = tuple[float, int]  # an input's lowest or highest value, and the sample that holds it
+
+_RAW_PEAK = 100  # normalized pictures stay far below this
+_SCALED = 0.75  # the most that is left of the peak after scaling, or after subtracting a mean pixel
+_TRAINED_SPREAD = 6  # a BatchNorm's input is near 1 on the kind of data it was trained on
 
 
 class Samples:
     """Single samples, read on demand. Where rows cannot be separated, a sample is one whole batch."""
 
-    def __init__(
-        self, dataset: Dataset, specs: list[TensorSpec] | None, synthetic: bool, notes: list[str]
-    ) -> None:
-        layout = dataset.layout
-        self._dataset = dataset
+    def __init__(self, data: RawData, layout: BatchLayout, specs: Sequence[TensorSpec]) -> None:
+        self.layout = layout
         self.binding = layout.match.binding(layout.raw)
         self.batch_axes = dict(layout.axes) if layout.independent else {}
-        self.specs = specs
-        self.synthetic = synthetic
-        self.notes = notes
+        self.specs = [spec._replace(dtype=layout.dtypes[spec.name]) for spec in specs] or None
+        self.synthetic = data.synthetic
+        self.origins: list[str] = []
+        self.batches: list[dict[str, Array]] = []
+        self.starts = [0]  # the index of each batch's first sample, then the total
+        left_over = 0
+        first = layout.arrays()
+        for raw in data.batches:
+            if layout.match.binding(raw) != self.binding:
+                raise InputError(
+                    f"The arguments that are not tensors differ between {layout.raw.origin} and "
+                    f"{raw.origin}. They become constants of the exported model: make them equal, or tensors."
+                )
+            arrays = layout.arrays(raw)
+            for name, array in arrays.items():
+                if array.ndim != first[name].ndim:
+                    raise InputError(
+                        f"{name} has shape {first[name].shape} in {layout.raw.origin} but {array.shape} in "
+                        f"{raw.origin}. Give every batch the same axes."
+                    )
+            check_batch(layout.shapes(arrays), specs, raw.origin)
+            rows = count_rows(arrays, layout.axes, raw.origin)
+            count, rest = divmod(rows, layout.step)
+            left_over += rest
+            if count:
+                self.origins.append(raw.origin)
+                self.batches.append(arrays)
+                self.starts.append(self.starts[-1] + count)
+        self.notes = data.notes + _assumptions(layout, data.is_table, left_over)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return self.starts[-1]
 
     def __getitem__(self, index: int) -> Batch:
-        return self._dataset.read(index)
+        batch, row = self.locate(index)
+        saved = read_rows(self.batches[batch], self.layout.axes, self.layout.step, row)
+        return {name: self.cast(values, name, batch) for name, values in saved.items()}
 
-    def shapes(self, index: int) -> dict[str, tuple[int, ...]]:
-        return self._dataset.shapes(index)
+    def shapes(self, index: int) -> dict[str, Shape]:
+        return self.layout.shapes(self.batches[self.locate(index)[0]])
 
     def sizes(self, groups: Mapping[str, Sequence[tuple[str, int]]]) -> dict[str, list[int]]:
         """Every sample's size along each named group of equal axes."""
@@ -59,6 +93,19 @@ class Samples:
             for name, axis in self.batch_axes.items()
         }
 
+    def locate(self, index: int) -> tuple[int, int]:
+        """The batch that holds a sample, and the sample's first row in it."""
+        index = range(len(self))[index]
+        batch = bisect.bisect_right(self.starts, index) - 1
+        return batch, (index - self.starts[batch]) * self.layout.step
+
+    def place(self, index: int) -> str:
+        batch, row = self.locate(index)
+        return f"sample {row} of {self.origins[batch]}" if self.layout.axes else self.origins[batch]
+
+    def cast(self, values: np.ndarray, name: str, batch: int) -> np.ndarray:
+        return cast(values, self.layout.dtypes[name], f"{name} in {self.origins[batch]}")
+
 
 def load_samples(source: Source, data: Any, inputs: Sequence[str] = ()) -> Samples:
     """Read `data`, or make some up if it is None; bind it to `forward`; check that the model runs on it."""
@@ -67,9 +114,7 @@ def load_samples(source: Source, data: Any, inputs: Sequence[str] = ()) -> Sampl
     raw = synthetic_data(source, specs, dtypes) if data is None else _read(data, len(forward.required))
     dtypes |= raw.dtypes
     layout = find_layout(source, raw, specs, dtypes)
-    dataset = checked(Dataset(layout, raw.batches, specs), typed=dtypes)
-    specs = [spec._replace(dtype=layout.dtypes[spec.name]) for spec in specs]
-    return Samples(dataset, specs or None, data is None, raw.notes + _assumptions(dataset, raw.is_table))
+    return _checked(Samples(raw, layout, specs), typed=dtypes)
 
 
 def _declared_inputs(
@@ -92,9 +137,102 @@ def _read(data: Any, input_count: int) -> RawData:
     return raw
 
 
-def _assumptions(dataset: Dataset, is_table: bool) -> list[str]:
-    layout, notes = dataset.layout, []
-    if ignored := layout.match.ignored(layout.raw):
+def _checked(samples: Samples, typed: Collection[str]) -> Samples:
+    """Go through all the data once, so that a bad sample is reported now and not halfway through a run.
+
+    `typed` are the inputs whose dtype was declared, which is how a user says that raw pixels are meant.
+    """
+    ranges = {name: _scan(samples, name) for name in samples.batches[0]}
+    suspects = _extreme_shapes(samples)
+    for name, (low, high) in ranges.items():
+        if np.dtype(samples.layout.dtypes[name]).kind == "i":  # an index may lie outside its table
+            suspects |= {low[1], high[1]}
+    for index in sorted(suspects):
+        _run(samples, index)
+    for name, (low, high) in ranges.items():
+        if name not in typed:
+            _check_pixels(samples, name, low[0], *high)
+    return samples
+
+
+def _scan(samples: Samples, name: str) -> tuple[_Extreme, _Extreme]:
+    lowest, highest = (math.inf, 0), (-math.inf, 0)
+    for batch, arrays in enumerate(samples.batches):
+        for start, saved in chunks(arrays[name]):
+            values = samples.cast(saved, name, batch)
+            if (bad := not_finite(name, values)).any():
+                index = _sample_at(samples, name, batch, start, values, int(bad.argmax()))
+                value = saved.flat[bad.argmax()]
+                what = (
+                    "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else "a value beyond float32"
+                )
+                raise InputError(
+                    f"{name} holds {what} in {samples.place(index)}. Remove or repair that sample."
+                )
+            low, high = (
+                (float(values.flat[at]), _sample_at(samples, name, batch, start, values, int(at)))
+                for at in (values.argmin(), values.argmax())
+            )
+            lowest, highest = min(lowest, low), max(highest, high)
+    return lowest, highest
+
+
+def _sample_at(samples: Samples, name: str, batch: int, start: int, chunk: np.ndarray, position: int) -> int:
+    """The sample that holds a flat position of a chunk, which begins at row `start` of its batch."""
+    axis = samples.layout.axes.get(name)
+    row = 0 if axis is None else int(np.unravel_index(position, chunk.shape)[axis]) + (0 if axis else start)
+    return min(samples.starts[batch] + row // samples.layout.step, samples.starts[batch + 1] - 1)
+
+
+def _extreme_shapes(samples: Samples) -> set[int]:
+    """The first sample, and those that are shortest or longest along any axis."""
+    firsts = samples.starts[:-1]
+    sizes = np.array([[n for shape in samples.shapes(index).values() for n in shape] for index in firsts])
+    return {0, *(firsts[batch] for batch in (*sizes.argmin(0), *sizes.argmax(0)))}
+
+
+def _run(samples: Samples, index: int) -> Trial:
+    trial = samples.layout.run(samples[index])
+    if not trial.ran:
+        shapes = listed(f"{name} {shape}" for name, shape in samples.shapes(index).items())
+        raise InputError(
+            f"The model does not run on {samples.place(index)} ({shapes}): {trial.error}. "
+            "Remove that sample, or prepare it as the model's other inputs were."
+        )
+    return trial
+
+
+def _check_pixels(samples: Samples, name: str, low: float, high: float, brightest: int) -> None:
+    """Refuse pictures from 0 to 255, unless the model scales them or was evidently trained on them."""
+    shape = samples.shapes(0)[name]
+    has_channels = len(shape) in (4, 5) and bool({1, 3, 4} & {shape[1], shape[-3], shape[-1]})
+    is_flattened = (low, high) == (0, 255) and math.prod(shape) >= 256
+    if samples.layout.dtypes[name] not in ("float32", "uint8"):
+        return
+    if not (is_flattened or (has_channels and low >= 0 and _RAW_PEAK <= high <= 255)):
+        return
+    trial = _run(samples, brightest)
+    if trial.first_layer_peak.get(name, 0) < _SCALED * high:
+        return
+    if trial.first_norm_spread is not None and trial.first_norm_spread < _TRAINED_SPREAD:
+        return
+    raise InputError(
+        f"{name} looks like raw 0-255 pixels, and the model does not scale them. Normalize them as in "
+        f"training or, if the model takes them raw, say so: --input {_input_flag(samples, name)}"
+    )
+
+
+def _input_flag(samples: Samples, name: str) -> str:
+    by_axis = zip(*(samples.shapes(index)[name] for index in samples.starts[:-1]), strict=True)
+    axes = [f"axis{axis}" if len(set(sizes)) > 1 else str(sizes[0]) for axis, sizes in enumerate(by_axis)]
+    if name in samples.layout.axes:
+        axes[samples.layout.axes[name]] = "batch"
+    return f"{name}={','.join(axes)}:{samples.layout.dtypes[name]}"
+
+
+def _assumptions(layout: BatchLayout, is_table: bool, left_over: int) -> list[str]:
+    notes = []
+    if ignored := [path for path in leaves(layout.raw.content) if path not in layout.match.routes.values()]:
         notes.append(
             f"Ignored {listed_keys(ignored, '`')}: forward does not need {'them' if ignored[1:] else 'it'}. "
             "To feed an optional argument, name it with --input."
@@ -121,6 +259,6 @@ def _assumptions(dataset: Dataset, is_table: bool) -> list[str]:
             f"The model counts samples along {listed(moved)}, not the first axis, and the data was read "
             f"that way.{doubt}"
         )
-    if dataset.left_over:
-        notes.append(f"Left out {dataset.left_over} rows that do not fill a batch of {layout.step}.")
+    if left_over:
+        notes.append(f"Left out {left_over} rows that do not fill a batch of {layout.step}.")
     return notes

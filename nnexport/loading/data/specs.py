@@ -4,10 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import listed
+from nnexport.loading.data.arrays import Shape
 from nnexport.tensors import TensorSpec
-
-Shape = tuple[int, ...]
 
 _FLAG = re.compile(r"(?P<name>[^=\s]+)\s*=\s*[(\[]?(?P<shape>[^:]*?)[)\]]?\s*(:\s*(?P<dtype>\S+))?")
 _DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -50,10 +48,7 @@ def merge_declared(by_file: list[TensorSpec], given: list[TensorSpec], typed: se
     for spec in given:
         if fixed := specs.get(spec.name):
             spec = spec if spec.name in typed else spec._replace(dtype=fixed.dtype)
-            same_sizes = len(fixed.shape) == len(spec.shape) and all(
-                isinstance(old, str) or old == new for old, new in zip(fixed.shape, spec.shape, strict=True)
-            )
-            if not same_sizes or spec.dtype != fixed.dtype:
+            if not fits(spec.shape, fixed) or spec.dtype != fixed.dtype:
                 raise InputError(
                     f"--input {spec} contradicts the model's file, which fixes {fixed}. "
                     "Leave the flag out, or export the model again with that shape."
@@ -62,7 +57,7 @@ def merge_declared(by_file: list[TensorSpec], given: list[TensorSpec], typed: se
     return list(specs.values())
 
 
-def fits(shape: Shape, spec: TensorSpec) -> bool:
+def fits(shape: Sequence[int | str], spec: TensorSpec) -> bool:
     return len(shape) == len(spec.shape) and all(
         not isinstance(wanted, int) or size == wanted for size, wanted in zip(shape, spec.shape, strict=True)
     )
@@ -80,17 +75,6 @@ def fixed_rows(shapes: Mapping[str, Shape], specs: Sequence[TensorSpec]) -> int 
         if shape and spec.shape and isinstance(spec.shape[0], int) and shape[0] > spec.shape[0]:
             return spec.shape[0]
     return None
-
-
-def count_rows(shapes: Mapping[str, Shape], axes: Mapping[str, int], origin: str) -> int:
-    """The length of `axes`, on which the inputs must agree; 1 if there are none."""
-    counts = {name: shapes[name][axis] for name, axis in axes.items()}
-    if len(set(counts.values())) > 1:
-        sizes = listed(f"{name} has {count}" for name, count in counts.items())
-        raise InputError(
-            f"The inputs in {origin} differ in their number of samples: {sizes}. Give as many of each."
-        )
-    return max(counts.values(), default=1)
 
 
 def fixed_axes(specs: Sequence[TensorSpec]) -> set[tuple[str, int]]:
@@ -114,7 +98,9 @@ def check_shapes(shapes: Mapping[str, Shape], specs: Sequence[TensorSpec], origi
         raise InputError(f"{spec.name} in {origin} has shape {shape}, but the input is {spec}. {remedy}")
 
 
-def check_named_axes(shapes: Mapping[str, Shape], specs: Sequence[TensorSpec], origin: str) -> None:
+def check_batch(shapes: Mapping[str, Shape], specs: Sequence[TensorSpec], origin: str) -> None:
+    """The shapes must be the declared ones, and axes of one name equal."""
+    check_shapes(shapes, specs, origin)
     seen: dict[str, tuple[str, int]] = {}
     for spec in specs:
         for axis, size in zip(spec.shape, shapes[spec.name], strict=True):

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import RawBatch, RawData, Spool
+from nnexport.loading.data.arrays import Spool
+from nnexport.loading.data.batches import RawBatch, RawData
 from nnexport.loading.data.binding import Forward
 from nnexport.loading.data.likely_inputs import concrete, likely_sizes, likely_specs, make_batch
 from nnexport.loading.data.trial import Trial, find_batch_axes, try_model
@@ -47,7 +48,7 @@ def synthetic_data(source: Source, declared: Sequence[TensorSpec], typed: Collec
         raws.append(RawBatch(f"synthetic batch {index}", {name: spool.add(a) for name, a in batch.items()}))
     flags = " ".join(f"--input {spec}" for spec in specs if spec not in _name_batch(declared))
     notes = [f"Assumed {flags}. Pass --input to choose otherwise."] if flags else []
-    return RawData(raws, notes=notes, dtypes={spec.name: spec.dtype for spec in specs})
+    return RawData(raws, notes=notes, dtypes={spec.name: spec.dtype for spec in specs}, synthetic=True)
 
 
 def _guess_inputs(source: Source, declared: Sequence[TensorSpec], typed: Collection[str]) -> Guess:

@@ -12,15 +12,8 @@ import numpy as np
 import torch
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import (
-    DiskArray,
-    RawBatch,
-    RawData,
-    Spool,
-    is_batch_list,
-    map_leaves,
-    member_start,
-)
+from nnexport.loading.data.arrays import DiskArray, Spool, member_start
+from nnexport.loading.data.batches import RawBatch, RawData, is_batch_list, map_leaves
 from nnexport.loading.messages import listed
 from nnexport.torch_private import storage_file_offset
 

@@ -18,15 +18,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nnexport.errors import first_line
-from nnexport.loading.data.arrays import Array, byte_size, read
+from nnexport.loading.data.arrays import Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding, undone
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
 from nnexport.tensors import Batch, TensorSpec
 
-Axes = dict[str, int]  # an axis of each input that has one
-
 _WEIGHTED = ("conv", "linear", "addmm", "matmul")
-_MAX_BATCH_BYTES = 256 << 20
 _MAX_ENTRY_BYTES = 16 << 20
 _MAX_GUESSES = 24
 _LEADING_AXES = 3
@@ -165,26 +162,16 @@ def possible_axes(arrays: Mapping[str, Array], first_only: bool = False) -> Iter
                 yield {lead: axis} | {n: a for n, a in zip(others, choice, strict=True) if a is not None}
 
 
-def head(arrays: Mapping[str, Array], axes: Axes, count: int) -> Batch:
-    """The first `count` entries along `axes`."""
-    return {name: read(array, axes.get(name), 0, count) for name, array in arrays.items()}
-
-
-def whole(arrays: Mapping[str, Array]) -> Batch | None:
-    """All the values, unless they are too many to be one batch."""
-    return head(arrays, {}, 0) if sum(map(byte_size, arrays.values())) <= _MAX_BATCH_BYTES else None
-
-
 def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Array], axes: Axes) -> bool:
     entry_bytes = sum(byte_size(arrays[name]) // arrays[name].shape[axis] for name, axis in axes.items())
     if any(axes.values()) and entry_bytes > _MAX_ENTRY_BYTES:  # this would cut across a whole data set
         return False
-    several = head(arrays, axes, 3)
+    several = read_rows(arrays, axes, 3)
     for name, axis in axes.items():
         if several[name].shape[axis] == 1:  # make up a different sample to stand before the only one
             several[name] = np.concatenate([np.roll(several[name], 1, -1), several[name]], axis)
     count = next(several[name].shape[axis] for name, axis in axes.items())
-    alone = run({name: read(array, axes.get(name), count - 1, count) for name, array in several.items()})
+    alone = run(read_rows(several, axes, 1, count - 1))
     if not alone.ran:
         return False
     together = run(several)

@@ -15,11 +15,9 @@ from nnexport.loading.messages import DAMAGED, NeedsTrust, explained, shown
 from nnexport.loading.model import pickles
 from nnexport.loading.model.private_copy import clear_training_flags, conversion_notes
 from nnexport.loading.model.restore import restore
-from nnexport.loading.model.state_dicts import ModelKeys
+from nnexport.loading.model.source import Source
+from nnexport.loading.model.state_dicts import ModelKeys, WeightSet, choose, find_weight_sets
 from nnexport.loading.model.user_code import UserCode
-from nnexport.loading.model.weight_sets import WeightSet, choose, find_weight_sets
-
-Opened = tuple[nn.Module, list[str]]  # with notes
 
 
 @dataclass
@@ -31,12 +29,12 @@ class Checkpoint:
     args: Mapping[str, Any]
     weights: str | None
 
-    def open_safetensors(self) -> Opened:
+    def open_safetensors(self) -> Source:
         with explained(f"Cannot read {self.path}", DAMAGED):
             content = safetensors.torch.load_file(self.path)
         return self._assemble(content)
 
-    def open_pickle(self, trusted: bool) -> Opened:
+    def open_pickle(self, trusted: bool) -> Source:
         """Even a trusted file runs no code unless the model needs it: its trainer may not be installed."""
         try:
             with explained(f"Cannot read {self.path}", DAMAGED):
@@ -46,10 +44,15 @@ class Checkpoint:
                 raise
         return self._assemble(pickles.read_trusted(self.path, self.code))
 
-    def _assemble(self, content: Any) -> Opened:
+    def _assemble(self, content: Any) -> Source:
         sets = find_weight_sets(content)
         if not sets:
-            return self._restore_other(content)
+            if isinstance(content, pickles.Pickled):  # it may be a model that pickles in its own way
+                restore(content, self.code, self.path)
+            raise InputError(
+                f"{self.path} holds no model and no named weights. "
+                "Save one with torch.save(model) or torch.save(model.state_dict())."
+            )
         modules = [each for each in sets if each.module is not None]
         if self.code and self.code.factory and sets[0].module is not content:
             # A state dict has no mode to tell the user of. Not eval(): some LoRA layers merge weights there.
@@ -59,7 +62,7 @@ class Checkpoint:
             raise self._needs_code()
         return self._whole_module(modules, [each for each in sets if each.module is None])
 
-    def _whole_module(self, modules: list[WeightSet], state_dicts: list[WeightSet]) -> Opened:
+    def _whole_module(self, modules: list[WeightSet], state_dicts: list[WeightSet]) -> Source:
         """A state dict beside a module may hold the trained weights, and the module only the architecture."""
         in_state_dict = self.weights and any(each.is_named(self.weights) for each in state_dicts)
         saved = modules[0] if in_state_dict else choose(modules, self.weights, self.path)
@@ -68,9 +71,9 @@ class Checkpoint:
             model = restore(model, self.code, self.path)
         if state_dicts and (in_state_dict or self.weights is None):
             return self._fill(model, [saved, *state_dicts])
-        return model, self._where(saved)
+        return Source(model, self.path.stem, notes=self._where(saved))
 
-    def _fill(self, model: nn.Module, sets: list[WeightSet]) -> Opened:
+    def _fill(self, model: nn.Module, sets: list[WeightSet]) -> Source:
         keys = ModelKeys(model)
         views = [view for each in sets for view in keys.views(each)]
         named = [view for view in views if self.weights and view.is_named(self.weights)]
@@ -84,21 +87,12 @@ class Checkpoint:
         )  # a layer's extra state can be anything
         notes = self._where(chosen) + keys.load(chosen, self.path, chosen=self.weights is not None)
         dtypes = {t.dtype for t in chosen.tensors.values() if torch.is_tensor(t) and t.is_floating_point()}
-        return model, notes + conversion_notes(dtypes)
+        return Source(model, self.path.stem, notes=notes + conversion_notes(dtypes))
 
     def _where(self, weights: WeightSet) -> list[str]:
         if not weights.path or self.weights:
             return []
         return [f"Took the weights under '{shown(weights.path)}'; --weights picks others."]
-
-    def _restore_other(self, content: Any) -> Opened:
-        """No weights are in sight, but an object that pickles in its own way may still turn out a model."""
-        if isinstance(content, pickles.Pickled):
-            restore(content, self.code, self.path)
-        raise InputError(
-            f"{self.path} holds no model and no named weights. "
-            "Save one with torch.save(model) or torch.save(model.state_dict())."
-        )
 
     def _needs_code(self) -> InputError:
         classes = self.code.model_classes() if self.code else []

@@ -58,7 +58,7 @@ class _ProgramInterface:
         self.notes: list[str] = []
         self._routes: list[Route] = []
         self._axis_names: dict[str, str] = {}
-        self._out_spec = program.call_spec.out_spec
+        self.out_spec = program.call_spec.out_spec
         examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
         inputs = [s.arg for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
         for route, index in _routes(_arguments(program, [each.name for each in inputs]), ()):
@@ -70,9 +70,6 @@ class _ProgramInterface:
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         arguments = self.signature.bind(*args, **kwargs).arguments
         return [_follow(arguments, route) for route in self._routes]
-
-    def unflatten(self, outputs: Sequence[Any]) -> Any:
-        return self._out_spec.unflatten(list(outputs))
 
     def _add(self, route: Route, argument: Any, example: Any) -> None:
         name = "_".join(map(str, route))
@@ -210,7 +207,8 @@ def _root(interface: _ProgramInterface, steps: list[OperatorCall], results: list
     class Exported(nn.Module):
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             outputs = block.run(self, interface.flatten(args, kwargs))
-            return interface.unflatten(fill(results, dict(zip(block.outputs, outputs, strict=True)), self))
+            known = dict(zip(block.outputs, outputs, strict=True))
+            return interface.out_spec.unflatten(list(fill(results, known, self)))
 
     own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     Exported.forward.__signature__ = inspect.Signature([own, *interface.signature.parameters.values()])  # type: ignore[attr-defined]

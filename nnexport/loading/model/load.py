@@ -87,8 +87,7 @@ def _from_file(file: Checkpoint, trusted: bool) -> Source:
         return rebuild(read_program(file.path, trusted), file.path.stem)
     if kind == "torchscript":
         return convert_script(read_script(file.path, trusted), file.path.stem, trusted)
-    module, notes = file.open_pickle(trusted) if kind == "pickle" else file.open_safetensors()
-    return Source(module, file.path.stem, notes=notes)
+    return file.open_pickle(trusted) if kind == "pickle" else file.open_safetensors()
 
 
 @explained("Cannot copy the model for export", "Check that it is complete, and runs in PyTorch.")

@@ -1,6 +1,6 @@
 """The operators in a saved graph: which may run, and how they run in eval mode on the CPU.
 
-TorchScript's own operators are given their meaning in Python. Sizes stay numbers, which export keeps symbolic.
+TorchScript's own operators are written out in Python. Sizes stay numbers, which export keeps symbolic.
 """
 
 import math

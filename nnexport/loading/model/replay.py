@@ -6,6 +6,7 @@ twice in two, and compiles names from the file as Python.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -59,7 +60,7 @@ class ModuleCall:
                 known[part.result] = part.function(*fill(part.args, known, root))
             else:
                 result = root.get_submodule(part.path)(
-                    *map(known.get, part.inputs), call=_CallHandle(root, part)
+                    *map(known.get, part.inputs), call=partial(part.run, root)
                 )
                 known.update(zip(part.outputs, [result] if len(part.outputs) == 1 else result, strict=True))
             for value in part.inputs:
@@ -68,23 +69,25 @@ class ModuleCall:
         return [known[value] for value in self.outputs]
 
 
-class _CallHandle:
-    """Tells a module which of its calls this is. Not a dataclass, which hooks would search for tensors."""
-
-    def __init__(self, root: nn.Module, block: ModuleCall) -> None:
-        self.root, self.block = root, block
-
-
 class Replayed(nn.Module):
     """Holds the weights of one original module, and runs its part of the graph so that hooks fire."""
 
-    def forward(self, *inputs: Any, call: _CallHandle) -> Any:
-        outputs = call.block.run(call.root, inputs)
+    def forward(self, *inputs: Any, call: Callable[[Sequence[Any]], list[Any]]) -> Any:
+        outputs = call(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def nest(steps: list[OperatorCall], inputs: list[GraphValue], outputs: list[GraphValue]) -> ModuleCall:
-    _place_size_arithmetic(steps)
+    """A step without a scope joins the calls around it, so that it neither splits a call nor adds one."""
+    before: Scope = ()
+    waiting: list[OperatorCall] = []
+    for step in steps:
+        if step.scope is None:
+            waiting.append(step)
+            continue
+        for each in waiting:
+            each.scope = tuple(call for call, other in zip(before, step.scope, strict=False) if call == other)
+        before, waiting = step.scope, []
     return ModuleCall("", _parts(steps, 0, set(outputs)), inputs, outputs)
 
 
@@ -119,16 +122,3 @@ def _parts(steps: list[OperatorCall], depth: int, needed: set[GraphValue]) -> li
             parts += reversed(group)
         needed.update(used)
     return parts[::-1]
-
-
-def _place_size_arithmetic(steps: list[OperatorCall]) -> None:
-    """Put each scopeless step in the calls around it, so that it neither splits a call nor adds one."""
-    before: Scope = ()
-    waiting: list[OperatorCall] = []
-    for step in steps:
-        if step.scope is None:
-            waiting.append(step)
-            continue
-        for each in waiting:
-            each.scope = tuple(call for call, other in zip(before, step.scope, strict=False) if call == other)
-        before, waiting = step.scope, []

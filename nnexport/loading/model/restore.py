@@ -1,16 +1,19 @@
-"""Build a pickled module from its records, using only what the allow-list permits.
+"""Build a pickled module from its records, using only classes and functions that need no --trust-pickle.
 
-No constructor of a layer runs: an object is made blank and given its attributes, as ordinary unpickling does.
+Names are looked up among what is already imported: a file never causes an import. No constructor of a layer
+runs: an object is made blank and given its attributes, as ordinary unpickling does.
 """
 
 import argparse
-import collections
 import enum
 import functools
+import importlib
 import inspect
 import pathlib
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,11 +22,10 @@ from torch import nn
 
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained, listed, needs_trust
-from nnexport.loading.model import allow_list
 from nnexport.loading.model.pickles import COMPILED, Pickled
-from nnexport.loading.model.private_copy import WRAPPERS
+from nnexport.loading.model.private_copy import WEIGHT_HOOKS, WRAPPERS
 from nnexport.loading.model.source import too_deep
-from nnexport.loading.model.user_code import UserCode
+from nnexport.loading.model.user_code import UserCode, find_attribute
 
 # Wrappers are never rebuilt: theirs is the code that wants a GPU, a process group or a compiler.
 _WRAPPERS = [f"{wrapper.__module__}.{wrapper.__name__}" for wrapper in WRAPPERS]
@@ -44,9 +46,9 @@ _VALUES: dict[str, Callable[..., Any]] = {
     "builtins.bytes": lambda: b"",
     "builtins.range": range,
     "builtins.xrange": range,
-    "collections.Counter": collections.Counter,
-    "collections.defaultdict": collections.defaultdict,
-    "collections.deque": collections.deque,
+    "collections.Counter": Counter,
+    "collections.defaultdict": defaultdict,
+    "collections.deque": deque,
     "argparse.Namespace": argparse.Namespace,
     "types.SimpleNamespace": SimpleNamespace,
     "pathlib.PosixPath": pathlib.Path,
@@ -55,6 +57,8 @@ _VALUES: dict[str, Callable[..., Any]] = {
     "torch.Size": torch.Size,
     "torch.device": lambda *_: torch.device("cpu"),
 }
+_PLAIN = (argparse.Namespace, SimpleNamespace, OrderedDict, dict, list, tuple, set, int, float, bool, str)
+_FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch._C._nn", "torch._C._special", "torch.functional")
 
 
 def restore(pickled: Any, code: UserCode | None, file: pathlib.Path) -> Any:
@@ -92,7 +96,7 @@ class _Restorer:
             return self._object(pickled)
         if inspect.isclass(pickled) and issubclass(pickled, Pickled):
             return self._resolve(pickled)
-        if type(pickled) in (dict, collections.OrderedDict):
+        if type(pickled) in (dict, OrderedDict):
             result = self.done[id(pickled)] = type(pickled)()
             result.update({self.value(key): self.value(item) for key, item in dict.items(pickled)})
             return result
@@ -105,7 +109,7 @@ class _Restorer:
         return pickled
 
     def _resolve(self, kind: type[Pickled]) -> Any:
-        found = allow_list.resolve(kind.module, kind.name, self.code)
+        found = _allowed(kind.module, kind.name, self.code)
         return self._refuse(kind.full_name()) if found is None else found
 
     def _refuse(self, what: str) -> Any:
@@ -170,7 +174,8 @@ class _Restorer:
     def _method(self, owner: Any, name: str) -> Any:
         """`torch.tanh`, an enum's member, or a method that the user wrote."""
         if getattr(owner, "name", None) == "_VariableFunctionsClass":
-            return allow_list.tensor_function(name) or self._refuse(f"torch.{name}")
+            function = vars(torch).get(name)  # pickled as an attribute of a hidden class
+            return function if _is_library_code(function) else self._refuse(f"torch.{name}")
         owner = self.value(owner)
         if isinstance(owner, enum.EnumType):
             return owner[name]
@@ -184,7 +189,7 @@ class _Restorer:
         """`partial(nn.LayerNorm, eps=1e-6)`. Not for other code, to which it would pass the file's text."""
         function, args, keywords, _ = self.value(pickled.state)
         numbers = all(isinstance(arg, int | float) for arg in (*args, *(keywords or {}).values()))
-        if function is not None and (numbers or allow_list.is_library_code(function)):
+        if function is not None and (numbers or _is_library_code(function)):
             return functools.partial(function, *args, **(keywords or {}))
         return self._refuse(pickled.full_name())
 
@@ -204,3 +209,58 @@ class _Restorer:
             return None
         array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C").copy()
         return array[()] if pickled.name == "scalar" else array
+
+
+def _allowed(module: str, name: str, code: UserCode | None) -> Any:
+    """The allowed class or function of that name, or None."""
+    if module.startswith("nnexport.models"):
+        importlib.import_module("nnexport.models")
+    value = find_attribute(sys.modules.get(module), name) if module in sys.modules else None
+    if _is_library_code(value) or any(value is plain for plain in _PLAIN):
+        return value
+    if code is None:
+        return None
+    if _comes_with(code, value):
+        return value
+    if module.partition(".")[0] in ("torch", "builtins", *sys.stdlib_module_names):
+        return None
+    # Saved from __main__, or from the same file under another name.
+    value = find_attribute(code.module, name)
+    return value if _comes_with(code, value) else None
+
+
+def _is_library_code(value: Any) -> bool:
+    """torch's layers and tensor functions, and our own models: they compute, and do nothing else."""
+    home = getattr(value, "__module__", None) or ""
+    if inspect.isclass(value):
+        if issubclass(value, tuple(WEIGHT_HOOKS)):
+            return home.startswith("torch.nn.utils.")
+        if home.startswith("nnexport.models."):
+            return True
+        return issubclass(value, nn.Module) and home.startswith("torch.nn.modules.")
+    if inspect.isbuiltin(value):
+        known = home in _FUNCTION_HOMES and not value.__name__.startswith("_")
+        return known and value.__name__ != "from_file" and hasattr(torch.ops.aten, value.__name__)
+    return inspect.isfunction(value) and home == "torch.nn.functional" and value.__name__[0] != "_"
+
+
+def _comes_with(code: UserCode, value: Any) -> bool:
+    """The user's own code, the classes that their file imports, and those packages' layers."""
+    if not (inspect.isclass(value) or inspect.isfunction(value)):
+        return False
+    if code.owns(value.__module__):
+        return True
+    package = value.__module__.partition(".")[0]
+    if not inspect.isclass(value) or package in ("torch", *sys.stdlib_module_names):
+        return False
+    if any(value is named for named in vars(code.module).values()):
+        return True
+    return issubclass(value, nn.Module | enum.Enum) and package in _imported_packages(code)
+
+
+def _imported_packages(code: UserCode) -> set[str]:
+    homes = (
+        value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+        for value in vars(code.module).values()
+    )
+    return {home.partition(".")[0] for home in homes if isinstance(home, str)}

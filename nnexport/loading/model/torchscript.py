@@ -38,8 +38,8 @@ class ScriptBlock:
     """A method's graph, or a branch or loop body in it."""
 
     inputs: list[int]
-    steps: list[ScriptNode]
     outputs: list[int]
+    steps: list[ScriptNode]
 
     def __deepcopy__(self, memo: object) -> "ScriptBlock":
         return self  # it never changes
@@ -65,20 +65,15 @@ def _read_graph(graph: Any) -> ScriptBlock:
 
 def _block(block: Any) -> ScriptBlock:
     steps = [
-        ScriptNode(
-            node.kind(),
-            _ids(node.inputs()),
-            _ids(node.outputs()),
-            [*map(_block, node.blocks())],
-            _detail(node),
-        )
+        ScriptNode(node.kind(), *_ids(node), [*map(_block, node.blocks())], _detail(node))
         for node in block.nodes()
     ]
-    return ScriptBlock(_ids(block.inputs()), steps, _ids(block.outputs()))
+    return ScriptBlock(*_ids(block), steps)
 
 
-def _ids(values: Any) -> list[int]:
-    return [value.unique() for value in values]
+def _ids(part: Any) -> tuple[list[int], list[int]]:
+    """The numbers of a node's or block's inputs, and of its outputs."""
+    return [value.unique() for value in part.inputs()], [value.unique() for value in part.outputs()]
 
 
 def _detail(node: Any) -> Any:

@@ -8,13 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from nnexport.errors import InputError
 from nnexport.loading.data.samples import load_samples
-from nnexport.loading.model.source import Source
+from nnexport.loading.model import Source
 from nnexport.tensors import TensorSpec
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def model(forward, **layers):
@@ -143,6 +138,8 @@ def test_labels_never_reach_the_model_unasked():
         samples = load(text_model(), data)
         assert_holds(samples, ids=ids)
         assert samples.notes[0].startswith("Ignored")
+    note = load(text_model(), {"ids": ids, "labels": labels}).notes[0]
+    assert note.startswith("Ignored `labels`: forward does not need it.")
     assert_holds(load(text_model(), [(ids, mask, labels)]), ids=ids, mask=mask)
     assert_holds(load(text_model(), {"ids": ids, "token_types": mask, "text": np.array(["a"] * 4)}), ids=ids)
     assert "labels" in load(text_model(), {"ids": ids, "labels": labels}, "labels=batch:int64")[0]
