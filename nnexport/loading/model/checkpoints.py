@@ -13,8 +13,8 @@ from torch import nn
 from nnexport.errors import InputError
 from nnexport.loading.messages import DAMAGED, NeedsTrust, explained, shown
 from nnexport.loading.model import pickles
+from nnexport.loading.model.pickled_models import unpickle
 from nnexport.loading.model.private_copy import clear_training_flags, conversion_notes
-from nnexport.loading.model.restore import restore
 from nnexport.loading.model.source import Source
 from nnexport.loading.model.state_dicts import ModelKeys, WeightSet, choose, find_weight_sets
 from nnexport.loading.model.user_code import UserCode
@@ -48,7 +48,7 @@ class Checkpoint:
         sets = find_weight_sets(content)
         if not sets:
             if isinstance(content, pickles.Pickled):  # it may be a model that pickles in its own way
-                restore(content, self.code, self.path)
+                unpickle(content, self.code, self.path)
             raise InputError(
                 f"{self.path} holds no model and no named weights. "
                 "Save one with torch.save(model) or torch.save(model.state_dict())."
@@ -68,7 +68,7 @@ class Checkpoint:
         saved = modules[0] if in_state_dict else choose(modules, self.weights, self.path)
         model = saved.module
         if not isinstance(model, nn.Module):
-            model = restore(model, self.code, self.path)
+            model = unpickle(model, self.code, self.path)
         if state_dicts and (in_state_dict or self.weights is None):
             return self._fill(model, [saved, *state_dicts])
         return Source(model, self.path.stem, notes=self._where(saved))
@@ -82,7 +82,7 @@ class Checkpoint:
             chosen = choose(fitting, self.weights, self.path)
         else:  # loading the closest one says what is wrong with it
             chosen = min(named or views, key=lambda view: (len(keys.missing(view)), -len(view.tensors)))
-        chosen.tensors = restore(
+        chosen.tensors = unpickle(
             chosen.tensors, self.code, self.path
         )  # a layer's extra state can be anything
         notes = self._where(chosen) + keys.load(chosen, self.path, chosen=self.weights is not None)

@@ -2,7 +2,7 @@
 
 `weights_only=True` with an allow-list does not go far enough. It lets the file call any allowed class
 with arguments of the file's choosing, and it stops at the first foreign object, even one that lies beside
-the weights. Here nothing that the file names is imported or called; `restore` builds the model afterwards.
+the weights. Here nothing that the file names is imported or called; `unpickle` builds the model later.
 """
 
 import io

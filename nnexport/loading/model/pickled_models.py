@@ -61,26 +61,26 @@ _PLAIN = (argparse.Namespace, SimpleNamespace, OrderedDict, dict, list, tuple, s
 _FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch._C._nn", "torch._C._special", "torch.functional")
 
 
-def restore(pickled: Any, code: UserCode | None, file: pathlib.Path) -> Any:
-    restorer = _Restorer(code)
+def unpickle(pickled: Any, code: UserCode | None, file: pathlib.Path) -> Any:
+    builder = _ObjectBuilder(code)
     with explained(f"Cannot rebuild the model in {file}", "Check that --code is the code it was saved with."):
         try:
-            module = restorer.value(pickled)
+            module = builder.value(pickled)
         except RecursionError:
             raise too_deep(f"The model in {file}") from None
         except Exception:
-            if not restorer.refused:  # otherwise the gaps left by refusals are the cause
+            if not builder.refused:  # otherwise the gaps left by refusals are the cause
                 raise
-    if any("quantized" in name or "qtensor" in name for name in restorer.refused):
+    if any("quantized" in name or "qtensor" in name for name in builder.refused):
         raise InputError(f"The model in {file} is already quantized. Give the float model.")
-    if restorer.refused:
+    if builder.refused:
         remedy = f"import it in {code.location}" if code else "give its file with --code FILE.py"
-        problem = f"{file} needs code that is not among torch's layers: {listed(restorer.refused, 6)}"
+        problem = f"{file} needs code that is not among torch's layers: {listed(builder.refused, 6)}"
         raise needs_trust(problem, f"If the code is yours, {remedy}")
     return module
 
 
-class _Restorer:
+class _ObjectBuilder:
     def __init__(self, code: UserCode | None) -> None:
         self.code = code
         self.refused: dict[str, None] = {}  # an ordered set
