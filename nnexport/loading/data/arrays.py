@@ -2,9 +2,12 @@
 
 import math
 import mmap
+import struct
 import tempfile
 import weakref
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +15,14 @@ from typing import IO, Any
 import numpy as np
 
 from nnexport.errors import InputError, first_line
+from nnexport.loading.messages import listed
+from nnexport.tensors import Batch
+
+Shape = tuple[int, ...]
+Axes = dict[str, int]  # an axis of each input that has one
 
 CHUNK_BYTES = 4 << 20
+_MAX_BATCH_BYTES = 256 << 20
 
 
 class Spool:
@@ -21,14 +30,10 @@ class Spool:
 
     def __init__(self) -> None:
         self.size = 0
-        self._file: IO[bytes] | None = None
+        self.handle: IO[bytes] | None = None
 
-    def fileno(self) -> int:
-        assert self._file is not None
-        return self._file.fileno()
-
-    def add(self, array: np.ndarray) -> "Stored":
-        stored = Stored(self, self.size, array.shape, array.dtype)
+    def add(self, array: np.ndarray) -> "DiskArray":
+        stored = DiskArray(self, self.size, array.shape, array.dtype)
         self._write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return stored
 
@@ -41,11 +46,11 @@ class Spool:
 
     def _write(self, data: bytes | memoryview) -> None:
         try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by the finalizer
-                weakref.finalize(self, self._file.close)
-            self.size += self._file.write(data)
-            self._file.flush()
+            if self.handle is None:
+                self.handle = tempfile.TemporaryFile()  # noqa: SIM115 - closed by the finalizer
+                weakref.finalize(self, self.handle.close)
+            self.size += self.handle.write(data)
+            self.handle.flush()
         except OSError as error:
             raise InputError(
                 f"Cannot keep the samples in {tempfile.gettempdir()}: {first_line(error)}. "
@@ -54,7 +59,7 @@ class Spool:
 
 
 @dataclass(frozen=True)
-class Stored:
+class DiskArray:
     """An array inside a file. Each read maps the file anew, because pages left mapped count as memory."""
 
     file: Path | Spool
@@ -70,16 +75,14 @@ class Stored:
     def __getitem__(self, index: Any) -> np.ndarray:
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)[index]
-        if isinstance(self.file, Spool):
-            mapped = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
-        else:
-            with self.file.open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with nullcontext(self.file.handle) if isinstance(self.file, Spool) else self.file.open("rb") as file:
+            assert file is not None
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         whole = np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
         return np.array(whole[index], order="C")
 
 
-Array = np.ndarray | Stored
+Array = np.ndarray | DiskArray
 
 
 def byte_size(array: Array) -> int:
@@ -89,7 +92,28 @@ def byte_size(array: Array) -> int:
 def read(array: Array, axis: int | None = None, start: int = 0, stop: int | None = None) -> np.ndarray:
     """A fresh contiguous copy of `start:stop` along `axis`, or of everything if there is no axis."""
     piece = array[... if axis is None else (slice(None),) * axis + (slice(start, stop),)]
-    return piece if isinstance(array, Stored) else np.array(piece, order="C")
+    return piece if isinstance(array, DiskArray) else np.array(piece, order="C")
+
+
+def read_rows(arrays: Mapping[str, Array], axes: Axes, count: int, start: int = 0) -> Batch:
+    """`count` entries along `axes`, and all of each array that has no such axis."""
+    return {name: read(array, axes.get(name), start, start + count) for name, array in arrays.items()}
+
+
+def whole(arrays: Mapping[str, Array]) -> Batch | None:
+    """All the values, unless they are too many to be one batch."""
+    return read_rows(arrays, {}, 0) if sum(map(byte_size, arrays.values())) <= _MAX_BATCH_BYTES else None
+
+
+def count_rows(arrays: Mapping[str, Array], axes: Mapping[str, int], origin: str) -> int:
+    """The length of `axes`, on which the inputs must agree; 1 if there are none."""
+    counts = {name: arrays[name].shape[axis] for name, axis in axes.items()}
+    if len(set(counts.values())) > 1:
+        sizes = listed(f"{name} has {count}" for name, count in counts.items())
+        raise InputError(
+            f"The inputs in {origin} differ in their number of samples: {sizes}. Give as many of each."
+        )
+    return max(counts.values(), default=1)
 
 
 def chunks(array: Array) -> Iterator[tuple[int, np.ndarray]]:
@@ -103,7 +127,7 @@ def chunks(array: Array) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def with_batch_axis(array: Array) -> Array:
-    if isinstance(array, Stored):
+    if isinstance(array, DiskArray):
         return replace(array, shape=(1, *array.shape), strides=array.strides and (0, *array.strides))
     return array[None]
 
@@ -116,17 +140,20 @@ def is_numeric(dtype: np.dtype) -> bool:
     return is_float(dtype) or dtype.kind in "iub"
 
 
-def require_numbers(array: Array, what: str) -> None:
-    if array.dtype.kind == "O":
-        raise InputError(
-            f"{what} is a pickled object array, which is how numpy saves rows of unequal length. "
-            "Pad the rows to one length, or save a folder with one batch a file."
-        )
-    if not is_numeric(array.dtype):
-        kind = "text" if array.dtype.kind in "US" else f"{array.dtype.name} values"
-        raise InputError(f"{what} holds {kind}. Save the real numbers that the model takes.")
-    if 0 in array.shape:
-        raise InputError(f"{what} is empty, with shape {array.shape}. Give some samples.")
+def require_numbers(arrays: dict[str, Array], origin: str) -> dict[str, Array]:
+    for name, array in arrays.items():
+        what = f"{name} in {origin}"
+        if array.dtype.kind == "O":
+            raise InputError(
+                f"{what} is a pickled object array, which is how numpy saves rows of unequal length. "
+                "Pad the rows to one length, or save a folder with one batch a file."
+            )
+        if not is_numeric(array.dtype):
+            kind = "text" if array.dtype.kind in "US" else f"{array.dtype.name} values"
+            raise InputError(f"{what} holds {kind}. Save the real numbers that the model takes.")
+        if 0 in array.shape:
+            raise InputError(f"{what} is empty, with shape {array.shape}. Give some samples.")
+    return arrays
 
 
 def cast(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
@@ -142,3 +169,9 @@ def cast(array: np.ndarray, dtype: str, what: str) -> np.ndarray:
         f"{what} holds {array.dtype.name} values that {dtype} cannot represent, "
         f"and the model takes {dtype} there. Save it as {dtype}."
     )
+
+
+def member_start(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """A zip member's bytes follow a 30-byte header, which ends with the lengths of two more fields."""
+    file.seek(member.header_offset)
+    return member.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30)))

@@ -1,50 +1,82 @@
-"""The samples that a model is captured, calibrated and measured on."""
+"""The samples that a model is captured, calibrated and measured on, and how they are loaded and checked."""
 
+import bisect
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.checks import check_dataset
-from nnexport.loading.data.dataset import Dataset
-from nnexport.loading.data.fit import Fit
-from nnexport.loading.data.fitting import fit_batch
-from nnexport.loading.data.formats import RawBatch, open_path
-from nnexport.loading.data.forward import Forward
-from nnexport.loading.data.keys import arrays_in, describe, listed
-from nnexport.loading.data.matching import readings
-from nnexport.loading.data.specs import parse_inputs
-from nnexport.loading.data.synthetic import synthetic_batches
-from nnexport.loading.data.torch_data import open_python
-from nnexport.loading.model.source import Source
+from nnexport.loading.data.arrays import Array, Shape, cast, chunks, count_rows, read_rows
+from nnexport.loading.data.batches import RawData, leaves, listed_keys, not_finite
+from nnexport.loading.data.binding import Forward
+from nnexport.loading.data.layout import BatchLayout, find_layout
+from nnexport.loading.data.readers import read_path
+from nnexport.loading.data.specs import check_batch, merge_declared, parse_inputs
+from nnexport.loading.data.synthetic import synthetic_data
+from nnexport.loading.data.torch_readers import read_python
+from nnexport.loading.data.trial import Trial
+from nnexport.loading.messages import listed
+from nnexport.loading.model import Source
 from nnexport.tensors import Batch, TensorSpec
+
+_Extreme = tuple[float, int]  # an input's lowest or highest value, and the sample that holds it
+
+_RAW_PEAK = 100  # normalized pictures stay far below this
+_SCALED = 0.75  # the most that is left of the peak after scaling, or after subtracting a mean pixel
+_TRAINED_SPREAD = 6  # a BatchNorm's input is near 1 on the kind of data it was trained on
 
 
 class Samples:
     """Single samples, read on demand. Where rows cannot be separated, a sample is one whole batch."""
 
-    def __init__(
-        self, dataset: Dataset, specs: list[TensorSpec] | None, synthetic: bool, notes: list[str]
-    ) -> None:
-        fit = dataset.fit
-        self._dataset = dataset
-        self.binding = fit.reading.binding(fit.raw)
-        self.batch_axes = dict(fit.cut) if fit.independent else {}
-        self.specs = specs
-        self.synthetic = synthetic
-        self.notes = notes
+    def __init__(self, data: RawData, layout: BatchLayout, specs: Sequence[TensorSpec]) -> None:
+        self.layout = layout
+        self.binding = layout.match.binding(layout.raw)
+        self.batch_axes = dict(layout.axes) if layout.independent else {}
+        self.specs = [spec._replace(dtype=layout.dtypes[spec.name]) for spec in specs] or None
+        self.synthetic = data.synthetic
+        self.origins: list[str] = []
+        self.batches: list[dict[str, Array]] = []
+        self.starts = [0]  # the index of each batch's first sample, then the total
+        left_over = 0
+        first = layout.arrays()
+        for raw in data.batches:
+            if layout.match.binding(raw) != self.binding:
+                raise InputError(
+                    f"The arguments that are not tensors differ between {layout.raw.origin} and "
+                    f"{raw.origin}. They become constants of the exported model: make them equal, or tensors."
+                )
+            arrays = layout.arrays(raw)
+            for name, array in arrays.items():
+                if array.ndim != first[name].ndim:
+                    raise InputError(
+                        f"{name} has shape {first[name].shape} in {layout.raw.origin} but {array.shape} in "
+                        f"{raw.origin}. Give every batch the same axes."
+                    )
+            check_batch(layout.shapes(arrays), specs, raw.origin)
+            rows = count_rows(arrays, layout.axes, raw.origin)
+            count, rest = divmod(rows, layout.step)
+            left_over += rest
+            if count:
+                self.origins.append(raw.origin)
+                self.batches.append(arrays)
+                self.starts.append(self.starts[-1] + count)
+        self.notes = data.notes + _assumptions(layout, data.is_table, left_over)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return self.starts[-1]
 
     def __getitem__(self, index: int) -> Batch:
-        return self._dataset.read(index)
+        batch, row = self.locate(index)
+        saved = read_rows(self.batches[batch], self.layout.axes, self.layout.step, row)
+        return {name: self.cast(values, name, batch) for name, values in saved.items()}
 
-    def shapes(self, index: int) -> dict[str, tuple[int, ...]]:
-        return self._dataset.shapes(index)
+    def shapes(self, index: int) -> dict[str, Shape]:
+        return self.layout.shapes(self.batches[self.locate(index)[0]])
 
     def sizes(self, groups: Mapping[str, Sequence[tuple[str, int]]]) -> dict[str, list[int]]:
         """Every sample's size along each named group of equal axes."""
@@ -61,88 +93,172 @@ class Samples:
             for name, axis in self.batch_axes.items()
         }
 
+    def locate(self, index: int) -> tuple[int, int]:
+        """The batch that holds a sample, and the sample's first row in it."""
+        index = range(len(self))[index]
+        batch = bisect.bisect_right(self.starts, index) - 1
+        return batch, (index - self.starts[batch]) * self.layout.step
+
+    def place(self, index: int) -> str:
+        batch, row = self.locate(index)
+        return f"sample {row} of {self.origins[batch]}" if self.layout.axes else self.origins[batch]
+
+    def cast(self, values: np.ndarray, name: str, batch: int) -> np.ndarray:
+        return cast(values, self.layout.dtypes[name], f"{name} in {self.origins[batch]}")
+
 
 def load_samples(source: Source, data: Any, inputs: Sequence[str] = ()) -> Samples:
-    """Read `data`, or make up samples if it is None, and check that the model runs on them."""
+    """Read `data`, or make some up if it is None; bind it to `forward`; check that the model runs on it."""
     forward = Forward(source.module)
-    given, typed = parse_inputs(inputs)
-    forward.bind_names([spec.name for spec in given])
-    specs = _declared(source.declared or [], given, typed)
+    specs, dtypes = _declared_inputs(source, forward, inputs)
+    raw = synthetic_data(source, specs, dtypes) if data is None else _read(data, len(forward.required))
+    dtypes |= raw.dtypes
+    layout = find_layout(source, raw, specs, dtypes)
+    return _checked(Samples(raw, layout, specs), typed=dtypes)
+
+
+def _declared_inputs(
+    source: Source, forward: Forward, flags: Sequence[str]
+) -> tuple[list[TensorSpec], dict[str, str]]:
+    """What `--input` and the model's file declare, and those dtypes that were stated outright."""
+    given, typed = parse_inputs(flags)
+    forward.bind_names([spec.name for spec in given])  # refuses a name that forward does not take
+    specs = merge_declared(source.declared or [], given, typed)
     typed |= {spec.name for spec in source.declared or []}
-    notes: list[str] = []
-    if data is None:
-        raws, dtypes = synthetic_batches(source.module, forward, specs, typed, source.hints or [], notes)
-        is_table = False
-    else:
-        raws, is_table = _open(data, len(forward.required), notes)
-        dtypes = {spec.name: spec.dtype for spec in specs if spec.name in typed}
-    # Axes of length 1 say little about which axis counts samples.
-    first = min(raws, key=lambda raw: sum(a.shape.count(1) for a in arrays_in(raw.content).values()))
-    ways = readings(first, forward, list(dict.fromkeys([*(spec.name for spec in specs), *dtypes])))
-    fit = fit_batch(source, first, ways, specs, dtypes, is_table)
-    dataset = Dataset(fit, raws, specs)
-    check_dataset(dataset, unscaled_is_meant=set(dtypes))
-    notes += _assumptions(fit, dataset, is_table)
-    specs = [spec._replace(dtype=fit.dtypes[spec.name]) for spec in specs]
-    return Samples(dataset, specs or None, data is None, notes)
+    return specs, {spec.name: spec.dtype for spec in specs if spec.name in typed}
 
 
-def _open(data: Any, input_count: int, notes: list[str]) -> tuple[list[RawBatch], bool]:
+def _read(data: Any, input_count: int) -> RawData:
     if isinstance(data, str | os.PathLike):
-        return open_path(Path(data), input_count)
-    raws, is_table = open_python(data, input_count, notes)
-    if not raws:
+        return read_path(Path(data), input_count)
+    raw = read_python(data, input_count)
+    if not raw.batches:
         raise InputError("The data holds no batches. Give at least one; a generator can be read only once.")
-    return raws, is_table
+    return raw
 
 
-def _declared(by_file: list[TensorSpec], given: list[TensorSpec], typed: set[str]) -> list[TensorSpec]:
-    """`--input` may name or fix the axes that the model's file leaves open, but not change the others."""
-    specs = {spec.name: spec for spec in by_file}
-    for spec in given:
-        if fixed := specs.get(spec.name):
-            spec = spec if spec.name in typed else spec._replace(dtype=fixed.dtype)
-            same_sizes = len(fixed.shape) == len(spec.shape) and all(
-                isinstance(old, str) or old == new for old, new in zip(fixed.shape, spec.shape, strict=True)
-            )
-            if not same_sizes or spec.dtype != fixed.dtype:
-                raise InputError(
-                    f"--input {spec} contradicts the model's file, which fixes {fixed}. "
-                    "Leave the flag out, or export the model again with that shape."
+def _checked(samples: Samples, typed: Collection[str]) -> Samples:
+    """Go through all the data once, so that a bad sample is reported now and not halfway through a run.
+
+    `typed` are the inputs whose dtype was declared, which is how a user says that raw pixels are meant.
+    """
+    ranges = {name: _scan(samples, name) for name in samples.batches[0]}
+    suspects = _extreme_shapes(samples)
+    for name, (low, high) in ranges.items():
+        if np.dtype(samples.layout.dtypes[name]).kind == "i":  # an index may lie outside its table
+            suspects |= {low[1], high[1]}
+    for index in sorted(suspects):
+        _run(samples, index)
+    for name, (low, high) in ranges.items():
+        if name not in typed:
+            _check_pixels(samples, name, low[0], *high)
+    return samples
+
+
+def _scan(samples: Samples, name: str) -> tuple[_Extreme, _Extreme]:
+    lowest, highest = (math.inf, 0), (-math.inf, 0)
+    for batch, arrays in enumerate(samples.batches):
+        for start, saved in chunks(arrays[name]):
+            values = samples.cast(saved, name, batch)
+            if (bad := not_finite(name, values)).any():
+                index = _sample_at(samples, name, batch, start, values, int(bad.argmax()))
+                value = saved.flat[bad.argmax()]
+                what = (
+                    "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else "a value beyond float32"
                 )
-        specs[spec.name] = spec
-    return list(specs.values())
+                raise InputError(
+                    f"{name} holds {what} in {samples.place(index)}. Remove or repair that sample."
+                )
+            low, high = (
+                (float(values.flat[at]), _sample_at(samples, name, batch, start, values, int(at)))
+                for at in (values.argmin(), values.argmax())
+            )
+            lowest, highest = min(lowest, low), max(highest, high)
+    return lowest, highest
 
 
-def _assumptions(fit: Fit, dataset: Dataset, is_table: bool) -> list[str]:
+def _sample_at(samples: Samples, name: str, batch: int, start: int, chunk: np.ndarray, position: int) -> int:
+    """The sample that holds a flat position of a chunk, which begins at row `start` of its batch."""
+    axis = samples.layout.axes.get(name)
+    row = 0 if axis is None else int(np.unravel_index(position, chunk.shape)[axis]) + (0 if axis else start)
+    return min(samples.starts[batch] + row // samples.layout.step, samples.starts[batch + 1] - 1)
+
+
+def _extreme_shapes(samples: Samples) -> set[int]:
+    """The first sample, and those that are shortest or longest along any axis."""
+    firsts = samples.starts[:-1]
+    sizes = np.array([[n for shape in samples.shapes(index).values() for n in shape] for index in firsts])
+    return {0, *(firsts[batch] for batch in (*sizes.argmin(0), *sizes.argmax(0)))}
+
+
+def _run(samples: Samples, index: int) -> Trial:
+    trial = samples.layout.run(samples[index])
+    if not trial.ran:
+        shapes = listed(f"{name} {shape}" for name, shape in samples.shapes(index).items())
+        raise InputError(
+            f"The model does not run on {samples.place(index)} ({shapes}): {trial.error}. "
+            "Remove that sample, or prepare it as the model's other inputs were."
+        )
+    return trial
+
+
+def _check_pixels(samples: Samples, name: str, low: float, high: float, brightest: int) -> None:
+    """Refuse pictures from 0 to 255, unless the model scales them or was evidently trained on them."""
+    shape = samples.shapes(0)[name]
+    has_channels = len(shape) in (4, 5) and bool({1, 3, 4} & {shape[1], shape[-3], shape[-1]})
+    is_flattened = (low, high) == (0, 255) and math.prod(shape) >= 256
+    if samples.layout.dtypes[name] not in ("float32", "uint8"):
+        return
+    if not (is_flattened or (has_channels and low >= 0 and _RAW_PEAK <= high <= 255)):
+        return
+    trial = _run(samples, brightest)
+    if trial.first_layer_peak.get(name, 0) < _SCALED * high:
+        return
+    if trial.first_norm_spread is not None and trial.first_norm_spread < _TRAINED_SPREAD:
+        return
+    raise InputError(
+        f"{name} looks like raw 0-255 pixels, and the model does not scale them. Normalize them as in "
+        f"training or, if the model takes them raw, say so: --input {_input_flag(samples, name)}"
+    )
+
+
+def _input_flag(samples: Samples, name: str) -> str:
+    by_axis = zip(*(samples.shapes(index)[name] for index in samples.starts[:-1]), strict=True)
+    axes = [f"axis{axis}" if len(set(sizes)) > 1 else str(sizes[0]) for axis, sizes in enumerate(by_axis)]
+    if name in samples.layout.axes:
+        axes[samples.layout.axes[name]] = "batch"
+    return f"{name}={','.join(axes)}:{samples.layout.dtypes[name]}"
+
+
+def _assumptions(layout: BatchLayout, is_table: bool, left_over: int) -> list[str]:
     notes = []
-    if ignored := fit.reading.ignored(fit.raw):
+    if ignored := [path for path in leaves(layout.raw.content) if path not in layout.match.routes.values()]:
         notes.append(
-            f"Ignored {describe(ignored)} in the data, as labels or not an input of forward. "
+            f"Ignored {listed_keys(ignored, '`')}: forward does not need {'them' if ignored[1:] else 'it'}. "
             "To feed an optional argument, name it with --input."
         )
-    forward = fit.reading.forward
-    for (argument, *_), source in fit.reading.routes.items():
+    forward = layout.match.forward
+    for (argument, *_), source in layout.match.routes.items():
         by_position = len(source) == 1 and isinstance(source[0], int) and source[0] > 0
         if by_position and argument in forward.named and argument not in forward.required:
             notes.append(
-                f"Took {describe([source])} of each batch for the optional argument {argument}. "
+                f"Took {listed_keys([source])} of each batch for the optional argument {argument}. "
                 "If it holds labels, leave it out."
             )
-    if fit.adds_axis:
+    if layout.adds_axis:
         notes.append("The data has no batch axis, so each array was read as one sample.")
-    if not fit.independent:
-        size = f" of {fit.step}" if fit.cut else ""
+    if not layout.independent:
+        size = f" of {layout.step}" if layout.axes else ""
         notes.append(
             f"The model's batch size is fixed or its rows depend on each other, so whole batches{size} "
             "count as samples."
         )
-    elif is_table and (moved := [f"axis {axis} of {name}" for name, axis in fit.cut.items() if axis]):
-        doubt = " If its first axis counts samples, swap the two." if all(fit.cut.values()) else ""
+    elif is_table and (moved := [f"axis {axis} of {name}" for name, axis in layout.axes.items() if axis]):
+        doubt = " If its first axis counts samples, swap the two." if all(layout.axes.values()) else ""
         notes.append(
             f"The model counts samples along {listed(moved)}, not the first axis, and the data was read "
             f"that way.{doubt}"
         )
-    if dataset.left_over:
-        notes.append(f"Left out {dataset.left_over} rows that do not fill a batch of {fit.step}.")
+    if left_over:
+        notes.append(f"Left out {left_over} rows that do not fill a batch of {layout.step}.")
     return notes

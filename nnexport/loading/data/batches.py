@@ -1,16 +1,48 @@
-"""How the arrays of one batch are named: nested values, their flat names, and which keys are labels."""
+"""Batches as the user gave them: arrays, alone or nested in dicts and tuples, and the names they go by."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array
+from nnexport.loading.messages import listed
 
 KeyPath = tuple[str | int, ...]
 
 MAX_NESTING = 16
 _LABEL = re.compile(r"(.*_)?(labels?|targets?|y|ys|class|classes|gt)(_.*)?|idx|index|indices", re.IGNORECASE)
+
+
+class RawBatch(NamedTuple):
+    """Arrays, alone or in dicts and tuples, as the user gave them. `origin` names the place in messages."""
+
+    origin: str
+    content: Any
+
+
+@dataclass
+class RawData:
+    """What reading gives, before the model has had a say."""
+
+    batches: list[RawBatch]
+    is_table: bool = False  # one batch that holds all the data, and whose first axis counts samples
+    notes: list[str] = field(default_factory=list)
+    dtypes: dict[str, str] = field(default_factory=dict)  # known only for inputs that were made up
+    synthetic: bool = False
+
+
+def is_batch_list(content: Any, input_count: int) -> bool:
+    """A list holds batches, unless it can only be the arguments of one call, as [x, labels] is."""
+    if not isinstance(content, list):
+        return False
+    kinds = {(item.ndim, item.dtype.kind) if isinstance(item, Array) else type(item) for item in content}
+    if any(isinstance(item, Array) for item in content):
+        return len(kinds) == 1 and input_count <= 1
+    return True
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
@@ -50,6 +82,16 @@ def is_mask(name: str) -> bool:
     return "mask" in name.lower()
 
 
+def not_finite(name: str, values: np.ndarray) -> np.ndarray:
+    """An additive attention mask may hold minus infinity."""
+    bad = np.asarray(~np.isfinite(values))
+    if bad.any():
+        masked = np.isneginf(values)
+        if is_mask(name) or "bias" in name.lower() or (masked | (values == 0)).all():
+            return bad & ~masked
+    return bad
+
+
 def lone_input(paths: Iterable[KeyPath]) -> KeyPath | None:
     """The only array, or the only one that is not a label."""
     paths = list(paths)
@@ -58,18 +100,10 @@ def lone_input(paths: Iterable[KeyPath]) -> KeyPath | None:
     return paths[0] if len(paths) == 1 else None
 
 
-def listed(names: Iterable[object], limit: int = 8) -> str:
-    texts = [str(name) for name in names]
-    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
-
-
-def describe(paths: Iterable[KeyPath]) -> str:
+def listed_keys(paths: Iterable[KeyPath], quote: str = "") -> str:
     """Paths as a message names them: keys, or positions in a tuple."""
-    return listed(
-        "one unnamed array"
-        if not path
-        else f"item {flat_name(path)}"
-        if isinstance(path[0], int)
-        else flat_name(path)
-        for path in paths
-    )
+
+    def name(path: KeyPath) -> str:
+        return f"item {flat_name(path)}" if isinstance(path[0], int) else quote + flat_name(path) + quote
+
+    return listed(name(path) if path else "one unnamed array" for path in paths)
