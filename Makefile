@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow test-all lint
 
 setup: $(VENV)/.ready
 
@@ -15,8 +16,15 @@ demo: setup
 	$(BIN)/python -m tools.demo
 
 # One thread for each worker: the models are tiny, and the workers already fill the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto
+
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
+	$(PYTEST) --dist loadfile -m "not slow"
+
+test-slow: setup
+	$(PYTEST) --dist worksteal -m slow
+
+test-all: test test-slow
 
 lint: setup
 	$(BIN)/ruff check .

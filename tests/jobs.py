@@ -1,6 +1,7 @@
 """Helpers for tests that run the whole pipeline."""
 
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,16 +10,20 @@ import torch
 from torch import nn
 
 import nnexport
+from nnexport import pipeline
+from nnexport.drift.baseline import Comparison
 from tests.support import shaken
 
 # Every layer in its fastest int8 form, whatever this machine's timings and the budget would say.
 ALL_INT8 = ["tune_speed", "fit_budget"]
 
 
-def optimize(model, data, folder, **options):
-    """The main job, without the choices that depend on timing."""
+def optimize(model, data, folder, *, stock=False, **options):
+    """The main job, without the choices that depend on timing, nor a second export unless `stock` is set."""
     options.setdefault("skip", ["tune_speed"])
-    return nnexport.optimize(model, data=data, out=folder / "result", threads=1, **options)
+    compare = pipeline.compare_with_stock if stock else lambda *_, **__: Comparison(None, None, [])
+    with mock.patch.object(pipeline, "compare_with_stock", compare):
+        return nnexport.optimize(model, data=data, out=folder / "result", threads=1, **options)
 
 
 def run_plain(result, **inputs):

@@ -14,6 +14,7 @@ from nnexport import cli, models, passes
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 NEEDS_A_GPU = re.compile("torch.tensorrt")
+QUICK = {"README.md", "usage.md", "adding-a-pass.md"}
 NET = "from nnexport import models\n\ndef Net():\n    return models.CNN(3, [8], 4)\n"
 
 
@@ -33,7 +34,14 @@ def readers_folder(tmp_path, monkeypatch):
     np.savez("samples.npz", x=torch.randn(32, 3, 32, 32).numpy())
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples(page)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in PAGES
+        if examples(PAGES[name])
+    ],
+)
 def test_the_examples_run(name, readers_folder, monkeypatch):
     if name == "inference.md":  # it starts from a result
         nnexport.optimize("model.pt", "samples.npz")

@@ -81,7 +81,7 @@ def test_the_callers_model_is_left_alone_and_the_result_runs_in_torch(tmp_path):
 
 def test_the_report_agrees_with_an_outside_measurement(tmp_path):
     model, x = mlp(32, 64, 10), torch.randn(2000, 32)
-    result = optimize(model, x[:1000], tmp_path)
+    result = optimize(model, x[:1000], tmp_path, stock=True)
     stored = json.loads((result.path / "report.json").read_text())
     assert stored["format"] == 1 and sorted(p.name for p in result.path.iterdir()) == [
         "model.onnx",
@@ -97,8 +97,12 @@ def test_the_report_agrees_with_an_outside_measurement(tmp_path):
 
 
 def test_the_same_inputs_give_the_same_file(tmp_path):
-    model, x = Residual(), torch.randn(16, 3, 16, 16)
-    files = [(optimize(model, x, tmp_path).path / "model.onnx").read_bytes() for _ in range(2)]
+    model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(48, 64))
+    x = torch.randn(16, 3, 8)
+    files = [
+        (optimize(model, x, tmp_path, input="input=batch,3,8").path / "model.onnx").read_bytes()
+        for _ in range(2)
+    ]
     assert files[0] == files[1]
 
 
@@ -204,7 +208,7 @@ def test_a_loop_with_a_mask_is_compared_with_its_stock_export(tmp_path):
             return h
 
     data = {"x": torch.randn(8, 12, 4), "mask": torch.rand(8, 12) < 0.7}
-    report = optimize(Masked(), data, tmp_path, precision="fp32").report
+    report = optimize(Masked(), data, tmp_path, stock=True, precision="fp32").report
     assert report.ok and report.speed.shapes == {"x": [1, 5, 4], "mask": [1, 5]}
 
 

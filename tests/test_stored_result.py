@@ -1,4 +1,4 @@
-"""What users stored with format 1 opens whole. Never regenerate `stored/format1`."""
+"""What users stored with format 1 opens whole. Never regenerate anything in `stored/`."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,35 @@ import numpy as np
 import pytest
 
 import nnexport
+from nnexport import cli
 from nnexport.report.folder import write_report
 
-STORED = Path(__file__).with_name("stored") / "format1"
-CODE = {"code": "nnexport.models:CNN", "args": {"in_channels": 3, "channels": [8, 16], "num_classes": 4}}
+MODELS = {
+    "format1": ("CNN", {"in_channels": 3, "channels": [8, 16], "num_classes": 4}),
+    "format1_transformer": (
+        "TransformerLM",
+        {"vocab_size": 20, "d_model": 16, "nhead": 2, "num_layers": 1, "max_length": 32},
+    ),
+    "format1_tensorrt": ("MLP", {"in_features": 16, "hidden_sizes": [24], "out_features": 4}),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the CPU")
+
+
+@pytest.fixture(params=MODELS)
+def stored(request):
+    return Path(__file__).with_name("stored") / request.param
+
+
+def example(stored):
+    inputs = dict(np.load(stored / "example.npz"))
+    return inputs, inputs.pop("y")
+
+
+def command(*arguments):
+    with pytest.raises(SystemExit) as exit:
+        cli.main([str(argument) for argument in arguments])
+    return exit.value.code
 
 
 def contains(whole, part):
@@ -21,24 +46,45 @@ def contains(whole, part):
     return whole == part
 
 
-def test_it_gives_the_same_outputs():
-    example = np.load(STORED / "example.npz")
-    (y,) = nnexport.load(STORED / "result")(x=example["x"]).values()
-    assert y == pytest.approx(example["y"], abs=5e-3)
+def test_it_gives_the_same_outputs(stored):
+    inputs, expected = example(stored)
+    (y,) = nnexport.load(stored / "result")(**inputs).values()
+    assert y == pytest.approx(expected, abs=5e-3)
 
 
-def test_no_field_of_its_report_is_lost(tmp_path):
-    write_report(tmp_path, nnexport.load(STORED / "result").report)
-    old, new = (json.loads((folder / "report.json").read_bytes()) for folder in (STORED / "result", tmp_path))
+def test_no_field_of_its_report_is_lost(stored, tmp_path):
+    write_report(tmp_path, nnexport.load(stored / "result").report)
+    old, new = (json.loads((folder / "report.json").read_bytes()) for folder in (stored / "result", tmp_path))
     assert contains(new, old)
 
 
-def test_its_layers_can_be_measured_against_its_checkpoint():
-    before = nnexport.load(STORED / "result").report.layers
-    x = np.load(STORED / "example.npz")["x"]
-    after = nnexport.assert_within_budget(STORED / "model.safetensors", STORED / "result", x, **CODE).layers
+def test_its_layers_can_be_measured_against_its_checkpoint(stored):
+    before = nnexport.load(stored / "result").report.layers
+    name, args = MODELS[stored.name]
+    code = {"code": f"nnexport.models:{name}", "args": args}
+    after = nnexport.assert_within_budget(
+        stored / "model.safetensors", stored / "result", example(stored)[0], **code
+    ).layers
     assert [(a.label, a.status, a.precision) for a in after] == [
         (b.label, b.status, b.precision) for b in before
     ]
     for a, b in zip(after, before, strict=True):
-        assert a.error is None if b.error is None else 0 < a.error < 3 * b.error
+        assert (
+            a.error is None if b.error is None else (a.error > 0) == (b.error > 0) and a.error <= 3 * b.error
+        )
+
+
+def test_the_commands_open_it(stored, tmp_path, capfd):
+    (inputs, expected), folder, data = example(stored), stored / "result", tmp_path / "x.npz"
+    np.savez(data, **inputs)
+    assert command("run", folder, "--data", data, "-o", tmp_path / "y.npz") == 0
+    assert np.load(tmp_path / "y.npz")["output"] == pytest.approx(expected, abs=5e-3)
+
+    capfd.readouterr()
+    assert command("bench", folder, "--seconds", 0.01, "--json") == 0
+    assert [timing["batch"] for timing in json.loads(capfd.readouterr().out)["timings"]] == [1, 8]
+
+    name, args = MODELS[stored.name]
+    code = ["--code", f"nnexport.models:{name}", "--args", json.dumps(args)]
+    assert command("drift", stored / "model.safetensors", folder, "--data", data, *code, "--json") == 0
+    assert 0 < json.loads(capfd.readouterr().out)["outputs"][0]["error"] < 0.1

@@ -54,7 +54,7 @@ def _measure(
 ) -> dict[Form, float]:
     """A form must not lose at the sample's own size. With few rows, a larger batch has an equal say."""
     bare = {form: replace(x, smoothing=None, shift=None) for form, x in candidates.items() if form.integer}
-    alone = _lone_linear(weight)
+    alone = lone_linear(weight.array)
     plans = {"float": Plan()} | {form.name: Plan({"weight": x}) for form, x in bare.items()}
     runs = {name: scratch.open(kernels.lower(alone, plan)) for name, plan in plans.items()}
     shares: dict[Form, list[float]] = {form: [] for form in bare}
@@ -84,10 +84,11 @@ def _worthwhile(shares: Mapping[Form, float]) -> dict[Form, float]:
     return kept
 
 
-def _lone_linear(weight: Weight) -> Exported:
-    outputs, inputs = weight.array.shape
+def lone_linear(weight: np.ndarray) -> Exported:
+    """A model from `x` to `y`, whose one weight is called "weight"."""
+    outputs, inputs = weight.shape
     x = ir.val("x", ir.DataType.FLOAT, ["rows", inputs])
-    matrix = ir.val("weight", const_value=ir.tensor(weight.array))
+    matrix = ir.val("weight", const_value=ir.tensor(weight))
     y = ir.val("y", ir.DataType.FLOAT, ["rows", outputs])
     node = ir.node("Linear", [x, matrix], domain=DOMAIN, outputs=[y], name="linear")
     graph = ir.Graph([x], [y], nodes=[node], initializers=[matrix], opset_imports={"": OPSET}, name="timing")

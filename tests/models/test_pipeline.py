@@ -4,12 +4,14 @@ import pytest
 
 import nnexport
 from nnexport import models, pipeline
-from nnexport.drift.baseline import Comparison
 from nnexport.graph import structure
 from tests.jobs import ALL_INT8, error, optimize
 from tests.models.cases import CASES
 
 BOUNDS = {"fp32": 1e-4, "int8": 0.08}
+# One of each family is in the quick tests.
+QUICK = {"LoRALinear", "Embedding", "GELU-tanh", "Conv2d-reflect", "ConvTranspose1d", "AdaptiveMaxPool1d"}
+QUICK |= {"GroupNorm", "LSTMCell", "MultiheadAttention-sizes", "MLP"}
 
 
 def flat(inputs):
@@ -26,7 +28,7 @@ def has_a_weight_for_int8(model):
 
 @pytest.fixture
 def one_export(monkeypatch):
-    """Exporting takes most of a run, so both precisions start from one export, without the stock one."""
+    """Exporting takes most of a run, so both precisions start from one export."""
     done, prepare = [], pipeline.prepare
 
     def once(*args):
@@ -34,11 +36,12 @@ def one_export(monkeypatch):
         return done[0]
 
     monkeypatch.setattr(pipeline, "prepare", once)
-    monkeypatch.setattr(pipeline, "compare_with_stock", lambda *_, **__: Comparison(None, None, []))
 
 
 @pytest.mark.usefixtures("one_export")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, id=c.name, marks=() if c.name in QUICK else pytest.mark.slow) for c in CASES]
+)
 def test_drift_of_each_layer(case, tmp_path):
     model = case.build()
     data = [case.inputs(batch=48, length=9) | case.options for _ in range(4)]

@@ -125,6 +125,7 @@ def test_compiles_without_a_graph_break(case, training, device):
     assert_close(observe(model, case, inputs, compiled), observe(eager, case, inputs), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @over([BY_NAME[name] for name in ("CNN", "LSTMCell", "TransformerEncoderLayer-pre_ln")])
 def test_compiles_through_inductor(case, device):
     torch.compiler.reset()

@@ -1,5 +1,6 @@
 """The whole job for TensorRT. Engines are really built; they run only where there is a GPU."""
 
+import itertools
 import shlex
 import shutil
 import subprocess
@@ -31,13 +32,22 @@ from tests.jobs import error, layers, mlp, op_types, optimize, run_plain
 without_gpu = pytest.mark.skipif(nvidia.gpu_name() is not None, reason="needs a machine without a GPU")
 RANGES = {"cnn": ["input_2=8:16:24", "input_3=8:16:24"], "transposed": ["input_2=2:6:9", "batch=1:2:16"]}
 
+QUICK = [(name, "int8") for name in ("cnn", "residual", "transformer", "transposed", "recurrent")]
+QUICK.append(("transposed", "fp16"))
+EVERY_BUILD = [
+    pytest.param(*build, marks=() if build in QUICK else pytest.mark.slow)
+    for build in itertools.product(CASES, ("int8", "fp16"))
+]
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     @cache
     def build(name, precision):
         options = {"target": "tensorrt", "precision": precision, "shape_range": RANGES.get(name, ())}
-        return optimize(*case(name), tmp_path_factory.mktemp(name), skip=(), **options)
+        return optimize(
+            *case(name), tmp_path_factory.mktemp(name), skip=(), stock=name == "transposed", **options
+        )
 
     return build
 
@@ -51,8 +61,7 @@ def makers(node):
 
 
 @needs_builder
-@pytest.mark.parametrize("precision", ["int8", "fp16"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "precision"), EVERY_BUILD)
 def test_an_engine_is_built_and_the_file_is_right_in_plain_onnx_runtime(built, name, precision):
     result = built(name, precision)
     report = result.report
@@ -68,6 +77,7 @@ def test_an_engine_is_built_and_the_file_is_right_in_plain_onnx_runtime(built, n
     assert 0 < error(model(*inputs.values()), actual) < (0.05 if precision == "int8" else 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_recurrences_are_standard_operators_and_dynamic_in_time(built, precision):
     for name, operators in (("recurrent", {"LSTM", "GRU", "RNN"}), ("loop", {"Scan"})):

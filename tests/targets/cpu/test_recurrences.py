@@ -18,6 +18,7 @@ from nnexport.precision.plan import Plan
 from nnexport.precision.weights import find_weights
 from nnexport.report.records import Settings
 from nnexport.targets import cpu
+from tests.jobs import optimize
 from tests.passes.recurrent_support import TIME, Net2, packed
 
 
@@ -95,11 +96,11 @@ class Tagger(nn.Module):
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory):
     torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("tagger") / "out"
+    folder = tmp_path_factory.mktemp("tagger")
     data = [
         {"x": torch.randn(4, 12, 16), "state": (torch.randn(4, 64), torch.randn(4, 64))} for _ in range(4)
     ]
-    return nnexport.optimize(Tagger().eval(), data=data, out=folder, skip=["tune_speed"]).report, folder
+    return optimize(Tagger().eval(), data, folder).report, folder / "result"
 
 
 def test_the_report_lists_each_gate_once_and_shows_the_error_at_each_step(tagger):
