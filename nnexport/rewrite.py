@@ -12,6 +12,7 @@ from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.graph.outcome import Outcome
+from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.samples import Samples
 from nnexport.passes.fold_batchnorm import fold_batchnorm
 from nnexport.passes.fuse_activations import fuse_activations
@@ -61,7 +62,8 @@ def rewrite(
         graph, program = capture(original, example, wanted)
         graph.sample = sample
         scores = find_scores(graph, kl_forced)
-        passes = _apply_passes(graph, skip)
+        graph, rolled = (graph, []) if "pack_gates" in skip else roll_loops(graph)
+        passes = [outcome.record("pack_gates") for outcome in rolled] + _apply_passes(graph, skip)
         stuck = _fixed_at_another_size(graph, wanted, sample)
         if not stuck:
             break

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from nnexport import cli
 from nnexport.graph.cost import flops
 from nnexport.graph.original import inference
+from nnexport.graph.rolling import roll_loops
 from nnexport.inspection import inspect, layer_costs
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.report.inspection import print_inspection
@@ -53,6 +54,7 @@ def test_flops_agree_with_torch(case):
     graph = (captured if case in ("products", "loop") else captured_static)(model, x=x)
     assert sum(layer.flops for layer in layer_costs(graph.original, graph.example)) == expected > 0
     assert sum(map(flops, graph.nodes())) == expected
+    graph, _ = roll_loops(graph)
     list(pack_gates(graph))
     graph.tidy()
     assert sum(map(flops, graph.nodes())) == expected

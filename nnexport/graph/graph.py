@@ -2,8 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,10 @@ class Graph:
                 yield
         finally:
             self._owners = outer
+
+    def appending(self, doing: Iterable[fx.Node]) -> AbstractContextManager[None]:
+        """`editing` at the end of the graph, where every value exists. Call `put_in_order` afterwards."""
+        return self.editing(self.module.graph.output_node(), doing)
 
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Add an operation. Tensors among the arguments become weights."""
@@ -190,3 +194,25 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     )
     assert named is not None, node
     return dict(named.kwargs)
+
+
+def ancestors(roots: Sequence[fx.Node], stop: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    """`roots` and what they need, up to the nodes where `stop` holds; each after its operands."""
+    order: list[fx.Node] = []
+    seen: set[fx.Node] = set()
+    pending = [(node, False) for node in reversed(roots)]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and not stop(node):
+            seen.add(node)
+            pending += [(node, True), *((x, False) for x in reversed(node.all_input_nodes))]
+    return order
+
+
+def put_in_order(graph: Graph) -> None:
+    """Move each node that `appending` left at the end in front of the first that needs it."""
+    output = graph.module.graph.output_node()
+    for node in ancestors(list(graph.module.graph.nodes), lambda node: node.op in ("placeholder", "output")):
+        output.prepend(node)

@@ -11,6 +11,7 @@ from nnexport.graph import axes, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import taps
 from nnexport.graph.original import Original
+from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.binding import Binding
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.targets import cpu
@@ -39,7 +40,8 @@ def packed(model, **inputs):
     original = Original(shaken(model), Binding({name: (name,) for name in inputs}, {}))
     wanted = axes.requested(example, {})
     graph = capture(original, loops.shortened(original, example, wanted), wanted)[0]
-    outcomes = list(pack_gates(graph))
+    graph, outcomes = roll_loops(graph)
+    outcomes += pack_gates(graph)
     graph.tidy()
     return graph, outcomes
 

@@ -7,14 +7,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, same, shape
+from nnexport.graph.graph import Graph, ancestors, same, shape
 from nnexport.graph.normalize import same_shape
 from nnexport.graph.recurrent.scan import SCAN, can_encode, encode
 from nnexport.graph.recurrent.standard import RECURRENCE
-from nnexport.passes.pack_gates import steps
-from nnexport.passes.pack_gates.algebra import Atom, whole
-from nnexport.passes.pack_gates.cells import Cell, input_weight
-from nnexport.passes.pack_gates.cycles import Loop
+from nnexport.graph.rolling.cells import Cell, input_weight
+from nnexport.graph.rolling.detection import Loop
+from nnexport.graph.rolling.polynomials import Atom, whole
+from nnexport.graph.rolling.sequences import (
+    STARTS_LATE,
+    Read,
+    become_reads,
+    covers,
+    part_of,
+    sequence,
+    starts_late,
+)
 
 aten = torch.ops.aten
 
@@ -25,12 +33,12 @@ def fits_recurrence(loop: Loop, cell: Cell) -> bool:
 
 
 def _starts_late(loop: Loop) -> bool:
-    return all(steps.starts_late(loop.family(x)) for x in loop.reads)
+    return all(starts_late(loop.family(x)) for x in loop.reads)
 
 
 def as_recurrence(graph: Graph, loop: Loop, cell: Cell) -> None:
     h = cell.states[0]
-    with graph.editing(graph.module.graph.output_node(), doing=loop.members()):
+    with graph.appending(loop.members()):
         initial = [_initial(graph, loop, state) for state in cell.states]
         rows = [_size(graph, initial[0], axis) for axis in range(len(shape(h)) - 1)]
         atoms, weight = input_weight(cell)
@@ -62,9 +70,9 @@ def _input(graph: Graph, loop: Loop, atom: Atom, h: fx.Node, rows: Sequence[Any]
     x = atom.node
     if atom.time is not None:
         axis = atom.time.axis % len(shape(x))
-        x = steps.part_of(graph, steps.Read(x, axis, atom.time.first), atom.time.last)
+        x = part_of(graph, Read(x, axis, atom.time.first), atom.time.last)
     elif x in loop.reads:
-        x = steps.sequence(graph, loop.family(x))
+        x = sequence(graph, loop.family(x))
     else:
         x = graph.call(aten.unsqueeze.default, x, 0)
     if atom.span != whole(x):
@@ -84,7 +92,7 @@ def _initial(graph: Graph, loop: Loop, state: fx.Node) -> fx.Node:
     if same_shape(shape(x), shape(state)):
         return x
     members = set(loop.members())
-    around = steps.ancestors([state], lambda _: False)
+    around = ancestors([state], lambda _: False)
     tensors = [y for y in around if y not in members and isinstance(y.meta["val"], torch.Tensor)]
     sources = [(y, axis, size) for y in tensors for axis, size in enumerate(shape(y))]
     sizes = [
@@ -114,10 +122,10 @@ def can_scan(loop: Loop) -> bool:
 def as_scan(graph: Graph, loop: Loop) -> None:
     """ONNX Runtime cannot scan nothing, so a loop that may be empty gets one more, idle step."""
     results = loop.used_outside()[1]
-    padded = _starts_late(loop) or not any(steps.covers(loop.family(x)) for x in loop.reads)
-    with graph.editing(graph.module.graph.output_node(), doing=loop.members()):
+    padded = _starts_late(loop) or not any(covers(loop.family(x)) for x in loop.reads)
+    with graph.appending(loop.members()):
         initial = [_initial(graph, loop, state) for state in loop.initial]
-        sequences = [steps.sequence(graph, loop.family(x)) for x in loop.reads]
+        sequences = [sequence(graph, loop.family(x)) for x in loop.reads]
         if padded:
             sequences = [
                 graph.call(aten.constant_pad_nd.default, x, [0, 0] * (len(shape(x)) - 1) + [0, 1])
@@ -132,7 +140,7 @@ def as_scan(graph: Graph, loop: Loop) -> None:
             graph.call(aten.slice.Tensor, y, 0, 0, -1) if padded else y for y in outputs[len(initial) :]
         ]
         for y in stacks:
-            y.meta[steps.LATE] = padded
+            y.meta[STARTS_LATE] = padded
         finals = dict(zip(loop.updated.values(), outputs, strict=False))
         _hand_over(graph, loop, finals, dict(zip(results, stacks, strict=True)))
 
@@ -167,7 +175,7 @@ def _hand_over(
     kept = [*finals.values(), *sequences.values()]
     guard = graph.module.graph.call_function(tuple, (kept,))  # so that none is erased before its turn
     for node in stacked:
-        steps.become_reads(graph, loop.family(node), sequences[node])
+        become_reads(graph, loop.family(node), sequences[node])
     for node in only_final:
         graph.replace(loop.steps[-1][node], finals[node])
     graph.module.graph.erase_node(guard)

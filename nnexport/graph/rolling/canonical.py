@@ -1,4 +1,4 @@
-"""One spelling for each way to take a step from a sequence, and to collect the steps again.
+"""The canonical form of taking a step from a sequence, and of collecting the steps again.
 
 Afterwards a step is read by `select` with a positive axis and index, steps are collected by one `stack` or
 `cat`, and whatever each step computes anew from the same values is one node.
@@ -14,7 +14,7 @@ from torch import fx
 
 from nnexport.graph.graph import Graph, arguments, same, shape
 from nnexport.graph.normalize import same_shape
-from nnexport.passes.pack_gates.steps import FEWEST, read, signature
+from nnexport.graph.rolling.sequences import MIN_STEPS, read, signature
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ _COMPARISONS: dict[Any, Any] = {
 }
 
 
-def respell(graph: Graph) -> None:
+def canonicalize(graph: Graph) -> None:
     for rule in (_simpler, _buffer_as_stack):
         _apply(graph, rule)
     merge_duplicates(graph)
@@ -152,7 +152,7 @@ def _buffer_as_stack(graph: Graph, node: Any) -> fx.Node | None:
     while (write := _write(buffer)) and write[0] == axis:
         written.setdefault(write[1], buffer.args[1])
         buffer = buffer.args[0]
-    if len(written) < FEWEST:
+    if len(written) < MIN_STEPS:
         return None
     steps = [written.get(t) or graph.call(aten.select.int, buffer, axis, t) for t in range(shape(node)[axis])]
     return graph.call(aten.stack.default, steps, axis)
@@ -167,7 +167,7 @@ def _slices_as_reads(graph: Graph) -> None:
         if same(shape(node)[axis], 1) and isinstance(start, int) and start >= 0:
             found[x, axis].append((node, start))
     for (_, axis), slices in found.items():
-        for node, start in slices if len(slices) > FEWEST else ():
+        for node, start in slices if len(slices) > MIN_STEPS else ():
             with graph.editing(node):
                 step = graph.call(aten.select.int, node.args[0], axis, start)
                 graph.replace(node, graph.call(aten.unsqueeze.default, step, axis))
@@ -181,7 +181,7 @@ def _counters_as_reads(graph: Graph) -> None:
             found[node.target, node.args[0]].append((node.args[1], node))
     for (target, _), tests in found.items():
         values = sorted(value for value, _ in tests)
-        if len(values) >= FEWEST and values == list(range(values[0], values[-1] + 1)):
+        if len(values) >= MIN_STEPS and values == list(range(values[0], values[-1] + 1)):
             with graph.editing(tests[0][1]):
                 counter = graph.call(aten.arange.start, values[0], values[-1] + 1)
             for value, node in tests:

@@ -13,8 +13,8 @@ from torch import Tensor, fx
 
 from nnexport.graph.graph import Graph, arguments, shape
 from nnexport.graph.normalize import same_shape
-from nnexport.passes.pack_gates.cycles import Loop
-from nnexport.passes.pack_gates.steps import read
+from nnexport.graph.rolling.detection import Loop
+from nnexport.graph.rolling.sequences import read
 
 aten = torch.ops.aten
 

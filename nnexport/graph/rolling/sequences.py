@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, shape, taps
+from nnexport.graph.graph import Graph, ancestors, shape, taps
 from nnexport.graph.loops import traced_size
 
 aten = torch.ops.aten
 
-FEWEST = 3  # steps that make a family
-LATE = "starts_late"  # in `meta`: this sequence leaves out the first step of another
+MIN_STEPS = 3  # steps that make a family
+STARTS_LATE = "starts_late"  # in `meta`: this sequence leaves out the first step of another
 
 
 class Read(NamedTuple):
@@ -58,7 +58,7 @@ def part_of(graph: Graph, first: Read, last: int, axis: int = 0) -> fx.Node:
     size = shape(x)[first.axis]
     if not isinstance(size, int) or size != high + 1 - low:
         x = graph.call(aten.slice.Tensor, x, first.axis, low, high + 1)
-        x.meta[LATE] = low > 0
+        x.meta[STARTS_LATE] = low > 0
     if first.step > last:
         x = graph.call(aten.flip.default, x, [first.axis])
     return moved(graph, x, first.axis, axis)
@@ -79,7 +79,9 @@ def covers(reads: Sequence[fx.Node]) -> bool:
 def starts_late(reads: Sequence[fx.Node]) -> bool:
     """As in `range(1, time)`, which has no step at all on the shortest input."""
     made_from = ancestors(reads[:1], lambda node: node.target is aten.cat.default)
-    return min(r.step for r in map(read, reads) if r) > 0 or any(node.meta.get(LATE) for node in made_from)
+    return min(r.step for r in map(read, reads) if r) > 0 or any(
+        node.meta.get(STARTS_LATE) for node in made_from
+    )
 
 
 def become_reads(graph: Graph, family: Sequence[fx.Node | None], whole: fx.Node) -> None:
@@ -123,25 +125,3 @@ def operands(node: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.node.map_arg((node.args, node.kwargs), found.append)
     return found
-
-
-def ancestors(roots: Sequence[fx.Node], stop: Callable[[fx.Node], bool]) -> list[fx.Node]:
-    """`roots` and what they need, up to the nodes where `stop` holds; each after its operands."""
-    order: list[fx.Node] = []
-    seen: set[fx.Node] = set()
-    pending = [(node, False) for node in reversed(roots)]
-    while pending:
-        node, ready = pending.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen and not stop(node):
-            seen.add(node)
-            pending += [(node, True), *((x, False) for x in reversed(node.all_input_nodes))]
-    return order
-
-
-def put_in_order(graph: Graph) -> None:
-    """Rolling adds its nodes at the end. Move each in front of the first that needs it."""
-    output = graph.module.graph.output_node()
-    for node in ancestors(list(graph.module.graph.nodes), lambda node: node.op in ("placeholder", "output")):
-        output.prepend(node)

@@ -26,7 +26,7 @@ _TOLERANCE = 1e-4  # relative; rounding stays far below it, and a wrong step goe
 Sizes = dict[tuple[int, int], tuple[fx.Node, int]]  # a size in the two graphs -> a tensor's axis that has it
 
 
-class Stuck(Exception):
+class FixedLengthError(Exception):
     """Why the length has to stay fixed, worded to follow "because"."""
 
 
@@ -41,10 +41,10 @@ def free_lengths(graph: Graph, other: Graph) -> None:
             a, b = graph.constant(node), other.constant(twin)
             if a is not None and b is not None and not torch.equal(a, b):
                 where = blame.source_line(next(iter(node.users)))
-                raise Stuck(f"the model builds a constant from the length{where}")
+                raise FixedLengthError(f"the model builds a constant from the length{where}")
         elif node.op != twin.op or node.target != twin.target or _layout(node, counterparts) != _layout(twin):
             where = blame.source_line(twin) or blame.source_line(node)
-            raise Stuck(f"its loop does not do the same work in every step{where}")
+            raise FixedLengthError(f"its loop does not do the same work in every step{where}")
         elif _numbers(node) != _numbers(twin):
             edits.append((node, twin, dict(sizes)))
         if isinstance(node.meta.get("val"), torch.Tensor):
@@ -104,7 +104,7 @@ def _from_a_size(graph: Graph, node: fx.Node, pair: tuple[Any, Any], sizes: Size
         if not rest and pair[0] == int(pair[0])
     ]
     if not lines:
-        raise Stuck(f"the model computes a number from the length{blame.source_line(node)}")
+        raise FixedLengthError(f"the model computes a number from the length{blame.source_line(node)}")
     slope, offset, source = min(lines, key=lambda line: (line[1] != 0, abs(line[0]), abs(line[1])))
     body = graph.module.graph  # not `graph.call`: every `val` is worked out afresh below
     result = body.call_function(aten.sym_size.int, source)
@@ -124,14 +124,16 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
     try:
         inputs = _symbolic_inputs(graph, specs)
     except Exception as error:
-        raise Stuck(f"torch.export fails with a dynamic length ({first_line(error, 120)})") from error
+        raise FixedLengthError(
+            f"torch.export fails with a dynamic length ({first_line(error, 120)})"
+        ) from error
     graph.inputs = axes.granted(specs, [x.shape for x in inputs])
     if any(
         isinstance(graph.inputs[list(shapes).index(name)].shape[axis], int)
         for t in times
         for name, axis in t.axes
     ):
-        raise Stuck("the model's code depends on that exact length")
+        raise FixedLengthError("the model's code depends on that exact length")
     with inputs[0].fake_mode, torch.no_grad():
         _Retracer(graph.module).run(*inputs)
 
@@ -170,9 +172,11 @@ def verify(graph: Graph, times: Sequence[TimeAxis]) -> None:
             with torch.no_grad():
                 actual = [y.numpy() for y in graph.module(*_tensors(graph, batch))]
         except Exception as error:
-            raise Stuck(f"the rolled loop fails at {label} ({first_line(error, 120)})") from error
+            raise FixedLengthError(f"the rolled loop fails at {label} ({first_line(error, 120)})") from error
         if len(actual) != len(expected) or not all(map(_agree, expected.values(), actual)):
-            raise Stuck(f"at {label} the model computes something that its first steps did not show")
+            raise FixedLengthError(
+                f"at {label} the model computes something that its first steps did not show"
+            )
 
 
 def _agree(expected: np.ndarray, actual: np.ndarray) -> bool:

@@ -13,8 +13,15 @@ import torch
 from torch import fx
 
 from nnexport.graph.graph import Graph, arguments, same, shape
-from nnexport.passes.pack_gates import steps
-from nnexport.passes.pack_gates.steps import FEWEST, operands, read, stride
+from nnexport.graph.rolling.sequences import (
+    MIN_STEPS,
+    become_reads,
+    operands,
+    read,
+    sequence,
+    signature,
+    stride,
+)
 
 aten = torch.ops.aten
 
@@ -34,10 +41,10 @@ def stateless_families(graph: Graph) -> Iterator[list[fx.Node]]:
     groups = defaultdict(list)
     for node in graph.nodes():
         if node.target is not operator.getitem and any(map(read, node.all_input_nodes)):
-            groups[steps.signature(node, lambda x: r[:2] if (r := read(x)) else x)].append(node)
+            groups[signature(node, lambda x: r[:2] if (r := read(x)) else x)].append(node)
     for group in groups.values():
         family = sorted(group, key=lambda node: [r.step for r in map(read, operands(node)) if r])
-        if len(family) >= FEWEST and all(stride(column) is not None for column in columns(family)):
+        if len(family) >= MIN_STEPS and all(stride(column) is not None for column in columns(family)):
             yield family
 
 
@@ -75,8 +82,8 @@ def _keeps_type(node: fx.Node, varies: Sequence[bool]) -> bool:
 def hoist(graph: Graph, family: Sequence[fx.Node]) -> None:
     node: Any = family[0]
     kind = node.target.overloadpacket
-    with graph.editing(graph.module.graph.output_node(), doing=family):
-        wholes = [steps.sequence(graph, c) if stride(c) else c[0] for c in columns(family)]
+    with graph.appending(family):
+        wholes = [sequence(graph, c) if stride(c) else c[0] for c in columns(family)]
         if kind in _BY_ROW:
             return _hoist_by_row(graph, family, wholes[0])
         if kind not in (*_TRAILING, *_ALONG, aten.reshape, aten.embedding):  # pointwise: line up the ranks
@@ -89,7 +96,7 @@ def hoist(graph: Graph, family: Sequence[fx.Node]) -> None:
             args, kwargs = _one_axis_later(node.target, args, kwargs)
         elif kind is aten.reshape:
             args = (args[0], [len(family), *args[1]])
-        steps.become_reads(graph, family, graph.call(node.target, *args, **kwargs))
+        become_reads(graph, family, graph.call(node.target, *args, **kwargs))
 
 
 def _one_axis_later(target: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
@@ -110,7 +117,7 @@ def _hoist_by_row(graph: Graph, family: Sequence[fx.Node], x: Any) -> None:
     y = graph.call(node.target, rows, *node.args[1:], **node.kwargs)
     if isinstance(y.meta["val"], tuple):  # BatchNorm, whose other results are empty
         y, family = graph.call(operator.getitem, y, 0), [next(iter(member.users)) for member in family]
-    steps.become_reads(graph, family, graph.call(aten.unflatten.int, y, 0, [len(family), -1]))
+    become_reads(graph, family, graph.call(aten.unflatten.int, y, 0, [len(family), -1]))
 
 
 def gather(graph: Graph) -> bool:
@@ -130,10 +137,10 @@ def gather(graph: Graph) -> bool:
 def _runs(items: Sequence[fx.Node]) -> list[Sequence[fx.Node]]:
     runs, start = [], 0
     while start < len(items):
-        stop = start + FEWEST
+        stop = start + MIN_STEPS
         while stop <= len(items) and stride(items[start:stop]):
             stop += 1
-        stop = stop - 1 if stop > start + FEWEST else start + 1
+        stop = stop - 1 if stop > start + MIN_STEPS else start + 1
         runs.append(items[start:stop])
         start = stop
     return runs
@@ -142,7 +149,7 @@ def _runs(items: Sequence[fx.Node]) -> list[Sequence[fx.Node]]:
 def _part(graph: Graph, run: Sequence[fx.Node], axis: int, is_stack: bool) -> fx.Node:
     if len(run) == 1:
         return graph.call(aten.unsqueeze.default, run[0], axis) if is_stack else run[0]
-    whole = steps.sequence(graph, run, axis)
+    whole = sequence(graph, run, axis)
     if is_stack:
         return whole
     if same(shape(run[0])[axis], 1):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from nnexport.graph.graph import Graph, shape
-from nnexport.passes.pack_gates.algebra import Algebra, Atom, Polynomial, equals, matrix, plus, product, whole
-from nnexport.passes.pack_gates.cycles import Loop
+from nnexport.graph.rolling.detection import Loop
+from nnexport.graph.rolling.polynomials import Algebra, Atom, Polynomial, equals, matrix, plus, product, whole
 
 
 @dataclass

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, shape
+from nnexport.graph.graph import Graph, ancestors, shape
 from nnexport.graph.normalize import same_shape
-from nnexport.passes.pack_gates.steps import FEWEST, ancestors, operands, read, signature, stride
+from nnexport.graph.rolling.sequences import MIN_STEPS, operands, read, signature, stride
 
 aten = torch.ops.aten
 
-_ACTIVATIONS = (aten.tanh.default, aten.sigmoid.default, aten.relu.default)
+ACTIVATIONS = (aten.tanh.default, aten.sigmoid.default, aten.relu.default)
 
 
 @dataclass
@@ -93,7 +93,7 @@ def _seeds(graph: Graph) -> Iterator[tuple[fx.Node, fx.Node]]:
             if found := read(x):
                 groups[signature(node, lambda _: None), place, found[:2]][found.step].append(node)
     for users in groups.values():
-        if len(users) < FEWEST:
+        if len(users) < MIN_STEPS:
             continue
         fourth = min(3, len(users) - 1)  # far enough from the start to see a whole ordinary step behind it
         for order in (sorted(users), sorted(users, reverse=True)):
@@ -162,7 +162,7 @@ def _first_states(
         if b not in aligned:
             return b not in reads and before[b] is not b
         varying = sum(before[x] is not x for x in b.all_input_nodes)
-        return before[b] not in fed and b in fed and (b.target in _ACTIVATIONS or varying > 1)
+        return before[b] not in fed and b in fed and (b.target in ACTIVATIONS or varying > 1)
 
     inner = ancestors([root], lambda b: is_state(b) or b not in aligned)
     return [x for x in dict.fromkeys(x for node in inner for x in node.all_input_nodes) if is_state(x)]
@@ -198,7 +198,7 @@ def _follow(loop: Loop, known: dict[tuple, fx.Node]) -> bool:
         if not uses_reads or not all(x in step for x in loop.reads):
             break
         loop.steps.append(step)
-    return len(loop.steps) >= FEWEST and not _feeds_itself(loop)
+    return len(loop.steps) >= MIN_STEPS and not _feeds_itself(loop)
 
 
 def _feeds_itself(loop: Loop) -> bool:
