@@ -1,6 +1,10 @@
 """torch.export, with every module call's inputs and outputs tagged."""
 
+import operator
+import re
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -8,20 +12,29 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from nnexport import torch_private
-from nnexport.errors import InputError
-from nnexport.graph import axes, blame, markers
+from nnexport.errors import InputError, first_line
+from nnexport.graph import axes, markers
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
 from nnexport.graph.original import Original, inference
 from nnexport.graph.recurrent.builtins import Builtins
-from nnexport.graph.respell import Respelling
+from nnexport.graph.substitutes import Substitutes
 from nnexport.tensors import Batch, TensorSpec
 
 aten = torch.ops.aten
 
 # A call begins, a call ends (None), or a tensor crosses its boundary.
 Event = Call | None | Tap
+_OURS = tuple(str(path) for path in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_REMEDIES = {
+    r"data-dependent|DataDependent": (
+        "Python code there depends on a tensor's values. Use torch.where or torch.cond instead of `if`, "
+        "and tensor operations instead of .item() or .tolist()."
+    ),
+    r"numpy": "Use torch operations there: what NumPy computes cannot be traced.",
+    r"data_ptr|data pointer": "That code reads a tensor's memory. Register it with torch.library.custom_op.",
+}
 
 
 class _Flat(nn.Module):
@@ -34,7 +47,7 @@ class _Flat(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
-        with Respelling(), self.builtins, torch_private.masks_taken_as_given():
+        with Substitutes(), self.builtins, torch_private.masks_taken_as_given():
             return self.builtins.outputs(self.binding.call(self.model, copies))
 
 
@@ -74,7 +87,7 @@ def capture(
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
             program = program.run_decompositions({})  # removes in-place operations, and keeps `linear` whole
     except Exception as error:
-        raise blame.cannot_capture(error) from error
+        raise _cannot_capture(error) from error
     _refuse_state(program)
     _read_events(program.graph_module, events)
 
@@ -126,9 +139,7 @@ def _copy_body(unlifted: fx.GraphModule, graph: Graph) -> None:
     copies = dict(zip(unlifted.graph.find_nodes(op="placeholder"), list(body.nodes), strict=True))
     for node in unlifted.graph.nodes:
         if node.op == "get_attr":
-            value = unlifted
-            for part in node.target.split("."):
-                value = getattr(value, part)
+            value = operator.attrgetter(node.target)(unlifted)
             if isinstance(value, torch.Tensor):
                 copies[node] = graph.weight(value, node.target.removeprefix("model."))
                 copies[node].meta["taps"] = taps(node)
@@ -159,6 +170,30 @@ def _refuse_randomness(graph: Graph) -> None:
         if any(key in named and not named[key] for key in ("dropout_p", "dropout", "train", "training")):
             continue
         raise InputError(
-            f"The model draws random numbers in eval mode{blame.source_line(node)}, so no result can be "
+            f"The model draws random numbers in eval mode{source_line(node)}, so no result can be "
             "compared with it. Pass training=self.training to dropout, or make the noise an input."
         )
+
+
+def _cannot_capture(error: Exception) -> InputError:
+    """Names the user's own line of code, and a remedy."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}:\n    {frames[-1].line}\n" if frames else ": "
+    text = f"{type(error).__name__}: {first_line(error, 160)}"
+    remedy = next(
+        (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)),
+        "Rewrite that step in plain tensor operations, or move it out of forward.",
+    )
+    return InputError(f"torch.export cannot capture the model{where}{text}\n{remedy}")
+
+
+def source_line(node: fx.Node) -> str:
+    """Where the user's code made this node, as ` at file:line: code`; empty if unknown."""
+    frames = re.findall(r'File "(.+)", line (\d+), in .*\n(.*)', node.meta.get("stack_trace") or "")
+    users = [f" at {file}:{line} (`{code.strip()}`)" for file, line, code in frames if _is_users(file)]
+    return users[-1] if users else ""
+
+
+def _is_users(filename: str) -> bool:
+    library = Path(traceback.__file__).parent
+    return not filename.startswith((*_OURS, "<")) and Path(filename).parent != library

@@ -71,6 +71,11 @@ class Graph:
         """`editing` at the end of the graph, where every value exists. Call `put_in_order` afterwards."""
         return self.editing(self.module.graph.output_node(), doing)
 
+    def size(self, x: fx.Node, axis: int) -> Any:
+        """The length of an axis: a number if it is fixed, else a new node."""
+        size = shape(x)[axis]
+        return size if isinstance(size, int) else self.call(torch.ops.aten.sym_size.int, x, axis)
+
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Add an operation. Tensors among the arguments become weights."""
         args, kwargs = fx.node.map_aggregate(
@@ -186,6 +191,17 @@ def same(a: Any, b: Any) -> bool:
     return torch.fx.experimental.symbolic_shapes.statically_known_true(a == b)
 
 
+def same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def same_type(a: Any, b: Any) -> bool:
+    """Whether two nodes hold tensors of one dtype and one shape."""
+    values = (a.meta["val"], b.meta["val"])
+    is_tensor = all(isinstance(value, torch.Tensor) for value in values)
+    return is_tensor and values[0].dtype == values[1].dtype and same_shape(shape(a), shape(b))
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     """An ATen call's arguments by name, with defaults filled in. The first is `input`, not `self`."""
     assert callable(node.target)
@@ -196,7 +212,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return dict(named.kwargs)
 
 
-def ancestors(roots: Sequence[fx.Node], stop: Callable[[fx.Node], bool]) -> list[fx.Node]:
+def ancestors(roots: Sequence[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False) -> list[fx.Node]:
     """`roots` and what they need, up to the nodes where `stop` holds; each after its operands."""
     order: list[fx.Node] = []
     seen: set[fx.Node] = set()

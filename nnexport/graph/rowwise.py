@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from nnexport.graph.graph import arguments, same, shape
+from nnexport.graph.normalize import axis_order
 
 aten = torch.ops.aten
 
@@ -94,12 +95,13 @@ def _along_one_axis(node: fx.Node, axis: int) -> Reads | None:
     return {0: axis} if arguments(node)["dim"] % rank(node) != axis else None
 
 
+def is_whole_slice(named: dict[str, Any]) -> bool:
+    to_the_end = named["end"] is None or (isinstance(named["end"], int) and named["end"] >= TO_THE_END)
+    return to_the_end and not named["start"] and named["step"] == 1
+
+
 def _slice(node: fx.Node, axis: int) -> Reads | None:
-    named = arguments(node)
-    to_the_end = named["end"] is None or (isinstance(named["end"], int) and named["end"] > TO_THE_END)
-    return (
-        {0: axis} if to_the_end and not named["start"] and named["step"] == 1 else _along_one_axis(node, axis)
-    )
+    return {0: axis} if is_whole_slice(arguments(node)) else _along_one_axis(node, axis)
 
 
 def _concatenation(node: fx.Node, axis: int) -> Reads | None:
@@ -123,14 +125,8 @@ def _new_axis(node: fx.Node, axis: int) -> Reads | None:
     return None if dim == axis else {0: axis - (dim < axis)}
 
 
-def _transpose(node: fx.Node, axis: int) -> Reads:
-    named = arguments(node)
-    first, second = named["dim0"] % rank(node), named["dim1"] % rank(node)
-    return {0: {first: second, second: first}.get(axis, axis)}
-
-
 def _permute(node: fx.Node, axis: int) -> Reads:
-    return {0: arguments(node)["dims"][axis] % rank(node)}
+    return {0: axis_order(node)[axis]}
 
 
 def _reshape(node: fx.Node, axis: int) -> Reads | None:
@@ -143,7 +139,7 @@ _RULES: dict[Any, Callable[[fx.Node, int], Reads | None]] = {
     ATTENTION: _attention,
     aten.slice.Tensor: _slice,
     aten.cat.default: _concatenation,
-    aten.transpose.int: _transpose,
+    aten.transpose.int: _permute,
     aten.permute.default: _permute,
     aten.reshape.default: _reshape,
     **dict.fromkeys(PRODUCTS, _product),

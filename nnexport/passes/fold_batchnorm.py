@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from nnexport.graph.affine import BATCH_NORM, batch_norm_terms, outputs_first
 from nnexport.graph.graph import Graph, arguments, layers_of, shape
 from nnexport.graph.outcome import Applied, Outcome, Refused
 
 aten = torch.ops.aten
 
-_FROZEN = aten._native_batch_norm_legit_no_training.default
 _PER_BATCH = (aten._native_batch_norm_legit.no_stats, aten.native_batch_norm.default)
 _LAYERS = (aten.convolution.default, aten.linear.default)
 
@@ -21,7 +21,7 @@ def fold_batchnorm(graph: Graph) -> Iterator[Outcome]:
 
     with s = gamma / sqrt(var + eps) per output channel, computed in float64.
     """
-    for norm in graph.nodes(_FROZEN, *_PER_BATCH):
+    for norm in graph.nodes(BATCH_NORM, *_PER_BATCH):
         layer = norm.all_input_nodes[0]
         names = layers_of(layer, norm) if layer.target in _LAYERS else layers_of(norm)
         if reason := _obstacle(graph, layer, norm):
@@ -36,7 +36,7 @@ def fold_batchnorm(graph: Graph) -> Iterator[Outcome]:
 
 
 def _obstacle(graph: Graph, layer: fx.Node, norm: fx.Node) -> str | None:
-    if norm.target is not _FROZEN:
+    if norm.target is not BATCH_NORM:
         return "it normalizes by each batch's own statistics (track_running_stats=False or training=True)"
     if layer.target not in _LAYERS:
         return "it does not directly follow a convolution or a linear layer"
@@ -55,19 +55,13 @@ def _obstacle(graph: Graph, layer: fx.Node, norm: fx.Node) -> str | None:
 
 
 def _folded(graph: Graph, layer: fx.Node, norm: fx.Node) -> tuple[torch.Tensor, torch.Tensor]:
-    def value(arg: object, default: float) -> torch.Tensor:
-        tensor = graph.constant(arg)
-        return torch.tensor(default, dtype=torch.float64) if tensor is None else tensor.double()
-
-    stats, named = arguments(norm), arguments(layer)
-    scale = value(stats["weight"], 1) / torch.sqrt(value(stats["running_var"], 1) + stats["eps"])
-    bias = scale * (value(named["bias"], 0) - value(stats["running_mean"], 0)) + value(stats["bias"], 0)
-    weight = value(named["weight"], 1)
-    if named.get("transposed"):  # (in, out / groups, *kernel): the rows of each group share its scales
-        groups = named["groups"]
-        grouped = weight.reshape(groups, -1, weight.shape[1], weight[0, 0].numel())
-        scaled = grouped * scale.reshape(groups, 1, -1, 1)
-    else:
-        scaled = weight.flatten(1) * scale[:, None]
+    named = arguments(layer)
+    weight, bias = (graph.constant(named[key]) for key in ("weight", "bias"))
+    assert weight is not None
+    scale, mean, shift = batch_norm_terms(graph, norm)
+    layout = named.get("transposed", False), named.get("groups", 1)
+    rows = outputs_first(weight, *layout).double()
+    scaled = outputs_first((rows.flatten(1) * scale[:, None]).reshape(rows.shape), *layout)
+    bias = scale * ((0 if bias is None else bias.double()) - mean) + shift
     dtype = layer.meta["val"].dtype
-    return scaled.reshape(weight.shape).to(dtype), bias.to(dtype)
+    return scaled.to(dtype), bias.to(dtype)

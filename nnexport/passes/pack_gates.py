@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, ancestors, layers_of, put_in_order, shape
-from nnexport.graph.normalize import same_shape
+from nnexport.graph.graph import Graph, ancestors, layers_of, put_in_order, same_shape, shape
 from nnexport.graph.outcome import Applied, Outcome
-from nnexport.graph.rolling.packing import Packer, concatenated, joined
+from nnexport.graph.rolling.packing import Packer
+from nnexport.graph.rolling.sequences import concatenated, joined
 
 aten = torch.ops.aten
 

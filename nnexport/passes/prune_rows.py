@@ -9,9 +9,8 @@ import torch
 from torch import fx
 
 from nnexport.graph import rowwise
-from nnexport.graph.graph import Graph, arguments, layers_of, same, shape, taps
+from nnexport.graph.graph import Graph, arguments, layers_of, same, same_shape, shape, taps
 from nnexport.graph.layers import Rows
-from nnexport.graph.normalize import same_shape
 from nnexport.graph.outcome import Applied, Outcome
 
 aten = torch.ops.aten
@@ -31,7 +30,7 @@ class _Span(NamedTuple):
         return (self.stop or 0) == self.start + 1
 
 
-class _Step(NamedTuple):
+class _Narrowing(NamedTuple):
     """How to compute only the wanted rows of one node."""
 
     axis: int
@@ -39,7 +38,7 @@ class _Step(NamedTuple):
     sizes: list[Any] | None = None  # for a reshape: its new target
 
 
-_Region = dict[fx.Node, _Step]
+_Region = dict[fx.Node, _Narrowing]
 
 
 def prune_rows(graph: Graph) -> Iterator[Outcome]:
@@ -59,10 +58,12 @@ def prune_rows(graph: Graph) -> Iterator[Outcome]:
 def _next_region(graph: Graph) -> tuple[_Span, _Region] | None:
     spans = dict.fromkeys(pick[1] for node in graph.nodes(*_PICKS) if (pick := _pick(node)))
     for span in spans:
-        steps = _plan(graph, span)
-        if work := next((node for node in steps if node.target in _WORK), None):
-            linked = _linked(work, steps)
-            return span, {node: steps[node] for node in graph.nodes() if node in linked}
+        region = _plan(graph, span)
+        if work := next((node for node in region if node.target in _WORK), None):
+            linked = {work}
+            while fresh := {x for x in region.keys() - linked if linked & {*x.all_input_nodes, *x.users}}:
+                linked |= fresh
+            return span, {node: region[node] for node in graph.nodes() if node in linked}
     return None
 
 
@@ -91,24 +92,24 @@ def _pick(node: fx.Node) -> tuple[int, _Span] | None:
 
 def _plan(graph: Graph, span: _Span) -> _Region:
     """Every node of which only `span` is read, and which can compute just that."""
-    steps: _Region = {}
+    region: _Region = {}
     for node in reversed(list(graph.nodes())):
-        wanted = {axis for user in node.users for axis in _wanted_axes(node, user, steps, span)}
-        if node not in steps and len(wanted) == 1 and (axis := wanted.pop()) is not None:
-            steps |= _steps(node, axis, span)
+        wanted = {axis for user in node.users for axis in _wanted_axes(node, user, region, span)}
+        if node not in region and len(wanted) == 1 and (axis := wanted.pop()) is not None:
+            region |= _narrowings(node, axis, span)
     # One piece of a split can be narrow only if the split is.
     return {
-        node: step
-        for node, step in steps.items()
-        if node.target is not operator.getitem or node.args[0] in steps
+        node: how
+        for node, how in region.items()
+        if node.target is not operator.getitem or node.args[0] in region
     }
 
 
-def _wanted_axes(node: fx.Node, user: fx.Node, steps: _Region, span: _Span) -> list[int | None]:
+def _wanted_axes(node: fx.Node, user: fx.Node, region: _Region, span: _Span) -> list[int | None]:
     """For each time that `user` reads `node`: the axis along which it needs only `span`, or None."""
-    if user in steps:
+    if user in region:
         return [
-            steps[user].reads.get(position)
+            region[user].reads.get(position)
             for position, arg in enumerate(user.args)
             if arg is node or (isinstance(arg, list | tuple) and node in arg)
         ]
@@ -116,13 +117,13 @@ def _wanted_axes(node: fx.Node, user: fx.Node, steps: _Region, span: _Span) -> l
     return [pick[0] if pick and pick[1] == span else None]
 
 
-def _steps(node: fx.Node, axis: int, span: _Span) -> _Region:
+def _narrowings(node: fx.Node, axis: int, span: _Span) -> _Region:
     reads = rowwise.reads(node, axis)
     if node.target is not aten.reshape.default:
-        return {} if reads is None else {node: _Step(axis, reads)}
+        return {} if reads is None else {node: _Narrowing(axis, reads)}
     sizes, length = list(arguments(node)["shape"]), shape(node)[axis]
     sizes[axis] = len(range(length)[span.start : span.stop]) if isinstance(length, int) else 1
-    return _unflattened(node, axis, sizes) if reads is None else {node: _Step(axis, reads, sizes)}
+    return _unflattened(node, axis, sizes) if reads is None else {node: _Narrowing(axis, reads, sizes)}
 
 
 def _unflattened(back: fx.Node, axis: int, sizes: list[Any]) -> _Region:
@@ -142,53 +143,43 @@ def _unflattened(back: fx.Node, axis: int, sizes: list[Any]) -> _Region:
     if own is None or axis == len(sizes) - 1 or not isinstance(features, int) or sizes_come_later:
         return {}
     return {
-        back: _Step(axis, {0: axis}, sizes),
-        linear: _Step(axis, {0: axis}),
-        flat: _Step(axis, {0: own}, [*sizes[:-1], features]),
+        back: _Narrowing(axis, {0: axis}, sizes),
+        linear: _Narrowing(axis, {0: axis}),
+        flat: _Narrowing(axis, {0: own}, [*sizes[:-1], features]),
     }
 
 
-def _linked(start: fx.Node, steps: _Region) -> set[fx.Node]:
-    linked, pending = {start}, [start]
-    while pending:
-        node = pending.pop()
-        fresh = {other for other in (*node.all_input_nodes, *node.users) if other in steps} - linked
-        linked |= fresh
-        pending += fresh
-    return linked
-
-
 def _narrow(graph: Graph, region: _Region, span: _Span) -> None:
-    """Build the narrow twin of each node, then hand the twins to the slices that ended the region."""
+    """Build the narrow copy of each node, then hand the copies to the slices that ended the region."""
     picks = [(user, node) for node in region for user in node.users if user not in region]
-    twins: dict[tuple[fx.Node, int], fx.Node] = {}
+    copies: dict[tuple[fx.Node, int], fx.Node] = {}
 
     def narrow(arg: Any, axis: int) -> Any:
         if isinstance(arg, list | tuple):
             return [narrow(item, axis) for item in arg]
-        if (arg, axis) not in twins:
-            twins[arg, axis] = graph.call(aten.slice.Tensor, arg, axis, *span)
-        return twins[arg, axis]
+        if (arg, axis) not in copies:
+            copies[arg, axis] = graph.call(aten.slice.Tensor, arg, axis, *span)
+        return copies[arg, axis]
 
-    for node, step in region.items():
+    for node, how in region.items():
         with graph.editing(node):
-            args = [narrow(arg, step.reads[i]) if i in step.reads else arg for i, arg in enumerate(node.args)]
-            twin = twins[node, step.axis] = _twin(graph, node, step, args, span)
-        _move_taps(node, twin, Rows(step.axis, *span))
+            args = [narrow(arg, how.reads[i]) if i in how.reads else arg for i, arg in enumerate(node.args)]
+            copy = copies[node, how.axis] = _narrow_copy(graph, node, how, args, span)
+        _move_taps(node, copy, Rows(how.axis, *span))
     for pick, node in picks:
         axis = region[node].axis
         with graph.editing(pick):
-            twin = twins[node, axis]
-            new = graph.call(aten.select.int, twin, axis, 0) if pick.target is aten.select.int else twin
+            copy = copies[node, axis]
+            new = graph.call(aten.select.int, copy, axis, 0) if pick.target is aten.select.int else copy
             graph.replace(pick, new)
 
 
-def _twin(graph: Graph, node: fx.Node, step: _Step, args: list[Any], span: _Span) -> fx.Node:
+def _narrow_copy(graph: Graph, node: fx.Node, how: _Narrowing, args: list[Any], span: _Span) -> fx.Node:
     assert callable(node.target)
-    if step.sizes is not None:
-        fake_sizes = tuple(size.meta["val"] if isinstance(size, fx.Node) else size for size in step.sizes)
+    if how.sizes is not None:
+        fake_sizes = tuple(size.meta["val"] if isinstance(size, fx.Node) else size for size in how.sizes)
         idle = same_shape(fake_sizes, shape(args[0]))
-        return args[0] if idle else graph.call(node.target, args[0], step.sizes)
+        return args[0] if idle else graph.call(node.target, args[0], how.sizes)
     if node.target is rowwise.ATTENTION and (named := arguments(node))["is_causal"]:
         mask = _causal_mask(graph, args[1], span)
         return graph.call(node.target, *args[:3], mask, scale=named["scale"], enable_gqa=named["enable_gqa"])
@@ -199,16 +190,14 @@ def _causal_mask(graph: Graph, key: fx.Node, span: _Span) -> fx.Node | None:
     """`is_causal` would take the first remaining query for position 0. The last position sees every key."""
     if span == (-1, None):
         return None
-    length = shape(key)[-2]
-    if not isinstance(length, int):
-        length = graph.call(aten.sym_size.int, key, rowwise.rank(key) - 2)
+    length = graph.size(key, rowwise.rank(key) - 2)
     positions = graph.call(aten.arange.default, length, device=key.meta["val"].device)
     queries = graph.call(aten.unsqueeze.default, graph.call(aten.slice.Tensor, positions, 0, *span), 1)
     return graph.call(aten.le.Tensor, positions, queries)
 
 
 def _move_taps(old: fx.Node, new: fx.Node, rows: Rows) -> None:
-    """A twin keeps all axes, so `rows` also addresses the tensor that the module saw."""
+    """A copy keeps all axes, so `rows` also addresses the tensor that the module saw."""
     new.meta["taps"] = taps(new) + [
         tap if tap.side == "absorbed" else dataclasses.replace(tap, rows=(*tap.rows, rows))
         for tap in old.meta.pop("taps", [])

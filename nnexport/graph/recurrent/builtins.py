@@ -199,7 +199,7 @@ PROJECTED_STEPS = (_projected_step(masked=False), _projected_step(masked=True))
 def _cell(
     cell: str, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
-    """A built-in cell, spelled as a person would, so that one matcher serves both."""
+    """A built-in cell, in plain operations, so that one matcher serves both."""
     h, *rest = structure.tensors(state)
     from_x, from_h = F.linear(x, w_ih, b_ih), F.linear(h, w_hh, b_hh)
     if cell == "lstm":

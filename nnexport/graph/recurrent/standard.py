@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nnexport.graph import structure
+
 # Each cell's gates, in the order in which its weights stack them.
 GATES = {
     "lstm": ("input", "output", "forget", "candidate"),
@@ -87,7 +89,7 @@ def define(name: str, body: Callable[..., list[Tensor]], shapes: Callable[..., l
             return x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
 
         inputs = torch.fx.node.map_aggregate(ctx.inputs, fresh)
-        wanted = [x for x in leaves(inputs) if isinstance(x, Tensor) and x.requires_grad]
+        wanted = [x for x in structure.tensors(inputs) if x.requires_grad]
         with torch.enable_grad():
             results = zip(body(*inputs), gradients, strict=True)
             total = sum((y * g).sum() for y, g in results if g is not None and y.requires_grad)
@@ -96,9 +98,6 @@ def define(name: str, body: Callable[..., list[Tensor]], shapes: Callable[..., l
         return tuple(
             [by_id.get(id(x)) for x in a] if isinstance(a, list) else by_id.get(id(a)) for a in inputs
         )
-
-    def leaves(inputs: Any) -> list[Any]:
-        return [x for a in inputs for x in (a if isinstance(a, list) else [a])]
 
     op.register_autograd(backward, setup_context=remember)
     return getattr(torch.ops.nnexport, name).default

@@ -6,19 +6,17 @@ Afterwards a step is read by `select` with a positive axis and index, steps are 
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, arguments, same, shape
-from nnexport.graph.normalize import same_shape
+from nnexport.graph.graph import Graph, arguments, same, same_shape, same_type, shape
 from nnexport.graph.rolling.sequences import MIN_STEPS, read, signature
+from nnexport.graph.rowwise import is_whole_slice
 
 aten = torch.ops.aten
 
-_END = 2**62
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.unsafe_split.Tensor)
 _COMPARISONS: dict[Any, Any] = {
     op.Scalar: op.Tensor for op in (aten.gt, aten.ge, aten.lt, aten.le, aten.eq, aten.ne)
@@ -48,34 +46,22 @@ def _simpler(graph: Graph, node: Any) -> fx.Node | None:
     if node.target is aten.select.int:
         return _selected(graph, node)
     if node.target is aten.slice.Tensor:
-        named = arguments(node)
-        return node.args[0] if _is_whole(named) else None
+        return node.args[0] if is_whole_slice(arguments(node)) else None
     if node.target is aten.slice_scatter.default:
         return _written_slice(graph, arguments(node))
     if node.target is aten.copy.default:
         target, value = node.args[:2]
-        return value if _alike(target, value) else None
+        return value if same_type(target, value) else None
     if node.target is aten.cat.default:
         return _flat_cat(graph, node)
     if node.target in (aten.matmul.default, aten.mm.default, aten.addmm.default) and not node.kwargs:
-        *addend, x, matrix = (
-            node.args
-        )  # capture leaves the first step's product alone if the state is constant
+        *addend, x, matrix = node.args  # `normalize` leaves the first product of a constant state alone
         if (weight := graph.constant(matrix)) is not None and weight.ndim == 2:
             if addend and same_shape(shape(addend[0]), weight.shape[1:]):
                 return graph.call(aten.linear.default, x, weight.t(), addend[0])
             product = graph.call(aten.linear.default, x, weight.t(), None)
             return graph.call(aten.add.Tensor, product, addend[0]) if addend else product
     return None
-
-
-def _alike(a: fx.Node, b: fx.Node) -> bool:
-    return a.meta["val"].dtype == b.meta["val"].dtype and same_shape(shape(a), shape(b))
-
-
-def _is_whole(named: dict[str, Any]) -> bool:
-    end = _END if named["end"] is None else named["end"]
-    return named["start"] in (None, 0) and isinstance(end, int) and end >= _END and named["step"] == 1
 
 
 def _piece(graph: Graph, parts: Any, index: int, node: fx.Node) -> fx.Node | None:
@@ -118,8 +104,8 @@ def _write(node: Any) -> tuple[int, int] | None:
 
 
 def _written_slice(graph: Graph, named: dict[str, Any]) -> fx.Node | None:
-    if _is_whole(named):
-        return named["src"] if _alike(named["input"], named["src"]) else None
+    if is_whole_slice(named):
+        return named["src"] if same_type(named["input"], named["src"]) else None
     if not isinstance(named["start"], int) or not same(shape(named["src"])[named["dim"]], 1):
         return None
     value = graph.call(aten.squeeze.dim, named["src"], named["dim"])
@@ -195,26 +181,23 @@ def _without_idle_axis(_graph: Graph, node: Any) -> fx.Node | None:
     if node.target not in (aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default, aten.reshape.default):
         return None
     inner = node.args[0]
-    is_idle = inner.target is aten.unsqueeze.default and read(inner.args[0]) and _alike(node, inner.args[0])
+    is_idle = (
+        inner.target is aten.unsqueeze.default and read(inner.args[0]) and same_type(node, inner.args[0])
+    )
     return inner.args[0] if is_idle else None
 
 
 def merge_duplicates(graph: Graph) -> None:
-    """Keep one of each equal weight, and of each operation on the same operands."""
-    for duplicate, first in _equal_weights(graph):
-        graph.replace(duplicate, first)
+    """Common subexpression elimination, which also keeps one of each equal weight."""
+    weights: dict[tuple, list[tuple[fx.Node, torch.Tensor]]] = defaultdict(list)
+    for node in graph.module.graph.find_nodes(op="get_attr"):
+        if (value := graph.constant(node)) is not None:
+            others = weights[value.dtype, value.shape]
+            if first := next((other for other, tensor in others if torch.equal(tensor, value)), None):
+                graph.replace(node, first)
+            else:
+                others.append((node, value))
     seen: dict[tuple, fx.Node] = {}
     for node in graph.nodes():
         if node.users and (first := seen.setdefault(signature(node), node)) is not node:
             graph.replace(node, first)
-
-
-def _equal_weights(graph: Graph) -> Iterator[tuple[fx.Node, fx.Node]]:
-    alike: dict[tuple, list[tuple[fx.Node, torch.Tensor]]] = defaultdict(list)
-    for node in graph.module.graph.find_nodes(op="get_attr"):
-        if (value := graph.constant(node)) is not None:
-            others = alike[value.dtype, value.shape]
-            if first := next((other for other, tensor in others if torch.equal(tensor, value)), None):
-                yield node, first
-            else:
-                others.append((node, value))

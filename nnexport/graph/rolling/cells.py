@@ -9,7 +9,16 @@ from torch import Tensor, fx
 
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.rolling.detection import Loop
-from nnexport.graph.rolling.polynomials import Algebra, Atom, Polynomial, equals, matrix, plus, product, whole
+from nnexport.graph.rolling.polynomials import (
+    Atom,
+    Expansion,
+    Polynomial,
+    equals,
+    matrix,
+    plus,
+    product,
+    whole,
+)
 
 
 @dataclass
@@ -24,7 +33,7 @@ class Gate:
 
 @dataclass
 class Cell:
-    kind: str  # a key of `recurrent.GATES`, in whose order `gates` are
+    kind: str  # a key of `standard.GATES`, in whose order `gates` are
     states: list[fx.Node]  # h, then c
     gates: list[Gate]
 
@@ -33,10 +42,10 @@ def standard_cell(graph: Graph, loop: Loop) -> Cell | None:
     is_plain = all(shape(x) and isinstance(shape(x)[-1], int) for x in loop.initial)
     if not is_plain or len(loop.initial) > 2 or len({shape(x)[-1] for x in loop.initial}) != 1:
         return None
-    algebra = Algebra(graph, loop)
+    expansion = Expansion(graph, loop)
     for states in itertools.permutations(loop.initial):
         atoms = [Atom("state", x, whole(x)) for x in states]
-        updates = [algebra.of(loop.updated[x], whole(x)) for x in states]
+        updates = [expansion.of(loop.updated[x], whole(x)) for x in states]
         rule: Callable[..., Candidates] = _lstm if len(states) == 2 else _gru_or_rnn
         for kind, gates in rule(*atoms, *updates):
             found = [gate for gate in gates if gate is not None]

@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, ancestors, shape
-from nnexport.graph.normalize import same_shape
-from nnexport.graph.rolling.sequences import MIN_STEPS, operands, read, signature, stride
+from nnexport.graph.graph import Graph, ancestors, same_type
+from nnexport.graph.rolling.sequences import MIN_STEPS, Read, operands, read, signature, stride
 
 aten = torch.ops.aten
 
@@ -30,9 +29,7 @@ class Loop:
     reads: list[fx.Node]
     initial: dict[fx.Node, fx.Node] = field(default_factory=dict)  # by the state that enters the step
     updated: dict[fx.Node, fx.Node] = field(default_factory=dict)  # likewise: the state that leaves it
-    steps: list[dict[fx.Node, fx.Node]] = field(
-        default_factory=list
-    )  # each step's own nodes, in running order
+    steps: list[dict[fx.Node, fx.Node]] = field(default_factory=list)  # their own nodes, in running order
 
     @property
     def shared(self) -> list[fx.Node]:
@@ -78,9 +75,10 @@ def stateless(family: Sequence[fx.Node]) -> Loop:
 
 def find_loop(graph: Graph) -> Loop | None:
     known = {signature(node): node for node in graph.nodes()}
+    reads = {read(node): node for node in graph.nodes(aten.select.int)}
     for earlier, later in _seeds(graph):
         loop = _step_between(earlier, later)
-        if loop and _follow(loop, known):
+        if loop and _follow(loop, known, reads):
             return loop
     return None
 
@@ -98,7 +96,7 @@ def _seeds(graph: Graph) -> Iterator[tuple[fx.Node, fx.Node]]:
         fourth = min(3, len(users) - 1)  # far enough from the start to see a whole ordinary step behind it
         for order in (sorted(users), sorted(users, reverse=True)):
             for later in users[order[fourth]]:
-                needed = set(ancestors([later], lambda _: False))
+                needed = set(ancestors([later]))
                 yield from ((earlier, later) for earlier in users[order[fourth - 1]] if earlier in needed)
 
 
@@ -129,7 +127,7 @@ def _step_between(earlier: fx.Node, later: fx.Node) -> Loop | None:
     body = ancestors(list(updated.values()), is_outside)
     body += [y for node in body for y in node.users if y.target is operator.getitem and y not in body]
     used = [x for x in dict.fromkeys(x for node in body for x in node.all_input_nodes) if x in reads]
-    steady = all(_same_type(state, new) for state, new in updated.items())
+    steady = all(same_type(state, new) for state, new in updated.items())
     if not used or not steady or not set(updated.values()) <= set(body):
         return None
     loop = Loop(body, used, {state: before[state] for state in first}, updated)
@@ -168,13 +166,7 @@ def _first_states(
     return [x for x in dict.fromkeys(x for node in inner for x in node.all_input_nodes) if is_state(x)]
 
 
-def _same_type(a: fx.Node, b: fx.Node) -> bool:
-    values = (a.meta["val"], b.meta["val"])
-    is_tensor = all(isinstance(value, torch.Tensor) for value in values)
-    return is_tensor and values[0].dtype == values[1].dtype and same_shape(shape(a), shape(b))
-
-
-def _follow(loop: Loop, known: dict[tuple, fx.Node]) -> bool:
+def _follow(loop: Loop, known: dict[tuple, fx.Node], reads: dict[Read | None, fx.Node]) -> bool:
     """Fill in `loop.steps`, by looking up the step's operations from the initial state on."""
     starts = {x: (read(first), stride([first, x]) or 0) for x, first in loop.steps.pop().items()}
     state = dict(loop.initial)
@@ -182,13 +174,8 @@ def _follow(loop: Loop, known: dict[tuple, fx.Node]) -> bool:
         step = dict(state)
         for x, (first, way) in starts.items():
             assert first is not None
-            key = (
-                aten.select.int,
-                (first.source, repr(first.axis), repr(first.step + way * len(loop.steps))),
-                (),
-            )
-            if key in known:
-                step[x] = known[key]
+            if found := reads.get(first._replace(step=first.step + way * len(loop.steps))):
+                step[x] = found
         own = {*loop.body, *loop.reads, *loop.initial}
         for node in loop.body:
             if found := known.get(signature(node, lambda x: step.get(x) if x in own else x)):  # noqa: B023
@@ -203,6 +190,6 @@ def _follow(loop: Loop, known: dict[tuple, fx.Node]) -> bool:
 
 def _feeds_itself(loop: Loop) -> bool:
     """Whether what would be the loop's operands needs a result of the loop."""
-    needed = ancestors([*loop.shared, *loop.initial.values(), *loop.reads], lambda _: False)
+    needed = ancestors([*loop.shared, *loop.initial.values(), *loop.reads])
     results = {step[new] for step in loop.steps for new in loop.updated.values() if new in step}
     return not results.isdisjoint(needed)

@@ -1,4 +1,4 @@
-"""Do for all steps at once whatever does not depend on the state.
+"""Loop fission: do for all steps at once whatever does not depend on the state.
 
 f(x[0]), f(x[1]), ...   becomes   f(x)[0], f(x)[1], ...
 stack(y[0], y[1], ...)  becomes   y
@@ -16,6 +16,7 @@ from nnexport.graph.graph import Graph, arguments, same, shape
 from nnexport.graph.rolling.sequences import (
     MIN_STEPS,
     become_reads,
+    joined,
     operands,
     read,
     sequence,
@@ -129,7 +130,7 @@ def gather(graph: Graph) -> bool:
         if len(runs) < len(named["tensors"]):
             with graph.editing(node):
                 parts = [_part(graph, run, axis, node.target is aten.stack.default) for run in runs]
-                graph.replace(node, graph.call(aten.cat.default, parts, axis) if parts[1:] else parts[0])
+                graph.replace(node, joined(graph, parts, axis))
             changed = True
     return changed
 

@@ -13,10 +13,11 @@ import torch
 from torch import fx
 
 from nnexport.errors import first_line
-from nnexport.graph import axes, blame
+from nnexport.graph import axes
+from nnexport.graph.capture import source_line
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis
-from nnexport.tensors import Batch, TensorSpec, resized
+from nnexport.tensors import Batch, resized
 
 aten = torch.ops.aten
 
@@ -34,26 +35,26 @@ def free_lengths(graph: Graph, other: Graph) -> None:
     """Rewrite `graph` so that it also computes what `other`, the same model at other lengths, does."""
     nodes, others = list(graph.module.graph.nodes), list(other.module.graph.nodes)
     sizes: Sizes = {}
-    counterparts = dict(zip(nodes, others, strict=False))
+    peers = dict(zip(nodes, others, strict=False))
     edits = []
-    for node, twin in counterparts.items():
-        if node.op == "get_attr" and twin.op == "get_attr":
-            a, b = graph.constant(node), other.constant(twin)
+    for node, peer in peers.items():
+        if node.op == "get_attr" and peer.op == "get_attr":
+            a, b = graph.constant(node), other.constant(peer)
             if a is not None and b is not None and not torch.equal(a, b):
-                where = blame.source_line(next(iter(node.users)))
+                where = source_line(next(iter(node.users)))
                 raise FixedLengthError(f"the model builds a constant from the length{where}")
-        elif node.op != twin.op or node.target != twin.target or _layout(node, counterparts) != _layout(twin):
-            where = blame.source_line(twin) or blame.source_line(node)
+        elif node.op != peer.op or node.target != peer.target or _layout(node, peers) != _layout(peer):
+            where = source_line(peer) or source_line(node)
             raise FixedLengthError(f"its loop does not do the same work in every step{where}")
-        elif _numbers(node) != _numbers(twin):
-            edits.append((node, twin, dict(sizes)))
+        elif _numbers(node) != _numbers(peer):
+            edits.append((node, peer, dict(sizes)))
         if isinstance(node.meta.get("val"), torch.Tensor):
-            for axis, pair in enumerate(zip(shape(node), shape(twin), strict=True)):
+            for axis, pair in enumerate(zip(shape(node), shape(peer), strict=True)):
                 if all(isinstance(size, int) for size in pair) and pair[0] != pair[1]:
                     sizes.setdefault(pair, (node, axis))
-    for node, twin, known in edits:
+    for node, peer, known in edits:
         with graph.editing(node):
-            _free_numbers(graph, node, twin, known)
+            _free_numbers(graph, node, peer, known)
 
 
 def _layout(node: fx.Node, renamed: dict[fx.Node, fx.Node] | None = None) -> Any:
@@ -75,17 +76,17 @@ def _numbers(node: fx.Node) -> list[Any]:
     return found
 
 
-def _free_numbers(graph: Graph, node: Any, twin: Any, sizes: Sizes) -> None:
+def _free_numbers(graph: Graph, node: Any, peer: Any, sizes: Sizes) -> None:
     if node.target is aten.select.int:  # the last step, say
         ends = {
             n.args[2] - shape(n.args[0])[n.args[1]]
-            for n in (node, twin)
+            for n in (node, peer)
             if isinstance(shape(n.args[0])[n.args[1]], int)
         }
         if len(ends) == 1:
             node.args = (*node.args[:2], *ends)
             return
-    theirs = iter(_numbers(twin))
+    theirs = iter(_numbers(peer))
 
     def freed(x: Any) -> Any:
         return _from_a_size(graph, node, (x, next(theirs)), sizes) if _is_number(x) else x
@@ -104,7 +105,7 @@ def _from_a_size(graph: Graph, node: fx.Node, pair: tuple[Any, Any], sizes: Size
         if not rest and pair[0] == int(pair[0])
     ]
     if not lines:
-        raise FixedLengthError(f"the model computes a number from the length{blame.source_line(node)}")
+        raise FixedLengthError(f"the model computes a number from the length{source_line(node)}")
     slope, offset, source = min(lines, key=lambda line: (line[1] != 0, abs(line[0]), abs(line[1])))
     body = graph.module.graph  # not `graph.call`: every `val` is worked out afresh below
     result = body.call_function(aten.sym_size.int, source)
@@ -122,28 +123,20 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
             shapes[name][axis] = first if wanted[name][axis] == f"{name}_{axis}" else wanted[name][axis]
     specs = [spec._replace(shape=tuple(shapes[spec.name])) for spec in graph.inputs]
     try:
-        inputs = _symbolic_inputs(graph, specs)
+        with torch.no_grad():
+            example = _tensors(graph, graph.example)
+            program = torch.export.export(graph.module, example, dynamic_shapes=axes.dynamic_shapes(specs))
     except Exception as error:
         raise FixedLengthError(
             f"torch.export fails with a dynamic length ({first_line(error, 120)})"
         ) from error
+    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")[-len(specs) :]]
     graph.inputs = axes.granted(specs, [x.shape for x in inputs])
-    if any(
-        isinstance(graph.inputs[list(shapes).index(name)].shape[axis], int)
-        for t in times
-        for name, axis in t.axes
-    ):
+    granted = {spec.name: spec.shape for spec in graph.inputs}
+    if any(isinstance(granted[name][axis], int) for time in times for name, axis in time.axes):
         raise FixedLengthError("the model's code depends on that exact length")
     with inputs[0].fake_mode, torch.no_grad():
         _Retracer(graph.module).run(*inputs)
-
-
-def _symbolic_inputs(graph: Graph, specs: Sequence[TensorSpec]) -> list[Any]:
-    with torch.no_grad():
-        program = torch.export.export(
-            graph.module, _tensors(graph, graph.example), dynamic_shapes=axes.dynamic_shapes(specs)
-        )
-    return [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")[-len(specs) :]]
 
 
 class _Retracer(fx.Interpreter):

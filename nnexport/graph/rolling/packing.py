@@ -1,4 +1,4 @@
-"""Pack the gates of one step into as few matrix products as possible."""
+"""Pack the gates of one step into as few matrix products as possible (Appleyard et al., 2016)."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nnexport.graph.graph import Graph, arguments, shape
+from nnexport.graph.graph import Graph, shape
 from nnexport.graph.rolling.detection import Loop
+from nnexport.graph.rolling.sequences import concatenated, joined
 
 aten = torch.ops.aten
 
@@ -33,10 +34,7 @@ class Packer:
             weight = torch.cat([torch.cat([value(layer.args[1]) for layer in row], 1) for row in rows])
             zeros = [weight.new_zeros(shape(row[0])[-1]) for row in rows]
             biases = [[value(layer.args[2]) for layer in row if layer.args[2]] for row in rows]
-            self._packed[key] = (
-                weight,
-                torch.cat([sum(b, zero) for b, zero in zip(biases, zeros, strict=True)]),
-            )
+            self._packed[key] = weight, torch.cat(list(map(sum, biases, zeros)))
         return self._packed[key]
 
     def share_out(self, packed: fx.Node, results: Sequence[fx.Node]) -> None:
@@ -90,12 +88,3 @@ def pack_step(graph: Graph, loop: Loop) -> bool:
             packer.share_out(packed, results)
         return True
     return False
-
-
-def concatenated(x: Any) -> list[fx.Node]:
-    is_cat = x.target is aten.cat.default and (arguments(x)["dim"] + 1) % len(shape(x)) == 0
-    return list(x.args[0]) if is_cat else [x]
-
-
-def joined(graph: Graph, parts: Sequence[fx.Node]) -> fx.Node:
-    return graph.call(aten.cat.default, list(parts), -1) if parts[1:] else parts[0]

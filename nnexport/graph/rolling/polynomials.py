@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from nnexport.graph.graph import Graph, arguments, shape
-from nnexport.graph.normalize import same_shape
+from nnexport.graph.graph import Graph, arguments, same_shape, shape
+from nnexport.graph.normalize import axis_order
 from nnexport.graph.rolling.detection import Loop
-from nnexport.graph.rolling.sequences import read
+from nnexport.graph.rolling.sequences import concatenated, read
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ class Time(NamedTuple):
 
 @dataclass(frozen=True)
 class Atom:
-    """Some features of a node that the algebra does not take apart."""
+    """Some features of a node that the expansion does not take apart."""
 
     kind: str  # "state", "input", a function's name, "left" or "right" for a factor, or "other"
     node: fx.Node
@@ -67,7 +67,7 @@ def whole(node: fx.Node) -> Span:
     return 0, shape(node)[-1]
 
 
-class Algebra:
+class Expansion:
     def __init__(self, graph: Graph, loop: Loop) -> None:
         self._graph, self._loop = graph, loop
         self._body = set(loop.body)
@@ -194,9 +194,7 @@ class Algebra:
             return self.of(x.args[0], (span[0] + start, span[1] + start), time)
         if time is None:
             return None
-        order = [n % rank for n in named.get("dims", range(rank))]
-        if "dim0" in named:
-            order[named["dim0"]], order[named["dim1"]] = order[named["dim1"]], order[named["dim0"]]
+        order = axis_order(node)
         source = order.pop(time.axis)
         return (
             self.of(x, span, time._replace(axis=source - rank))
@@ -225,12 +223,8 @@ class Algebra:
 
     def _parts(self, x: Any, start: int = 0) -> Iterator[tuple[fx.Node, slice]]:
         """A linear layer's input, taken apart if the step concatenates it."""
-        if (
-            x in self._body
-            and x.target is aten.cat.default
-            and (arguments(x)["dim"] + 1) % len(shape(x)) == 0
-        ):
-            for part in x.args[0]:
+        if x in self._body and (parts := concatenated(x)) != [x]:
+            for part in parts:
                 yield from self._parts(part, start)
                 start += shape(part)[-1]
         else:

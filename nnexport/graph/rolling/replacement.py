@@ -7,22 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, ancestors, same, shape
-from nnexport.graph.normalize import same_shape
+from nnexport.graph.graph import Graph, ancestors, same, same_shape, shape
+from nnexport.graph.loops import traced_size
 from nnexport.graph.recurrent.scan import SCAN, can_encode, encode
 from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.graph.rolling.cells import Cell, input_weight
 from nnexport.graph.rolling.detection import Loop
 from nnexport.graph.rolling.polynomials import Atom, whole
-from nnexport.graph.rolling.sequences import (
-    STARTS_LATE,
-    Read,
-    become_reads,
-    covers,
-    part_of,
-    sequence,
-    starts_late,
-)
+from nnexport.graph.rolling.sequences import STARTS_LATE, Read, become_reads, joined, part_of, read, sequence
 
 aten = torch.ops.aten
 
@@ -33,17 +25,22 @@ def fits_recurrence(loop: Loop, cell: Cell) -> bool:
 
 
 def _starts_late(loop: Loop) -> bool:
-    return all(starts_late(loop.family(x)) for x in loop.reads)
+    """As in `range(1, time)`, which has no step at all on the shortest input."""
+    return all(
+        min(r.step for r in map(read, reads) if r) > 0
+        or any(x.meta.get(STARTS_LATE) for x in ancestors(reads[:1], lambda x: x.target is aten.cat.default))
+        for reads in map(loop.family, loop.reads)
+    )
 
 
 def as_recurrence(graph: Graph, loop: Loop, cell: Cell) -> None:
     h = cell.states[0]
     with graph.appending(loop.members()):
         initial = [_initial(graph, loop, state) for state in cell.states]
-        rows = [_size(graph, initial[0], axis) for axis in range(len(shape(h)) - 1)]
+        rows = [graph.size(initial[0], axis) for axis in range(len(shape(h)) - 1)]
         atoms, weight = input_weight(cell)
         parts = [_input(graph, loop, atom, h, rows) for atom in atoms]
-        x = graph.call(aten.cat.default, parts, -1) if parts[1:] else parts[0]
+        x = joined(graph, parts)
         if len(rows) != 1:  # the operation wants exactly one axis for the batch
             x = graph.call(aten.reshape.default, x, [len(loop.steps), -1, shape(x)[-1]])
             initial = [graph.call(aten.reshape.default, part, [-1, shape(h)[-1]]) for part in initial]
@@ -92,21 +89,16 @@ def _initial(graph: Graph, loop: Loop, state: fx.Node) -> fx.Node:
     if same_shape(shape(x), shape(state)):
         return x
     members = set(loop.members())
-    around = ancestors([state], lambda _: False)
+    around = ancestors([state])
     tensors = [y for y in around if y not in members and isinstance(y.meta["val"], torch.Tensor)]
     sources = [(y, axis, size) for y in tensors for axis, size in enumerate(shape(y))]
     sizes = [
         size
         if isinstance(size, int)
-        else next(_size(graph, y, axis) for y, axis, other in sources if same(size, other))
+        else next(graph.size(y, axis) for y, axis, other in sources if same(size, other))
         for size in shape(state)
     ]
     return graph.call(aten.expand.default, x, sizes)
-
-
-def _size(graph: Graph, x: fx.Node, axis: int) -> Any:
-    size = shape(x)[axis]
-    return size if isinstance(size, int) else graph.call(aten.sym_size.int, x, axis)
 
 
 def can_scan(loop: Loop) -> bool:
@@ -122,7 +114,8 @@ def can_scan(loop: Loop) -> bool:
 def as_scan(graph: Graph, loop: Loop) -> None:
     """ONNX Runtime cannot scan nothing, so a loop that may be empty gets one more, idle step."""
     results = loop.used_outside()[1]
-    padded = _starts_late(loop) or not any(covers(loop.family(x)) for x in loop.reads)
+    lengths = [traced_size(shape(r.source)[r.axis]) for r in map(read, loop.reads) if r]
+    padded = _starts_late(loop) or len(loop.steps) not in lengths
     with graph.appending(loop.members()):
         initial = [_initial(graph, loop, state) for state in loop.initial]
         sequences = [sequence(graph, loop.family(x)) for x in loop.reads]

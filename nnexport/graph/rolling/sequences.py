@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, ancestors, shape, taps
-from nnexport.graph.loops import traced_size
+from nnexport.graph.graph import Graph, arguments, shape, taps
+from nnexport.graph.normalize import moved
 
 aten = torch.ops.aten
 
@@ -64,26 +64,6 @@ def part_of(graph: Graph, first: Read, last: int, axis: int = 0) -> fx.Node:
     return moved(graph, x, first.axis, axis)
 
 
-def moved(graph: Graph, x: fx.Node, source: int, destination: int) -> fx.Node:
-    order = [n for n in range(len(shape(x))) if n != source]
-    order.insert(destination, source)
-    return x if source == destination else graph.call(aten.permute.default, x, order)
-
-
-def covers(reads: Sequence[fx.Node]) -> bool:
-    """Whether these reads leave out no step of their source."""
-    first = read(reads[0])
-    return first is not None and traced_size(shape(first.source)[first.axis]) == len(reads)
-
-
-def starts_late(reads: Sequence[fx.Node]) -> bool:
-    """As in `range(1, time)`, which has no step at all on the shortest input."""
-    made_from = ancestors(reads[:1], lambda node: node.target is aten.cat.default)
-    return min(r.step for r in map(read, reads) if r) > 0 or any(
-        node.meta.get(STARTS_LATE) for node in made_from
-    )
-
-
 def become_reads(graph: Graph, family: Sequence[fx.Node | None], whole: fx.Node) -> None:
     """Replace member `t` by step `t` of `whole`, which also takes the taps that every step has."""
     whole.meta["taps"] = taps(whole) + _stacked_taps(graph, family)
@@ -125,3 +105,12 @@ def operands(node: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.node.map_arg((node.args, node.kwargs), found.append)
     return found
+
+
+def concatenated(x: Any) -> list[fx.Node]:
+    is_cat = x.target is aten.cat.default and (arguments(x)["dim"] + 1) % len(shape(x)) == 0
+    return list(x.args[0]) if is_cat else [x]
+
+
+def joined(graph: Graph, parts: Sequence[fx.Node], axis: int = -1) -> fx.Node:
+    return graph.call(aten.cat.default, list(parts), axis) if parts[1:] else parts[0]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnexport.graph.graph import layers_of, taps
-from nnexport.passes.merge_linears import algebra, merge_linears
+from nnexport.passes.merge_linears import chains, merge_linears
 from tests.support import Net, assert_same_values, captured, captured_static, check_pass, op_counts, shaken
 
 aten = torch.ops.aten
@@ -290,7 +290,7 @@ def test_values_that_still_exist_stay_measured():
 
 
 def test_weights_are_computed_in_float64_and_in_blocks(monkeypatch):
-    monkeypatch.setattr(algebra, "_BLOCK_ELEMENTS", 3 * 8)
+    monkeypatch.setattr(chains, "_BLOCK_ELEMENTS", 3 * 8)
     model = net(lambda m, x: m.a(x) + m.up(m.down(x)) * m.s)
     graph = captured_static(model, x=torch.randn(2, 8))
     list(merge_linears(graph))

@@ -1,4 +1,4 @@
-"""Recognise a constant scale and shift of each channel."""
+"""A constant scale and shift of each channel, as both BatchNorm folding and linear merging read it."""
 
 import operator
 from collections.abc import Callable, Hashable
@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, arguments, shape
-from nnexport.graph.normalize import same_shape
+from nnexport.graph.graph import Graph, arguments, same_type, shape
 
 aten = torch.ops.aten
 
@@ -28,7 +27,7 @@ _NORM_AXES: dict[Any, int] = {
     aten.group_norm.default: 1,
     aten.instance_norm.default: 1,
 }
-_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 
 
 @dataclass(eq=False)
@@ -80,37 +79,31 @@ class NormAffine(Affine):
 
 def read_affine(graph: Graph, node: fx.Node, varies: Callable[[Any], bool]) -> Affine | None:
     if node.target is aten.neg.default:
-        return Affine(node, 0, None, _vector(-1), None)
-    if node.target is aten.addcmul.default:
-        return _multiply_add(graph, node, varies)
+        return Affine(node, 0, None, _constant(graph, -1), None)
     if node.target in _NORM_AXES:
         return _norm(graph, node, varies)
-    if node.target is operator.getitem and node.all_input_nodes[0].target is _BATCH_NORM:
+    if node.target is operator.getitem and node.all_input_nodes[0].target is BATCH_NORM:
         return _batch_norm(graph, node, varies)
-    rules = _ARITHMETIC.get(getattr(node.target, "overloadpacket", None))
     slots = [slot for slot, arg in enumerate(node.args) if varies(arg)]
+    if node.target is aten.addcmul.default:
+        if slots not in ([1], [2]) or node.kwargs or (axes := _channel_axes(node, slots[0])) is None:
+            return None
+        factor, addend = _constant(graph, node.args[3 - slots[0]]), _constant(graph, node.args[0])
+        return Affine(node, slots[0], min(axes, default=None), factor, addend)
+    rules = _ARITHMETIC.get(getattr(node.target, "overloadpacket", None))
     if not rules or len(slots) != 1 or slots[0] not in rules or node.kwargs.get("rounding_mode"):
         return None
     axes, alpha = _channel_axes(node, slots[0]), (*node.args[2:], node.kwargs.get("alpha", 1))[0]
     if axes is None or not isinstance(alpha, int | float):
         return None
-    scale, shift = rules[slots[0]](_constant(graph, node.args[1 - slots[0]]), alpha)
-    return Affine(node, slots[0], min(axes, default=None), _vector(scale), _vector(shift))
-
-
-def _multiply_add(graph: Graph, node: fx.Node, varies: Callable[[Any], bool]) -> Affine | None:
-    slots = [slot for slot, arg in enumerate(node.args) if varies(arg)]
-    if slots not in ([1], [2]) or node.kwargs or (axes := _channel_axes(node, slots[0])) is None:
-        return None
-    scale, shift = _constant(graph, node.args[3 - slots[0]]), _constant(graph, node.args[0])
+    parts = rules[slots[0]](_constant(graph, node.args[1 - slots[0]]), alpha)
+    scale, shift = (None if part is None else _constant(graph, part) for part in parts)
     return Affine(node, slots[0], min(axes, default=None), scale, shift)
 
 
 def _channel_axes(node: fx.Node, slot: int) -> set[int] | None:
     """The one axis, if any, along which the constants vary; None unless the result is shaped like x."""
     x: Any = node.args[slot]
-    if getattr(x.meta["val"], "dtype", None) != node.meta["val"].dtype:
-        return None
     axes = {
         len(shape(node)) + axis
         for arg in node.all_input_nodes
@@ -118,7 +111,7 @@ def _channel_axes(node: fx.Node, slot: int) -> set[int] | None:
         for axis, size in enumerate(shape(arg), -len(shape(arg)))
         if size != 1
     }
-    return axes if len(axes) <= 1 and same_shape(shape(x), shape(node)) else None
+    return axes if len(axes) <= 1 and same_type(x, node) else None
 
 
 def _norm(graph: Graph, node: fx.Node, varies: Callable[[Any], bool]) -> Affine | None:
@@ -134,15 +127,24 @@ def _batch_norm(graph: Graph, node: fx.Node, varies: Callable[[Any], bool]) -> A
     norm = node.all_input_nodes[0]
     if node.args[1] != 0 or len(norm.users) > 1 or any(map(varies, norm.args[1:])):
         return None
+    scale, mean, bias = batch_norm_terms(graph, norm)
+    return BatchNorm(node, 0, 1, scale, bias - mean * scale)
+
+
+def batch_norm_terms(graph: Graph, norm: fx.Node) -> tuple[torch.Tensor, ...]:
+    """The float64 `scale`, `mean` and `bias` of `scale * (x - mean) + bias`."""
     weight, bias, mean, variance, _, eps = norm.args[1:]
     scale = _constant(graph, weight or 1) / (_constant(graph, variance) + _constant(graph, eps)).sqrt()
-    return BatchNorm(node, 0, 1, scale, _constant(graph, bias or 0) - _constant(graph, mean) * scale)
+    return scale, _constant(graph, mean), _constant(graph, bias or 0)
+
+
+def outputs_first(weight: torch.Tensor, transposed: bool, groups: int) -> torch.Tensor:
+    """A transposed convolution stores (input, output / groups, ...). This function is its own inverse."""
+    if not transposed:
+        return weight
+    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def _constant(graph: Graph, arg: Any) -> torch.Tensor:
     value = graph.constant(arg) if isinstance(arg, fx.Node) else arg
     return torch.as_tensor(value, dtype=torch.float64).flatten()
-
-
-def _vector(value: Any) -> torch.Tensor | None:
-    return None if value is None else torch.as_tensor(value, dtype=torch.float64).flatten()

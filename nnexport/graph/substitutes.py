@@ -1,4 +1,4 @@
-"""During capture, spell differently what would otherwise fix an axis or export as a loop."""
+"""During capture, substitute equal operations for those that would fix an axis or export as a loop."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,19 +14,19 @@ from nnexport.graph.graph import same
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
 
 
-class Respelling(TorchFunctionMode):
+class Substitutes(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None
         if not torch.compiler.is_dynamo_compiling():  # inside torch.cond
             if func is F.embedding_bag:
                 result = _bags(*args, **kwargs)
             elif pool := _POOL.fullmatch(getattr(func, "__name__", "")):
-                spell = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
-                result = spell(pool[2], int(pool[3]), *args, **kwargs)
+                substitute = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
+                result = substitute(pool[2], int(pool[3]), *args, **kwargs)
         return func(*args, **kwargs) if result is None else result
 
 
-def _per_axis(sizes: Any, count: int) -> list[Any]:
+def for_each_axis(sizes: Any, count: int) -> list[Any]:
     sizes = list(sizes) if isinstance(sizes, Sequence) else [sizes]
     return sizes * count if len(sizes) == 1 else sizes
 
@@ -37,9 +37,9 @@ def _reduced(kind: str, x: Tensor, axes: list[int]) -> Tensor:
 
 def _whole_axes(kind: str, count: int, x: Tensor, kernel: Any, stride: Any, padding: Any) -> Tensor | None:
     """`pool(x, x.size(2))`: a kernel has to be a constant, and a reduction needs none."""
-    kernel = _per_axis(kernel, count)
-    strides = _per_axis(stride, count) if stride is not None else []
-    if not any(isinstance(size, torch.SymInt) for size in kernel) or any(_per_axis(padding, count)):
+    kernel = for_each_axis(kernel, count)
+    strides = for_each_axis(stride, count) if stride is not None else []
+    if not any(isinstance(size, torch.SymInt) for size in kernel) or any(for_each_axis(padding, count)):
         return None
     whole = [axis for axis in range(-count, 0) if same(kernel[axis], x.shape[axis])]
     others = (axis for axis in range(-count, 0) if axis not in whole)
@@ -61,14 +61,14 @@ def _max_pool(
 ) -> Tensor | None:
     if return_indices:
         return None
-    is_dense = set(_per_axis(dilation, count)) == {1}
+    is_dense = set(for_each_axis(dilation, count)) == {1}
     if is_dense and (y := _whole_axes(kind, count, input, kernel_size, stride, padding)) is not None:
         return y
     if count > 1:
         return None
     # Tracing max_pool1d fixes the length, and tracing max_pool2d does not.
     kernel, step, pad, gap = (
-        _per_axis(n, 1) for n in (kernel_size, stride or kernel_size, padding, dilation)
+        for_each_axis(n, 1) for n in (kernel_size, stride or kernel_size, padding, dilation)
     )
     return F.max_pool2d(
         input.unsqueeze(-2), [1, *kernel], [1, *step], [0, *pad], [1, *gap], ceil_mode
@@ -93,7 +93,7 @@ def _adaptive_pool(
     kind: str, count: int, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Tensor | None:
     """The exporter has no adaptive max pool, and its average pool fixes the input's size."""
-    sizes = dict(zip(range(-count, 0), _per_axis(output_size, count), strict=True))
+    sizes = dict(zip(range(-count, 0), for_each_axis(output_size, count), strict=True))
     changed = [axis for axis, size in sizes.items() if size is not None and not same(size, input.shape[axis])]
     if return_indices:
         return None
