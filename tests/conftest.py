@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 import torch
@@ -6,6 +7,11 @@ from onnxscript._framework_apis import torch_2_11 as exporter_api
 from torch._export import utils as export_utils
 
 from nnexport import baseline
+
+
+def pytest_collection_finish():
+    """Tracing makes much garbage, and each full collection would walk through all of torch's modules."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 import torch
 from torch import nn
 
@@ -116,3 +117,9 @@ def assert_same_values(graph, inputs):
     }
     missing = [call for call, layer in graph.layers.items() if not layer.unmeasured and call not in accounted]
     assert not returning_floats.intersection(missing), missing
+
+
+def mostly_slow(cases, quick):
+    """Parameters for a list of cases that repeats one mechanism: all but the `quick` ones are marked slow."""
+    assert all(case in cases for case in quick)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]

@@ -7,6 +7,7 @@ from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.graph.graph import shape
 from nnexport.graph.layers import Call
+from tests.jobs import ALL_INT8, error, optimize, run_plain
 from tests.support import Net, assert_same_values, captured, op_counts
 
 
@@ -24,7 +25,7 @@ def test_in_place_operations_and_a_module_called_twice():
     assert_same_values(graph, {"x": torch.randn(5, 4, dtype=torch.float64)})
 
 
-def test_every_spelling_of_a_linear_map_becomes_linear():
+def test_every_form_of_a_linear_map_becomes_linear():
     def forward(m, x):
         flat = torch.addmm(m.fc.bias, x.view(-1, 4), m.fc.weight).view(*x.shape)
         return (F.dropout(flat, training=False).tanh() @ m.fc.weight.t()).contiguous()
@@ -67,3 +68,27 @@ def test_the_sizes_at_which_a_trace_stops_holding_are_found():
     graph = captured(Net(lambda m, x: x + 1 if x.shape[1] != 77 else x), x=torch.randn(2, 5))
     size = shape(next(iter(graph.module.graph.nodes)))[1]
     assert torch_private.sizes_that_break_guards(size) == {77}
+
+
+@pytest.mark.parametrize(
+    ("forward", "least"), [(lambda m, x: m.table[x], -5), (lambda m, x: m.table.index_select(0, x), 0)]
+)
+def test_rows_picked_from_a_matrix_are_a_lookup(forward, least):
+    graph = captured(Net(forward, table=nn.Parameter(torch.randn(5, 4))).double(), x=torch.randint(5, (3,)))
+    assert op_counts(graph)["embedding"] == 1
+    assert_same_values(graph, {"x": torch.arange(least, 5)})
+
+
+def test_a_decoder_with_a_causal_mask_is_captured_and_its_cross_attention_quantized(tmp_path):
+    def forward(m, x):
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return m.decoder(x, x.flip(1), tgt_mask=mask)
+
+    layer = nn.TransformerDecoderLayer(32, 2, 64, batch_first=True)
+    model = Net(forward, decoder=nn.TransformerDecoder(layer, 1)).eval()
+    result = optimize(model, torch.randn(32, 6, 32), tmp_path, skip=ALL_INT8)
+    assert not [
+        entry.reason for entry in result.report.passes if entry.name == "quantize" and not entry.applied
+    ]
+    x = torch.randn(3, 9, 32)
+    assert error(model(x), *run_plain(result, x=x)) < 0.03

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnexport.passes.fold_batchnorm import fold_batchnorm
-from tests.support import Net, check_pass
+from tests.support import Net, check_pass, mostly_slow
 
 NORM = "_native_batch_norm_legit_no_training"
 
@@ -21,13 +21,15 @@ FOLDED = {
 }
 
 
-@pytest.mark.parametrize("case", FOLDED)
+@pytest.mark.parametrize(
+    "case", mostly_slow(FOLDED, quick=["2d without bias", "transposed grouped", "no affine", "linear"])
+)
 def test_folds(case):
     layers, size = FOLDED[case]
     check_pass(fold_batchnorm, nn.Sequential(*layers()), applied=1, ops={NORM: 0}, input=torch.randn(size))
 
 
-def test_functional_spelling():
+def test_functional_form():
     def forward(m, x):
         y = F.conv2d(x, m.conv.weight * 2)
         return F.batch_norm(y, m.bn.running_mean, m.bn.running_var, m.bn.weight, None, eps=0.1)

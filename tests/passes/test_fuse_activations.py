@@ -27,7 +27,7 @@ HARDSWISHES = [
 
 
 def each(functions):
-    """One model for several spellings, because capture is what takes the time."""
+    """One model for several formulas, because capture is what takes the time."""
     return Net(lambda net, x: [function(2 * net.fc(x) + 1) for function in functions], fc=nn.Linear(8, 8))
 
 

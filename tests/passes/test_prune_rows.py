@@ -12,7 +12,7 @@ from nnexport.graph.layers import Rows
 from nnexport.passes.prune_rows import prune_rows
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.tensors import resized
-from tests.support import Net, assert_same_values, captured, check_pass
+from tests.support import Net, assert_same_values, captured, check_pass, mostly_slow
 
 aten = torch.ops.aten
 WORK = (aten.linear.default, aten.scaled_dot_product_attention.default, aten.matmul.default, aten.bmm.default)
@@ -45,7 +45,9 @@ def attend(net, x, **options):
     return net.b(mixed.transpose(1, 2).flatten(2))
 
 
-@pytest.mark.parametrize("index", [0, -1, 1, slice(1), slice(-1, None)], ids=str)
+@pytest.mark.parametrize(
+    "index", mostly_slow([0, -1, 1, slice(1), slice(-1, None)], [0, slice(-1, None)]), ids=str
+)
 def test_a_residual_block_computes_one_row(index):
     def block(net, x):
         y = net.a(x)
@@ -71,7 +73,7 @@ def test_several_rows_of_a_fixed_axis_and_then_one_of_those():
     assert [shape(node)[-2] for node in graph.nodes(*WORK)] == [3, 3, 3, 1, 1]
 
 
-@pytest.mark.parametrize("index", [0, -1, -2], ids=str)
+@pytest.mark.parametrize("index", mostly_slow([0, -1, -2], quick=[-1, -2]), ids=str)
 def test_causal_attention_keeps_each_query_at_its_position(index):
     graph = pruned(linears(lambda net, x: attend(net, x, is_causal=True, scale=0.3)[:, index]))
     assert one_row(graph) == [True] * 3
@@ -120,6 +122,7 @@ def test_torch_attention_with_explicit_products():
     assert one_row(pruned(model)) == [False] + [True] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "vision"])
 def test_a_classifier_computes_its_last_block_for_token_zero(kind):
     transformers = pytest.importorskip("transformers")

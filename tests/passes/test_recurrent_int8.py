@@ -14,7 +14,7 @@ from nnexport.export.exporter import export
 from nnexport.passes.quantize import recurrent
 from nnexport.targets import cpu
 from nnexport.targets.plan import Plan
-from tests.passes.recurrent_support import TIME, Net2, packed
+from tests.graph.rolling.support import TIME, Net2, packed
 
 
 def lowered(exported, kind):

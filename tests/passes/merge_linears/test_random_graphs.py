@@ -1,5 +1,6 @@
 """Random graphs from the parts that the pass knows. None may change its values, grow or slow down."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, example, given, settings
@@ -83,6 +84,7 @@ def cost(graph):
     return sum(map(flops, graph.nodes())), sum(matrices.values())
 
 
+@pytest.mark.slow
 def test_random_graphs():
     rewrites = set()
 

@@ -7,7 +7,16 @@ from torch import nn
 
 from nnexport.graph.graph import layers_of, taps
 from nnexport.passes.merge_linears import chains, merge_linears
-from tests.support import Net, assert_same_values, captured, captured_static, check_pass, op_counts, shaken
+from tests.support import (
+    Net,
+    assert_same_values,
+    captured,
+    captured_static,
+    check_pass,
+    mostly_slow,
+    op_counts,
+    shaken,
+)
 
 aten = torch.ops.aten
 TOKENS, IMAGE = (2, 3, 8), (2, 8, 5, 5)
@@ -178,12 +187,21 @@ MERGED = {
 }
 
 
-@pytest.mark.parametrize("case", MERGED)
+ONE_OF_EACH_KIND = [
+    *("chain up to a bottleneck", "chain changing width", "3x3 then 1x1", "1x1 then linear"),
+    *("siblings", "1x1 siblings", "sum among other terms", "LoRA", "sum with the matrix in front"),
+    *("scale after", "scale before", "addcmul", "scale after a grouped transposed convolution"),
+    *("shift after a tied layer", "norm through views", "group norm", "BatchNorm after a merge"),
+    *("one-hot in a loop", "one-hot by indexing", "one-hot by scatter"),
+]
+
+
+@pytest.mark.parametrize("case", mostly_slow(MERGED, quick=ONE_OF_EACH_KIND))
 def test_merges(case):
     check(*MERGED[case])
 
 
-def test_spellings_on_the_last_axis():
+def test_every_form_of_a_product_on_the_last_axis():
     def forward(m, x):
         w, rows = [m.a.weight + n / 50 for n in range(8)], x.shape[0]
         x = torch.einsum("nk,...k->...n", w[0], x @ w[1])
@@ -219,7 +237,13 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
+ONE_FOR_EACH_REASON = [
+    *("bottleneck", "value with another user", "tied as a transpose", "norm on the residual path"),
+    *("bias before padding", "large shift", "infinite mask", "1x1 with a ReLU"),
+]
+
+
+@pytest.mark.parametrize("case", mostly_slow(REFUSED, quick=ONE_FOR_EACH_REASON))
 def test_refuses(case):
     forward, size, reason = REFUSED[case]
     check(forward, size, 0, {}, reason)
@@ -249,7 +273,10 @@ NO_CANDIDATES = {
 }
 
 
-@pytest.mark.parametrize("case", NO_CANDIDATES)
+ONE_FOR_EACH_RULE = ["different axes", "residual", "scale that broadcasts", "different strides", "two hot"]
+
+
+@pytest.mark.parametrize("case", mostly_slow(NO_CANDIDATES, quick=ONE_FOR_EACH_RULE))
 def test_passes_over_in_silence(case):
     forward, size = NO_CANDIDATES[case]
     x = torch.randint(8, (2, 3)) if size is None else torch.randn(size).double()
@@ -302,7 +329,7 @@ def test_weights_are_computed_in_float64_and_in_blocks(monkeypatch):
     assert torch.equal(graph.constant(linear.args[2]), (m.a.bias + m.s * m.up(m.down.bias)).float())
 
 
-@pytest.mark.parametrize("norm_first", [True, False])
+@pytest.mark.parametrize("norm_first", mostly_slow([True, False], quick=[True]))
 def test_a_transformer_gets_no_noise(norm_first):
     blocks = [nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, norm_first=norm_first) for _ in range(2)]
     graph = captured_static(shaken(nn.Sequential(*blocks)), input=torch.randn(TOKENS))

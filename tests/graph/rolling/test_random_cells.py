@@ -1,4 +1,4 @@
-"""Cells in random spellings, and near misses of them, must all be right at lengths that were not captured."""
+"""Cells written in random ways, and near misses of them, must be right at lengths that were not captured."""
 
 import os
 import random
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.passes.recurrent_support import (
+from tests.graph.rolling.support import (
     TIME,
     assert_layers_accounted_for,
     assert_right,
@@ -15,6 +15,7 @@ from tests.passes.recurrent_support import (
     packed,
     recurrences,
 )
+from tests.support import mostly_slow
 
 INPUT, HIDDEN = 3, 4
 GATES = {"lstm": 4, "gru": 3, "gru_reset_first": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -106,7 +107,7 @@ class RandomLoop(nn.Module):
         return h if self.last_only else torch.stack(outputs, self.time)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", mostly_slow(range(SEEDS), quick=[1]))
 def test_a_random_cell(seed):
     kind, miss = list(GATES)[seed % len(GATES)], seed % 3 == 2
     model = RandomLoop(seed, kind, miss)

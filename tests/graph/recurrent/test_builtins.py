@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from nnexport.errors import InputError
-from tests.passes.recurrent_support import (
+from tests.graph.rolling.support import (
     TIME,
     Net2,
     assert_layers_accounted_for,
@@ -22,7 +22,9 @@ from tests.support import Net
     [
         (lambda: nn.LSTM(3, 64, 2, bidirectional=True), "LSTM", 2),
         (lambda: nn.GRU(3, 4, bias=False), "GRU", 1),
-        (lambda: nn.RNN(3, 4, nonlinearity="relu", bidirectional=True), "RNN", 1),
+        pytest.param(
+            lambda: nn.RNN(3, 4, nonlinearity="relu", bidirectional=True), "RNN", 1, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_builtin_layer_is_one_node_with_stored_weights(make, op, count):
@@ -38,7 +40,7 @@ def test_a_builtin_layer_is_one_node_with_stored_weights(make, op, count):
     ("make", "total_length"),
     [
         (lambda: nn.GRU(3, 4, bidirectional=True), False),
-        (lambda: nn.RNN(3, 4, bidirectional=True), True),
+        pytest.param(lambda: nn.RNN(3, 4, bidirectional=True), True, marks=pytest.mark.slow),
         (lambda: nn.LSTM(3, 4, bidirectional=True, proj_size=2), True),
     ],
 )

@@ -35,7 +35,7 @@ class Net2(nn.Module):
 
 
 def packed(model, **inputs):
-    """Shorten, capture and pack, as the pipeline does. Returns the graph and the outcomes."""
+    """Shorten, capture, roll and pack, as the pipeline does. Returns the graph and the outcomes."""
     example = {name: x.numpy() for name, x in inputs.items()}
     original = Original(shaken(model), Binding({name: (name,) for name in inputs}, {}))
     wanted = axes.requested(example, {})

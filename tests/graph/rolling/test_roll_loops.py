@@ -1,0 +1,252 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nnexport import models
+from nnexport.errors import InputError
+from nnexport.graph import loops
+from nnexport.graph.original import Original
+from nnexport.loading.data.binding import Binding
+from tests.graph.rolling.support import (
+    TIME,
+    Net2,
+    assert_layers_accounted_for,
+    assert_right,
+    in_onnxruntime,
+    in_torch,
+    packed,
+    recurrences,
+)
+from tests.support import Net, op_counts
+
+X = torch.randn(2, TIME, 3, generator=torch.Generator().manual_seed(0))
+
+
+def check(model, cells, *, onnx=None, lengths=(1, 4, 17), **inputs):
+    graph, outcomes = packed(model, **inputs)
+    assert all(outcome.applied for outcome in outcomes), outcomes
+    assert recurrences(graph) == cells
+    assert_layers_accounted_for(graph)
+    assert_right(graph, in_torch(graph), inputs, lengths)
+    if onnx:
+        run, ops = in_onnxruntime(graph)
+        assert onnx in ops
+        assert_right(graph, run, inputs, lengths)
+    return graph
+
+
+def zeros(x, width=4):
+    return x.new_zeros(x.shape[0], width)
+
+
+@pytest.mark.parametrize(
+    ("make", "cells", "onnx"),
+    [
+        (lambda: models.TextbookLSTM(3, 4, batch_first=True), ["lstm"], "LSTM"),
+        (lambda: models.TextbookGRU(3, 4, batch_first=True), ["gru_reset_first"], "GRU"),
+        (lambda: models.TextbookRNN(3, 4, batch_first=True, bias=False), ["rnn_tanh"], None),
+        pytest.param(
+            lambda: models.LSTM(3, 4, batch_first=True, proj_size=2), ["scan"], "Scan", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            lambda: models.GRU(3, 4, batch_first=True, bidirectional=True),
+            ["gru"] * 2,
+            "GRU",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            lambda: models.RNN(3, 4, 2, "relu", batch_first=True),
+            ["rnn_relu"] * 2,
+            "RNN",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_reference_layers_pack(make, cells, onnx):
+    check(make(), cells, onnx=onnx, input=X)
+
+
+@pytest.mark.slow
+def test_an_unbatched_sequence():
+    check(models.LSTM(3, 4), ["lstm"], input=X[0])
+
+
+def test_layers_stacked_inside_one_loop_come_apart():
+    def forward(self, x):
+        first, second, out = None, None, torch.zeros(x.shape[0], x.shape[1], 2)
+        for t in range(x.size(1)):
+            first = self.first(self.embed(x[:, t]), first)
+            second = self.second(first[0], second)
+            out[:, t, :] = self.head(second).softmax(-1)
+        return out
+
+    parts = {"first": nn.LSTMCell(3, 4), "second": nn.GRUCell(4, 4), "head": nn.Linear(4, 2)}
+    check(
+        Net(forward, embed=nn.Embedding(5, 3), **parts),
+        ["lstm", "gru"],
+        onnx="LSTM",
+        x=torch.randint(5, (2, TIME)),
+    )
+
+
+def test_a_projection_made_before_the_loop_and_a_state_made_from_another_input():
+    def forward(self, x, y):
+        h, projected, out = torch.tanh(self.bridge(y)), self.w(x).transpose(0, 1), torch.empty(0)
+        for step in projected.split(1):
+            h = torch.tanh(step.squeeze(0) + self.u(h) + self.context(y))
+            out = torch.cat([out, h.unsqueeze(1)], 1)
+        return out / x.shape[1]
+
+    parts = {
+        "bridge": nn.Linear(6, 4),
+        "context": nn.Linear(6, 4),
+        "w": nn.Linear(3, 4),
+        "u": nn.Linear(4, 4),
+    }
+    graph = check(Net2(forward, **parts), ["rnn_tanh"], x=X, y=torch.randn(2, 6))
+    assert op_counts(graph)["linear"] == 1
+
+
+def test_a_layer_normalized_cell_is_scanned_with_its_projection_hoisted():
+    def forward(self, x):
+        h, c, out = zeros(x), zeros(x), []
+        for step in x.unbind(1):
+            i, f, g, o = (gate(torch.cat([step, h], 1)) for gate in self.gates)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * self.norm(c.view(x.size(0), -1)).tanh()
+            out.append(h)
+        return torch.stack(out, 1)
+
+    model = Net(forward, gates=nn.ModuleList(nn.Linear(7, 4) for _ in range(4)), norm=nn.LayerNorm(4))
+    graph = check(model, ["scan"], onnx="Scan", x=X)
+    (scan,) = graph.nodes(torch.ops.nnexport.scan.default)
+    assert op_counts(graph)["linear"] == scan.args[0].count("aten.linear") == 1
+
+
+def test_a_loop_that_compares_its_counter_with_lengths():
+    def forward(self, x, y):
+        h = zeros(x)
+        for t in reversed(range(x.shape[1])):
+            h = torch.where((t < y)[:, None], self.cell(x[:, t], h), h)
+        return h
+
+    check(Net2(forward, cell=nn.GRUCell(3, 4)), ["scan"], onnx="Scan", x=X, y=torch.tensor([TIME, 2]))
+
+
+def test_a_first_step_that_differs_still_runs_at_length_one():
+    def forward(self, x):
+        out = [self.w(x[:, 0]).tanh()]
+        for t in range(1, x.shape[1]):
+            out.append((self.w(x[:, t]) + self.u(out[-1])).tanh())
+        return torch.stack(out, 1), sum(out) / len(out)
+
+    check(Net(forward, w=nn.Linear(3, 4), u=nn.Linear(4, 4)), ["scan"] * 2, onnx="Scan", x=X)
+
+
+def test_a_loop_after_a_strided_convolution():
+    def forward(self, x):
+        return self.rnn(F.relu(self.conv(x.transpose(1, 2))).permute(2, 0, 1))[0][-1]
+
+    model = Net(forward, conv=nn.Conv1d(3, 3, 3, stride=2), rnn=models.TextbookRNN(3, 4))
+    check(model, ["rnn_tanh"], lengths=(3, 8, 31), x=X)
+
+
+def test_a_convolution_of_each_frame_is_hoisted():
+    def forward(self, x):
+        h = None
+        for t in range(x.shape[1]):
+            h = self.cell(self.cnn(x[:, t]).flatten(1), h)
+        return h
+
+    cnn = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+    check(Net(forward, cnn=cnn, cell=nn.RNNCell(2, 4)), ["rnn_tanh"], x=torch.randn(2, TIME, 1, 4, 4))
+
+
+@pytest.mark.slow
+def test_an_attending_decoder_has_a_length_of_its_own():
+    def forward(self, x, y):
+        memory, h = self.encoder(x)
+        out = []
+        for t in range(y.shape[1]):
+            weights = torch.bmm(memory, h.unsqueeze(2)).softmax(1)
+            h = self.decoder(torch.cat([y[:, t], (weights * memory).sum(1)], 1), h)
+            out.append(h)
+        return torch.stack(out, 1)
+
+    model = Net2(forward, encoder=models.TextbookRNN(3, 4, batch_first=True), decoder=nn.RNNCell(7, 4))
+    graph = check(model, ["rnn_tanh", "scan"], x=X, y=X + 1)
+    run, _ = in_onnxruntime(graph)
+    assert_right(graph, run, {"x": X, "y": X[:, :2]})
+
+
+def test_a_builtin_layer_that_is_called_one_step_at_a_time():
+    def forward(self, x):
+        h, out = None, []
+        for t in range(x.shape[1]):
+            y, h = self.rnn(x[:, t : t + 1], h)
+            out.append(y)
+        return torch.cat(out, 1)
+
+    graph = check(Net(forward, rnn=nn.GRU(3, 4, batch_first=True)), ["scan"], onnx="Scan", x=X)
+    assert graph.inputs[0].shape[2] == 3
+
+
+@pytest.mark.slow
+def test_one_cell_that_runs_both_ways_in_one_loop():
+    def forward(self, x):
+        ahead = back = zeros(x)
+        for t in range(x.shape[1]):
+            ahead, back = self.cell(x[:, t], ahead), self.cell(x[:, -1 - t], back)
+        return torch.cat([ahead, back], 1)
+
+    check(Net(forward, cell=nn.RNNCell(3, 4)), ["rnn_tanh"] * 2, x=X)
+
+
+def _with_loop(step):
+    def forward(self, x):
+        h = zeros(x)
+        for t in range(x.shape[1]):
+            h = step(self.cell(x[:, t], h), t)
+        return h
+
+    return Net(forward, cell=nn.RNNCell(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda h, t: h * 0.9**t, "does not do the same work in every step"),
+        (lambda h, t: h if t < 20 else -h, "at length 67"),
+    ],
+)
+def test_a_loop_that_cannot_be_rolled_keeps_its_axis_fixed_and_says_why(step, reason):
+    graph, outcomes = packed(_with_loop(step), x=X)
+    assert graph.inputs[0].shape[1] == loops.STEPS
+    assert reason in graph.fixed["x", 1]
+    assert any(reason in outcome.reason and not outcome.applied for outcome in outcomes)
+    assert_right(graph, in_torch(graph), {"x": X}, [loops.STEPS])
+
+
+def test_a_huge_loop_is_refused_before_it_is_captured():
+    original = Original(_with_loop(lambda h, t: h).eval(), Binding({"x": ("x",)}, {}))
+    with pytest.raises(InputError, match=r"unroll into .* because it is odd"):
+        loops.check_unrollable(original, {"x": torch.zeros(1, 12_000, 3).numpy()}, "it is odd")
+
+
+def test_a_model_without_a_loop_keeps_its_example():
+    graph, outcomes = packed(nn.Linear(3, 3), input=X)
+    assert graph.example["input"].shape == X.shape and not outcomes
+
+
+@pytest.mark.parametrize("proj_size", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_module_exports_compiles_and_has_gradients(proj_size):
+    model = models.LSTM(3, 4, batch_first=True, proj_size=proj_size)
+    graph, _ = packed(model, input=X)
+    x = torch.randn(2, 7, 3, requires_grad=True)
+    expected = model(x)[0]
+    gradients = [torch.autograd.grad(y.square().sum(), x) for y in (graph.module(x)[0], expected)]
+    torch.testing.assert_close(*gradients)
+    program = torch.export.export(graph.module, (X,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+    for module in (program.module(), torch.compile(graph.module, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(module(x.detach())[0], expected)
