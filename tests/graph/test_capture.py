@@ -79,6 +79,7 @@ def test_rows_picked_from_a_matrix_are_a_lookup(forward, least):
     assert_same_values(graph, {"x": torch.arange(least, 5)})
 
 
+@pytest.mark.slow
 def test_a_decoder_with_a_causal_mask_is_captured_and_its_cross_attention_quantized(tmp_path):
     def forward(m, x):
         mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)

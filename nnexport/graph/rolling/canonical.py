@@ -193,8 +193,8 @@ def merge_duplicates(graph: Graph) -> None:
     for node in graph.module.graph.find_nodes(op="get_attr"):
         if (value := graph.constant(node)) is not None:
             others = weights[value.dtype, value.shape]
-            if first := next((other for other, tensor in others if torch.equal(tensor, value)), None):
-                graph.replace(node, first)
+            if equal := next((other for other, tensor in others if torch.equal(tensor, value)), None):
+                graph.replace(node, equal)
             else:
                 others.append((node, value))
     seen: dict[tuple, fx.Node] = {}
