@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import tomllib
 from collections import Counter
 from pathlib import Path
 from typing import get_args
@@ -69,3 +70,9 @@ def test_a_class_name_means_one_thing():
 def test_what_a_folder_may_not_import(folder, banned):
     names = {name.split(".")[0] for file in (ROOT / folder).rglob("*.py") for name in imported(file)}
     assert names and banned not in names
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["packages"]
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in SOURCES}
+    assert set(listed) == found | {"nnexport.models"}

@@ -18,8 +18,8 @@ from nnexport.precision.plan import Plan
 from nnexport.precision.weights import find_weights
 from nnexport.report.records import Settings
 from nnexport.targets import cpu
+from tests.graph.rolling.support import TIME, Net2, packed
 from tests.jobs import optimize
-from tests.passes.recurrent_support import TIME, Net2, packed
 
 
 def lowered(exported, form):

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from nnexport.graph.graph import Graph, same, shape
-from nnexport.graph.normalize import same_shape
+from nnexport.graph.graph import Graph, ancestors, same, same_shape, shape
+from nnexport.graph.loops import traced_size
 from nnexport.graph.recurrent.scan import SCAN, can_encode, encode
 from nnexport.graph.recurrent.standard import RECURRENCE
-from nnexport.passes.pack_gates import steps
-from nnexport.passes.pack_gates.algebra import Atom, whole
-from nnexport.passes.pack_gates.cells import Cell, input_weight
-from nnexport.passes.pack_gates.cycles import Loop
+from nnexport.graph.rolling.cells import Cell, input_weight
+from nnexport.graph.rolling.detection import Loop
+from nnexport.graph.rolling.polynomials import Atom, whole
+from nnexport.graph.rolling.sequences import STARTS_LATE, Read, become_reads, joined, part_of, read, sequence
 
 aten = torch.ops.aten
 
@@ -25,17 +25,22 @@ def fits_recurrence(loop: Loop, cell: Cell) -> bool:
 
 
 def _starts_late(loop: Loop) -> bool:
-    return all(steps.starts_late(loop.family(x)) for x in loop.reads)
+    """As in `range(1, time)`, which has no step at all on the shortest input."""
+    return all(
+        min(r.step for r in map(read, reads) if r) > 0
+        or any(x.meta.get(STARTS_LATE) for x in ancestors(reads[:1], lambda x: x.target is aten.cat.default))
+        for reads in map(loop.family, loop.reads)
+    )
 
 
 def as_recurrence(graph: Graph, loop: Loop, cell: Cell) -> None:
     h = cell.states[0]
-    with graph.editing(graph.module.graph.output_node(), doing=loop.members()):
+    with graph.appending(loop.members()):
         initial = [_initial(graph, loop, state) for state in cell.states]
-        rows = [_size(graph, initial[0], axis) for axis in range(len(shape(h)) - 1)]
+        rows = [graph.size(initial[0], axis) for axis in range(len(shape(h)) - 1)]
         atoms, weight = input_weight(cell)
         parts = [_input(graph, loop, atom, h, rows) for atom in atoms]
-        x = graph.call(aten.cat.default, parts, -1) if parts[1:] else parts[0]
+        x = joined(graph, parts)
         if len(rows) != 1:  # the operation wants exactly one axis for the batch
             x = graph.call(aten.reshape.default, x, [len(loop.steps), -1, shape(x)[-1]])
             initial = [graph.call(aten.reshape.default, part, [-1, shape(h)[-1]]) for part in initial]
@@ -62,9 +67,9 @@ def _input(graph: Graph, loop: Loop, atom: Atom, h: fx.Node, rows: Sequence[Any]
     x = atom.node
     if atom.time is not None:
         axis = atom.time.axis % len(shape(x))
-        x = steps.part_of(graph, steps.Read(x, axis, atom.time.first), atom.time.last)
+        x = part_of(graph, Read(x, axis, atom.time.first), atom.time.last)
     elif x in loop.reads:
-        x = steps.sequence(graph, loop.family(x))
+        x = sequence(graph, loop.family(x))
     else:
         x = graph.call(aten.unsqueeze.default, x, 0)
     if atom.span != whole(x):
@@ -84,21 +89,16 @@ def _initial(graph: Graph, loop: Loop, state: fx.Node) -> fx.Node:
     if same_shape(shape(x), shape(state)):
         return x
     members = set(loop.members())
-    around = steps.ancestors([state], lambda _: False)
+    around = ancestors([state])
     tensors = [y for y in around if y not in members and isinstance(y.meta["val"], torch.Tensor)]
     sources = [(y, axis, size) for y in tensors for axis, size in enumerate(shape(y))]
     sizes = [
         size
         if isinstance(size, int)
-        else next(_size(graph, y, axis) for y, axis, other in sources if same(size, other))
+        else next(graph.size(y, axis) for y, axis, other in sources if same(size, other))
         for size in shape(state)
     ]
     return graph.call(aten.expand.default, x, sizes)
-
-
-def _size(graph: Graph, x: fx.Node, axis: int) -> Any:
-    size = shape(x)[axis]
-    return size if isinstance(size, int) else graph.call(aten.sym_size.int, x, axis)
 
 
 def can_scan(loop: Loop) -> bool:
@@ -114,10 +114,11 @@ def can_scan(loop: Loop) -> bool:
 def as_scan(graph: Graph, loop: Loop) -> None:
     """ONNX Runtime cannot scan nothing, so a loop that may be empty gets one more, idle step."""
     results = loop.used_outside()[1]
-    padded = _starts_late(loop) or not any(steps.covers(loop.family(x)) for x in loop.reads)
-    with graph.editing(graph.module.graph.output_node(), doing=loop.members()):
+    lengths = [traced_size(shape(r.source)[r.axis]) for r in map(read, loop.reads) if r]
+    padded = _starts_late(loop) or len(loop.steps) not in lengths
+    with graph.appending(loop.members()):
         initial = [_initial(graph, loop, state) for state in loop.initial]
-        sequences = [steps.sequence(graph, loop.family(x)) for x in loop.reads]
+        sequences = [sequence(graph, loop.family(x)) for x in loop.reads]
         if padded:
             sequences = [
                 graph.call(aten.constant_pad_nd.default, x, [0, 0] * (len(shape(x)) - 1) + [0, 1])
@@ -132,7 +133,7 @@ def as_scan(graph: Graph, loop: Loop) -> None:
             graph.call(aten.slice.Tensor, y, 0, 0, -1) if padded else y for y in outputs[len(initial) :]
         ]
         for y in stacks:
-            y.meta[steps.LATE] = padded
+            y.meta[STARTS_LATE] = padded
         finals = dict(zip(loop.updated.values(), outputs, strict=False))
         _hand_over(graph, loop, finals, dict(zip(results, stacks, strict=True)))
 
@@ -167,7 +168,7 @@ def _hand_over(
     kept = [*finals.values(), *sequences.values()]
     guard = graph.module.graph.call_function(tuple, (kept,))  # so that none is erased before its turn
     for node in stacked:
-        steps.become_reads(graph, loop.family(node), sequences[node])
+        become_reads(graph, loop.family(node), sequences[node])
     for node in only_final:
         graph.replace(loop.steps[-1][node], finals[node])
     graph.module.graph.erase_node(guard)

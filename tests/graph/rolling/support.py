@@ -11,6 +11,7 @@ from nnexport.graph import axes, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import taps
 from nnexport.graph.original import Original
+from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.binding import Binding
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.precision.plan import Plan
@@ -34,12 +35,13 @@ class Net2(nn.Module):
 
 
 def packed(model, **inputs):
-    """Shorten, capture and pack, as the pipeline does. Returns the graph and the outcomes."""
+    """Shorten, capture, roll and pack, as the pipeline does. Returns the graph and the outcomes."""
     example = {name: x.numpy() for name, x in inputs.items()}
     original = Original(shaken(model), Binding({name: (name,) for name in inputs}, {}))
     wanted = axes.requested(example, {})
     graph = capture(original, loops.shortened(original, example, wanted), wanted)[0]
-    outcomes = list(pack_gates(graph))
+    graph, outcomes = roll_loops(graph)
+    outcomes += pack_gates(graph)
     graph.tidy()
     return graph, outcomes
 
