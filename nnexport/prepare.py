@@ -22,7 +22,7 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.samples import Samples
-from nnexport.passes.sequence import apply_passes
+from nnexport.passes.sequence import apply_passes, skippable
 from nnexport.report.progress import announce
 from nnexport.report.records import Pass, Settings
 from nnexport.runtimes.onnxruntime import OrtRunner
@@ -69,7 +69,8 @@ def rewrite(
         graph, program = capture(original, _example(original, samples, sample, wanted, settings.skip), wanted)
         graph.sample = sample
         scores = find_scores(graph, settings.kl_forced)
-        graph, rolled = (graph, []) if "pack_gates" in settings.skip else roll_loops(graph)
+        with skippable("pack_gates"):
+            graph, rolled = (graph, []) if "pack_gates" in settings.skip else roll_loops(graph)
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)
         if faults := _fixed_at_another_size(graph, wanted, sample):
             not_rolled += [entry for entry in passes if entry.name == "pack_gates" and not entry.applied]
