@@ -43,7 +43,7 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
             try:
                 if _worst(expected, run(batch)) > max(_FLOAT_NOISE, 10 * base):
                     faults[name] = f"at size {size} the model computes something that the trace did not see"
-            except Exception:  # loud, so it is bearable at a size that is unlikely to be wanted
+            except Exception:  # not silent, so it is bearable at a size that is unlikely to be wanted
                 if name == "batch" or own / 4 < size < 2 * own:
                     faults[name] = f"the export does not run at size {size}"
                 else:

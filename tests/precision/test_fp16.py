@@ -51,7 +51,9 @@ def precisions(result):
 def test_a_square_that_would_overflow_stays_in_fp32_without_help_from_the_budget(tmp_path):
     model, x = three_layers(SpelledNorm()), 1000 * torch.randn(32, 16)
     assert not model.half()(x.half()).allclose(model.float()(x).half(), atol=0.1)
-    result = optimize(model, x, tmp_path, precision="fp16", skip=["fit_budget", "fuse_activations"])
+    result = optimize(
+        model, x, tmp_path, stock=True, precision="fp16", skip=["fit_budget", "fuse_activations"]
+    )
     assert result.report.ok and precisions(result) == ["fp16", "fp32", "fp16"]
     assert "overflows" in layers(result.report)["middle"].precision_reason
     x[0] = 0  # only the epsilon keeps this row from 0 / 0

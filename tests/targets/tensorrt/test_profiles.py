@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import nnexport
 from nnexport.errors import InputError
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
@@ -80,4 +81,4 @@ def test_a_malformed_flag_is_refused(texts):
 
 def test_the_flag_is_not_silently_ignored_on_the_cpu():
     with pytest.raises(InputError, match="--target tensorrt"):
-        ranges(["b=1:2:3"], "cpu")
+        nnexport.optimize("absent.pt", shape_range="b=1:2:3")
