@@ -8,11 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from nnexport.drift.baseline import compare_with_stock
-from nnexport.drift.metrics import finite
+from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.graph import axes, structure
 from nnexport.graph.cost import flops, sample_ratio
@@ -20,9 +19,8 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.graph.restore import restored
 from nnexport.loading.data.samples import Samples, load_samples
-from nnexport.loading.data.split import Part, Split, split_samples
+from nnexport.loading.data.split import Split, split_samples
 from nnexport.loading.model import Source, load_model
-from nnexport.precision.budget import Budget
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
 from nnexport.prepare import Prepared, prepare
@@ -31,13 +29,12 @@ from nnexport.report.folder import check_destination, staged, write_report
 from nnexport.report.machine import describe_machine
 from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Input, Report, Settings
+from nnexport.runtimes.ranges import measure_ranges
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, make_settings
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
 from nnexport.workspace import workspace
-
-_SCALE_SAMPLES = 64
 
 
 @dataclass
@@ -113,7 +110,10 @@ def _build_and_measure(
     graph, exported, settings, kernels = prepared.graph, prepared.exported, target.settings, target.kernels
     profile = target.profile(graph, samples)
     split = _split(samples, graph, settings)
-    budget = Budget(settings.max_drift, settings.max_kl, prepared.scores)
+    specs = [*graph.inputs, *graph.output_specs()]
+    budget = make_budget(
+        settings, prepared.scores, specs, graph.original, split.calibration or split.held_out
+    )
 
     chosen = choose_precisions(graph, exported, split, budget, settings, kernels, target.emulated(scratch))
     built = target.build(graph, chosen, profile, Stopwatch(scratch, split.held_out.sample()), folder)
@@ -140,7 +140,7 @@ def _build_and_measure(
         speed=stock.speed,
         size=stock.size,
         gpu=built.gpu,
-        inputs=_inputs(graph, split.held_out),
+        inputs=_inputs(graph, split),
         outputs=measured.outputs,
         layers=with_precisions(measured.layers, built.layers),
         passes=prepared.passes + chosen.passes + built.passes,
@@ -159,19 +159,16 @@ def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
     )
 
 
-def _inputs(graph: Graph, samples: Part) -> list[Input]:
-    names = [spec.name for spec in graph.inputs if spec.dtype.startswith("float")]
-    largest = {}
-    if names and not samples.samples.synthetic:
-        peaks = [[np.abs(x[name]).max(initial=0) for name in names] for x in samples.first(_SCALE_SAMPLES)]
-        largest = {name: finite(float(peak)) for name, peak in zip(names, np.max(peaks, 0), strict=True)}
+def _inputs(graph: Graph, split: Split) -> list[Input]:
+    seen = () if split.held_out.samples.synthetic else (split.calibration, split.held_out)
+    ranges = measure_ranges(batch for part in seen for batch in part.first(len(part), 1))
     return [
         Input(
             name=name,
             shape=list(shape),
             dtype=dtype,
-            largest=largest.get(name),
             fixed={n: why for (x, n), why in graph.fixed.items() if x == name and isinstance(shape[n], int)},
+            **ranges.get(name, {}),
         )
         for name, shape, dtype in graph.inputs
     ]

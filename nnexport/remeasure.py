@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from nnexport.drift.budget import make_budget
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
-from nnexport.loading.data.samples import Samples, load_samples
-from nnexport.loading.data.split import Part, Split
+from nnexport.loading.data.samples import load_samples
+from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import load_model
-from nnexport.precision.budget import Budget
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
@@ -29,7 +29,6 @@ from nnexport.targets.target import Shipped
 from nnexport.tensors import TensorSpec
 from nnexport.workspace import workspace
 
-_LAYER_SAMPLES = 16
 _GROWTH, _NOTICEABLE = 5, 0.02  # of a layer's local error
 
 
@@ -64,9 +63,10 @@ def drift(
         samples = load_samples(source, data, [str(spec) for spec in inputs if spec.shape])
         original = Original(source.module, samples.binding)
         scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
-        budget = Budget(settings.max_drift, settings.max_kl, scores)
+        split = all_held_out(samples)
+        budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers)
         shipped = Shipped(Path(folder), [entry.spec for entry in stored.inputs], stored.gpu, provider)
-        measured = target_for(settings).measure(original, shipped, _all_held_out(samples), budget, scratch)
+        measured = target_for(settings).measure(original, shipped, split, budget, scratch)
 
     problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
     precisions = {
@@ -131,13 +131,6 @@ def _changed_layers(stored: Report, report: Report) -> list[str]:
     return []
 
 
-def _all_held_out(samples: Samples) -> Split:
-    """Every sample counts for the outputs. The layers are compared on a few, spread over the data."""
-    everything = Part(samples, range(len(samples)))
-    some = np.unique(np.linspace(0, len(samples) - 1, _LAYER_SAMPLES).astype(int)).tolist()
-    return Split(Part(samples, []), Part(samples, []), everything, Part(samples, some))
-
-
 def _scores(
     stored: Report, outputs: Mapping[str, np.ndarray], specs: list[TensorSpec], forced: bool
 ) -> dict[str, Scores]:
@@ -148,7 +141,7 @@ def _scores(
             "Give the model that this result was made from."
         )
     known = {
-        entry.name: Scores(entry.scores_reason, entry.class_axis, entry.probabilities)
+        entry.name: Scores(entry.scores_reason, entry.class_axis, entry.probabilities, entry.logits)
         for entry in stored.outputs
     }
     scores = {name: known.get(name, Scores("the stored report does not list it")) for name in outputs}

@@ -8,13 +8,15 @@ import numpy as np
 Batch = dict[str, np.ndarray]
 Runner = Callable[[Batch], Batch]  # a model: its inputs by name, to its outputs by name
 Axis = tuple[str, int]  # an input's name, and one of its axes
+Dims = tuple[int | str, ...]  # a declared shape: a number is a fixed axis, and a name is a dynamic one
+BATCH = "batch"  # the name of the dynamic axis that counts samples
 
 
 class TensorSpec(NamedTuple):
-    """An input or output. In `shape`, a number is a fixed axis and a name is a dynamic one."""
+    """An input or output."""
 
     name: str
-    shape: tuple[int | str, ...]
+    shape: Dims
     dtype: str
 
     def __str__(self) -> str:

@@ -122,14 +122,27 @@ def masks_taken_as_given() -> Iterator[None]:
 
 def watching_operations(listener: Any) -> Any:
     """A context in which `listener(operation, args, result)` hears of every ATen kernel that runs."""
+
+    def unchanged(operation: Any, args: tuple, _kwargs: dict, result: Any) -> Any:
+        listener(operation, args, result)
+        return result
+
+    return changing_operations(unchanged)
+
+
+def changing_operations(change: Any) -> Any:
+    """A context in which every ATen kernel returns `change(operation, args, kwargs, result)`."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Watching(TorchDispatchMode):
+    class Changing(TorchDispatchMode):
         supports_higher_order_operators = True  # torch.cond passes through as one operation
 
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            listener(func, args, result)
-            return result
+            return change(func, args, kwargs or {}, func(*args, **(kwargs or {})))
 
-    return Watching()
+    return Changing()
+
+
+def operator_defaults(op: Any) -> dict[str, Any]:
+    """Each of an ATen operator's arguments, in order, with its default or None."""
+    return {each.name: each.default_value for each in op._schema.arguments}

@@ -75,18 +75,22 @@ class ScoreTally:
     rows: int = 0
 
     @np.errstate(all="ignore")
-    def add(self, reference: np.ndarray, result: np.ndarray) -> None:
-        if not alike(reference, result):
-            self.total, self.rows = math.nan, self.rows + 1
-            return
+    def add(self, reference: np.ndarray, result: np.ndarray) -> np.ndarray | None:
+        """Returns each row's KL, with size 1 along the class axis."""
+        if not alike(reference, result) or not reference.size or self.axis >= result.ndim:
+            self.total += 0 if reference.size == result.size == 0 else math.nan
+            return None
         reference = reference.reshape(result.shape)
         a, b = (np.moveaxis(x, self.axis, -1).reshape(-1, x.shape[self.axis]) for x in (reference, result))
         step = max(1, _CHUNK // max(1, a.shape[1]))
+        kl = np.zeros(len(a))
         for start in range(0, len(a), step):
             p, q = (self._log_probabilities(x[start : start + step]) for x in (a, b))
-            self.total += float(np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum())
+            kl[start : start + step] = np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(1)
             self.agreeing += int((p.argmax(1) == q.argmax(1)).sum())
-        self.rows += len(a)
+        kl[(a.max(1) == -np.inf) & (b.max(1) == -np.inf)] = 0  # a row in which every class is masked
+        self.total, self.rows = self.total + float(kl.sum()), self.rows + len(a)
+        return kl.reshape([1 if n == self.axis else size for n, size in enumerate(result.shape)])
 
     def _log_probabilities(self, rows: np.ndarray) -> np.ndarray:
         scores = rows.astype(np.float64)
@@ -96,11 +100,11 @@ class ScoreTally:
 
     @property
     def kl(self) -> float:
-        return abs(self.total) / self.rows  # rounding can leave a sum of zeros just below zero
+        return abs(self.total) / max(self.rows, 1)  # rounding can leave a sum of zeros just below zero
 
     @property
     def agreement(self) -> float:
-        return self.agreeing / self.rows
+        return self.agreeing / max(self.rows, 1)
 
 
 def alike(reference: np.ndarray, result: np.ndarray) -> bool:

@@ -1,11 +1,11 @@
 """Measure a result's file against the original. `optimize` and `drift` both end here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nnexport.drift.budget import Budget
 from nnexport.drift.layers import measure_layers
-from nnexport.drift.outputs import Scores, compare_outputs
 from nnexport.drift.shapes import check_other_shapes
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
@@ -37,13 +37,12 @@ def verify(
     file: Path,
     inputs: Sequence[TensorSpec],
     split: Split,
-    scores: Mapping[str, Scores],
-    max_drift: float,
+    budget: Budget,
     scratch: Scratch,
 ) -> Measurement:
     """`run` runs `file`, and `scratch` opens copies of it in the same way."""
     announce(f"Measuring drift on {len(split.held_out)} held-out samples")
-    outputs = compare_outputs(run, ((batch, original(batch)) for batch in split.held_out), scores)
+    outputs, max_drift = budget.measure(run, original, split.held_out), budget.max_drift
     checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
 
     announce("Measuring each layer's drift")
@@ -60,6 +59,7 @@ def verify(
         warnings.append(f"The layers' figures come from an instrumented copy, and {detail}.")
     if split.held_out.samples.synthetic:
         warnings.append(_SYNTHETIC)
-    elif set(split.search.indices) & set(split.held_out.indices):
-        warnings.append("With a single sample, nothing could be held out. Give --data more of them.")
+    else:
+        warnings += split.warnings
+        warnings += budget.doubts(outputs, len(split.held_out)) if split.distinct > 1 else []
     return Measurement(outputs, layers, checks, split.record(), warnings)

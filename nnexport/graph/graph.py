@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -42,6 +42,19 @@ class Graph:
         for node in self.module.graph.nodes:
             if node.op == "call_function" and (not targets or node.target in targets):
                 yield node
+
+    def results(self) -> list[fx.Node]:
+        return list(cast(Sequence[fx.Node], self.module.graph.output_node().args[0]))
+
+    def output_specs(self) -> list[TensorSpec]:
+        """A dynamic axis has the name of the input axis that it equals, if any."""
+        inputs = zip(self.module.graph.find_nodes(op="placeholder"), self.inputs, strict=True)
+        names = {str(a): b for node, spec in inputs for a, b in zip(shape(node), spec.shape, strict=True)}
+        specs = []
+        for name, node in zip(self.outputs, self.results(), strict=True):
+            sizes = (int(x) if x.isdigit() else names.get(x, x) for x in map(str, shape(node)))
+            specs.append(TensorSpec(name, tuple(sizes), str(node.meta["val"].dtype).removeprefix("torch.")))
+        return specs
 
     def constant(self, arg: Any) -> torch.Tensor | None:
         """The value of a node that depends on weights alone, else None. Never write to it."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nnexport.drift.budget import Budget
 from nnexport.drift.shapes import agrees
 from nnexport.export import standard
 from nnexport.export.exporter import Exported
@@ -9,7 +10,6 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
-from nnexport.precision.budget import Budget
 from nnexport.precision.fp16 import convert_to_fp16
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import quantize

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from nnexport.drift.budget import Budget
 from nnexport.drift.metrics import Tally
 from nnexport.export import standard
 from nnexport.export.editing import RECURRENT, SEEN, array, instrumented, operand
@@ -15,11 +16,11 @@ from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.outcome import Applied, Refused
 from nnexport.loading.data.split import Split
-from nnexport.precision.budget import Budget, Validation
 from nnexport.precision.casts import activation_nodes, floats, has_fp16_kernel, to_fp16
 from nnexport.precision.plan import Fp16Model, LayerPrecision, Precisions
 from nnexport.precision.search import fewest_steps
 from nnexport.precision.simulation import Simulator
+from nnexport.precision.validation import Validation
 from nnexport.precision.weights import kept_float
 from nnexport.report.progress import announce
 from nnexport.report.records import Settings

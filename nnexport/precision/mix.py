@@ -7,13 +7,13 @@ from functools import cached_property
 from nnexport.export.exporter import Exported, origin
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
-from nnexport.precision.budget import Validation
 from nnexport.precision.candidates import Candidates
 from nnexport.precision.forms import STATIC, WEIGHT_ONLY, Form, QParams
 from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.search import Option, fallbacks, fewest_steps
 from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity
 from nnexport.precision.speed import time_linears
+from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight
 from nnexport.report.progress import announce
 from nnexport.runtimes.scratch import Stopwatch

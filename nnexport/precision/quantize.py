@@ -1,17 +1,18 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
+from nnexport.drift.budget import Budget
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
 from nnexport.precision import regions
-from nnexport.precision.budget import Budget, Validation
 from nnexport.precision.calibrate import Calibration, calibrate
 from nnexport.precision.candidates import candidates
 from nnexport.precision.forms import STATIC
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
+from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight, find_weights
 from nnexport.report.progress import announce
 from nnexport.report.records import Settings

@@ -15,20 +15,22 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from nnexport.drift.budget import Budget
+from nnexport.drift.informative import masked
 from nnexport.export.editing import source
 from nnexport.export.exporter import Exported, origin
 from nnexport.graph.graph import Graph
 from nnexport.precision import regions
-from nnexport.precision.budget import Budget
 from nnexport.precision.candidates import Candidates
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
 from nnexport.precision.weights import Weight
-from nnexport.tensors import Batch
+from nnexport.tensors import BATCH, Batch, Dims
 
 Sensitivity = dict[tuple[Weight, Form], float]
 
 # Errors also act through argmax and the like, so a local error always counts a little.
 _WITHOUT_GRADIENT = 1e-4
+_MASK, _FEWEST_VALUES = -1e9, 8
 
 
 class _Recorder(fx.Interpreter):
@@ -99,12 +101,15 @@ def _gradients(
     random: torch.Generator,
 ) -> dict[str, torch.Tensor | None]:
     terms = []
-    for y, kind in zip(outputs, budget.scores.values(), strict=True):
-        if not y.requires_grad:
+    for y, (name, kind) in zip(outputs, budget.scores.items(), strict=True):
+        if not y.requires_grad or not y.numel():
             continue
-        y = y.nan_to_num(0, 0, 0)
-        size = y.detach().norm().clamp(min=1e-30) * max(budget.max_drift, 1e-9)
-        terms.append((y * torch.randn(y.shape, generator=random)).sum() / size)
+        y = y.nan_to_num(0, 0, _MASK)
+        weights = _weights(
+            y.detach(), budget.shapes.get(name, ()), kind.certain and budget.max_kl is not None
+        )
+        noise = torch.randn(y.shape, generator=random) * weights
+        terms.append((y * noise).sum() / max(budget.max_drift, 1e-9))
         if kind.axis is not None and budget.max_kl is not None:
             # To second order, KL is half the variance of the change in log-probability.
             log_p = (y.clamp(min=1e-30).log() if kind.probabilities else y).log_softmax(kind.axis)
@@ -117,6 +122,27 @@ def _gradients(
     return dict(
         zip(seen, torch.autograd.grad(torch.stack(terms).sum(), results, allow_unused=True), strict=True)
     )
+
+
+def _weights(y: torch.Tensor, dims: Dims, logits: bool) -> torch.Tensor:
+    """What an error in each value counts for: more in a small channel and in a quiet sample."""
+    live = torch.from_numpy(~masked(y.numpy()))
+    y = y * live
+    if logits or y.numel() < _FEWEST_VALUES or len(dims) != y.ndim:
+        return live / y.norm().clamp(min=1e-30)
+    y = (y - y.sum() / live.sum()) * live
+    for axis in (n for n, size in enumerate(dims) if isinstance(size, int) or size == BATCH):
+        others = [n for n in range(y.ndim) if n != axis]
+        if dims[axis] != BATCH and others and y.numel() >= _FEWEST_VALUES * y.shape[axis]:
+            y = (y - y.mean(others, keepdim=True)) * live
+    whole = variance = y.square().mean().clamp(min=1e-30)
+    for axis in (n for n, size in enumerate(dims) if isinstance(size, int) or size == BATCH):
+        if y.ndim > 1 and y.numel() >= _FEWEST_VALUES * y.shape[axis]:
+            own = y.square().mean([n for n in range(y.ndim) if n != axis], keepdim=True)
+            variance = torch.minimum(
+                variance, torch.where((own > 1e-10 * whole) & (16 * own < whole), own, whole)
+            )
+    return live / (variance * live.sum()).sqrt()
 
 
 def _simulate(

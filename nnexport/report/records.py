@@ -10,6 +10,7 @@ FORMAT = 1
 
 TargetName = Literal["cpu", "tensorrt", "torch-tensorrt"]
 Precision = Literal["int8", "fp16", "fp32"]
+Metric = Literal["error", "KL", "mismatch"]
 Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
 
@@ -48,6 +49,7 @@ class Data(Record):
 
     synthetic: bool
     total: int
+    distinct: int | None = None
     calibration: int
     search: int
     held_out: int
@@ -59,11 +61,26 @@ class Input(Record):
     shape: list[int | str]
     dtype: str
     largest: float | None = None  # absolute value among real samples of a float input
+    low: float | None = None  # the range of its values in those samples
+    high: float | None = None
+    quietest: float | None = None  # the least of those samples' largest absolute values
     fixed: dict[int, str] = {}  # axis -> why it is not dynamic, where there is more to say than the weights
 
     @property
     def spec(self) -> TensorSpec:
         return TensorSpec(self.name, tuple(self.shape), self.dtype)
+
+
+class Figure(Record):
+    """One thing that the budget bounds, with its 95% interval."""
+
+    part: str
+    metric: Metric
+    value: float | None
+    low: float = 0.0
+    high: float | None = None
+    limit: float
+    picked: bool = False  # the worst of many parts, which fails only if `low` is over the limit
 
 
 class Output(Record):
@@ -76,8 +93,12 @@ class Output(Record):
     top1_agreement: float | None = None
     class_axis: int | None = None  # set where the output was taken for scores
     probabilities: bool = False  # the scores are already normalized, so no softmax was applied
+    logits: bool = False  # they behave like class scores, so only the differences between classes count
     scores_reason: str = ""  # why it was, or was not
     mismatch: float | None = None  # integer and boolean outputs: the share of elements that differ
+    parts: list[Figure] = []  # what the verdict rests on
+    worst_part: str | None = None
+    tied: float = 0.0  # the share of values that follow a near tie which fell the other way
 
 
 class Histogram(Record):

@@ -122,7 +122,14 @@ def _drift(report: Report) -> list[Text]:
         for output in wording.worst_outputs(report)
     ]
     basis = Text(f"on {wording.evidence(report)}; budget: {wording.budget(report)}", "dim")
-    return [*_capped(rows, "output"), basis]
+    return [*_capped(rows, "output"), *_worst_part(report), basis]
+
+
+def _worst_part(report: Report) -> Iterator[Text]:
+    for output in wording.worst_outputs(report)[:1]:
+        if output.parts and (item := wording.worst_part(report, output)).value:
+            name = f" of {_tail(output.name, 22)}" if report.outputs[1:] else ""
+            yield plain(f"worst part{name}: {wording.part_drift(item)} ({wording.interval(item)})")
 
 
 def _layers(report: Report, layer_count: int, width: int) -> list[Text]:

@@ -5,8 +5,12 @@ import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import get_args
 
-from nnexport.report.records import Input, Layer, Output, Report, Size, Speed
+from nnexport.report.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed
+
+WHOLE = "all values"  # the part that is a whole output
 
 
 def visible(text: str) -> str:
@@ -107,24 +111,60 @@ def budget(report: Report) -> str:
     return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl else "")
 
 
-def budget_items(report: Report, output: Output) -> list[tuple[str, float | None, float]]:
-    """The name, figure and limit of each thing that the budget bounds in this output."""
+def budget_items(report: Report, output: Output) -> list[Figure]:
+    """The worst part by each metric. The first release stored no parts, and judged the whole."""
+    if output.parts:
+        worst = {x.metric: x for x in sorted(output.parts, key=limit_used)}
+        return [worst[metric] for metric in get_args(Metric) if metric in worst]
+    whole = partial(Figure, part=WHOLE, limit=report.settings.max_drift)
     if output.mismatch is not None:
-        return []
-    items = [("error", output.error, report.settings.max_drift)]
+        return [whole(metric="mismatch", value=output.mismatch)]
+    items = [whole(metric="error", value=output.error)]
     if is_scores(output) and report.settings.max_kl is not None:
-        items.append(("KL", output.kl, report.settings.max_kl))
+        items.append(whole(metric="KL", value=output.kl, limit=report.settings.max_kl))
     return items
 
 
 def share_of(value: float | None, limit: float) -> float:
-    amount = severity(value)
-    return amount if amount == math.inf else amount / max(limit, sys.float_info.min)
+    size = severity(value)
+    return size if size == math.inf else size / max(limit, sys.float_info.min)
+
+
+def limit_used(item: Figure) -> float:
+    return share_of(item.value, item.limit)
+
+
+def is_over(item: Figure) -> bool:
+    """The worst of many parts is high by chance, so its whole interval has to be over the limit."""
+    return item.value is None or (item.low if item.picked else item.value) > item.limit
+
+
+def worst_part(report: Report, output: Output) -> Figure:
+    return max(budget_items(report, output), key=limit_used)
 
 
 def budget_used(report: Report, output: Output) -> float:
     """Above 1, the output is over its budget."""
-    return max((share_of(value, limit) for _, value, limit in budget_items(report, output)), default=0.0)
+    used = limit_used(worst_part(report, output))
+    return used if any(map(is_over, output.parts or budget_items(report, output))) else min(used, 1.0)
+
+
+def amount(item: Figure, value: float | None) -> str:
+    return share(value) if item.metric == "mismatch" and value is not None else figure(value)
+
+
+def part_drift(item: Figure) -> str:
+    """Such as "error 0.12 in channel 3 of axis 1"."""
+    where = (
+        "" if item.part == WHOLE else f" {'against' if item.part.endswith('spread') else 'in'} {item.part}"
+    )
+    return f"{item.metric} {amount(item, item.value)}{where}"
+
+
+def interval(item: Figure) -> str:
+    return (
+        "no interval" if item.high is None else f"95%: {amount(item, item.low)} to {amount(item, item.high)}"
+    )
 
 
 def worst_outputs(report: Report) -> list[Output]:
@@ -132,14 +172,20 @@ def worst_outputs(report: Report) -> list[Output]:
 
 
 def output_drift(output: Output) -> str:
+    if output.error is None and output.parts and all(x.value is not None for x in output.parts):
+        return "its length differs, so it was matched as a set"
     if output.mismatch is not None:
-        return f"{share(output.mismatch)} of elements differ"
+        return f"{share(output.mismatch)} of elements differ" + _ties(output)
     parts = [f"error {figure(output.error)}"]
     if is_scores(output):
         parts.append(f"KL {figure(output.kl)}")
     if output.top1_agreement is not None:
         parts.append(f"top-1 agrees {share(output.top1_agreement)}")
-    return ", ".join(parts)
+    return ", ".join(parts) + _ties(output)
+
+
+def _ties(output: Output) -> str:
+    return f"; {share(output.tied)} follow near ties" if output.tied else ""
 
 
 def fixed_axes(entry: Input) -> str:

@@ -13,11 +13,11 @@ from nnexport.report.folder import read_report
 from nnexport.report.machine import describe_machine
 from nnexport.report.records import Report
 from nnexport.report.wording import count
-from nnexport.runtimes.inference import BATCH, batch_size
+from nnexport.runtimes.inference import batch_size
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.session import Runtime, Session, open_runner
+from nnexport.runtimes.session import Runtime, open_runner, run_checked
 from nnexport.runtimes.timing import default_threads, latencies
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import BATCH, Batch, TensorSpec
 
 _DEFAULT_BATCHES = (1, 8)
 _DEFAULT_LENGTH = 32  # of a dynamic axis of which the report has no example
@@ -42,7 +42,7 @@ def bench(
         for size in _batch_sizes(batches, example, runner.inputs, report):
             progress(f"Timing batch {size} on {count(thread_count, 'thread')}")
             batch = _resized(example, runner.inputs, size)
-            Session(runner, report)(**batch)  # fails with a clear message, where the timed calls would not
+            run_checked(runner, batch)  # fails with a clear message, where the timed calls would not
             timings.append(_time(runner, batch, thread_count, seconds))
     return Benchmark(
         model=str(folder),

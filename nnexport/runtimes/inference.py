@@ -1,6 +1,5 @@
 """`nnexport run`: batches in, one .npz file of outputs out."""
 
-import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,13 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.report.progress import ShownWarning
 from nnexport.report.staging import flush, staging_folder
 from nnexport.runtimes.session import Session
-from nnexport.tensors import Batch, TensorSpec
-
-BATCH = "batch"  # the name of the dynamic axis that counts samples
-_FAR_OUTSIDE = 10
+from nnexport.tensors import BATCH, Batch, TensorSpec
 
 
 def run_to_file(session: Session, batches: Iterable[Batch], out: Path) -> list[TensorSpec]:
@@ -25,7 +20,6 @@ def run_to_file(session: Session, batches: Iterable[Batch], out: Path) -> list[T
     with staging_folder(out) as folder:
         sizes, results = [], []
         for batch in batches:
-            _check_scale(batch, session)
             results.append(session(**batch))
             sizes.append(batch_size(batch, session.inputs))
         if not results:
@@ -34,17 +28,6 @@ def run_to_file(session: Session, batches: Iterable[Batch], out: Path) -> list[T
         flush(folder / out.name)
         (folder / out.name).replace(out)
     return stored
-
-
-def _check_scale(batch: Batch, session: Session) -> None:
-    for entry in session.report.inputs:
-        if entry.largest and np.abs(batch.get(entry.name, 0)).max(initial=0) > _FAR_OUTSIDE * entry.largest:
-            warnings.warn(
-                f"{entry.name} holds values over {_FAR_OUTSIDE} times the largest of the samples "
-                f"({entry.largest:.3g}), so the outputs may be wrong. Scale it as they were.",
-                ShownWarning,
-                stacklevel=2,
-            )
 
 
 def batch_size(batch: Batch, specs: list[TensorSpec]) -> int:

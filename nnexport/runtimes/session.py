@@ -9,9 +9,10 @@ import numpy as np
 
 from nnexport.errors import InputError, first_line
 from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE, read_report
-from nnexport.report.progress import FallbackWarning
+from nnexport.report.progress import FallbackWarning, ShownWarning
 from nnexport.report.records import Gpu, Report
 from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
 from nnexport.tensors import Batch, TensorSpec
 
@@ -41,10 +42,16 @@ class Session:
         self.report = report
         self._runner = runner
         self._names = [spec.name for spec in self.inputs]
+        self._unwarned = {entry.name: entry for entry in report.inputs if entry.largest is not None}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Batch:
         values = self._bind(positional, named)
-        return run_checked(self._runner, values)
+        outputs = run_checked(self._runner, values)
+        for name, entry in list(self._unwarned.items()):
+            if warning := outside_range(entry, np.asarray(values.get(name, ()))):
+                self._unwarned.pop(name, None)
+                warnings.warn(warning, ShownWarning, stacklevel=2)
+        return outputs
 
     def __repr__(self) -> str:
         return f"<nnexport session: {self._signature()} -> {', '.join(spec.name for spec in self.outputs)}>"

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split
-from nnexport.precision.budget import Budget
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.report.folder import MODEL_FILE
 from nnexport.report.records import Gpu, Pass, Range, Settings
@@ -84,6 +84,4 @@ class Target(ABC):
         """A target with checks of its own extends this."""
         scratch = self.emulated(scratch)
         run = self.open(shipped, scratch)
-        return verify(
-            original, run, shipped.file, shipped.inputs, split, budget.scores, budget.max_drift, scratch
-        )
+        return verify(original, run, shipped.file, shipped.inputs, split, budget, scratch)

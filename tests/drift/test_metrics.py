@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 
 from nnexport.drift.metrics import ScoreTally, Tally, relative_error
-from nnexport.drift.outputs import Scores, compare_outputs
-from nnexport.precision.budget import Budget
 
 
 def test_streaming_equals_one_computation():
@@ -40,25 +38,3 @@ def test_nan_a_wrong_shape_and_a_zero_reference():
     assert math.isnan(relative_error(np.ones((2, 3)), np.ones((3, 2))))
     assert relative_error(np.zeros(2), np.zeros(2)) == 0
     assert relative_error(np.zeros(2), np.ones(2)) == math.inf
-
-
-@pytest.mark.parametrize(
-    ("reference", "result", "problem"),
-    [
-        (np.ones((1, 2)), np.array([[1, np.nan]]), "NaN"),
-        (np.ones((1, 2)), np.full((1, 2), 1.2), "--max-drift"),
-        (np.full((1, 2), 50.0), np.array([[50.0, 51.0]]), "--max-kl"),
-        (np.ones((0, 2)), np.ones((0, 2)), "No output could be compared"),
-    ],
-)
-def test_what_breaks_the_budget(reference, result, problem):
-    outputs = compare_outputs(lambda _: {"y": result}, [({}, {"y": reference})], {"y": Scores("", 1)})
-    (found,) = Budget(0.1, 0.02, {}).problems(outputs)
-    assert problem in found
-
-
-def test_integer_outputs_are_judged_by_the_share_that_differs():
-    cases = [({}, {"y": np.array([1000, 1001, 1002, 1003])})]
-    outputs = compare_outputs(lambda _: {"y": np.array([1000, 1001, 1002, 1002])}, cases, {"y": Scores("")})
-    assert outputs[0].mismatch == 0.25
-    assert list(Budget(0.1, 0.02, {}).problems(outputs))

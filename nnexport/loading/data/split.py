@@ -1,5 +1,6 @@
 """Divide the samples among calibration, the search and the final measurement."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ _HELD_OUT = (4e12, 32, 1024)
 _LAYERS = (1.5e11, 4, 64)
 _BATCH = (1e9, 1, 16)
 _FEWEST_TO_CALIBRATE = 8  # ranges from fewer samples clip too much of what comes later
+_LAYER_SAMPLES = 16
+_USUAL_SHARE = 0.1  # real data may hold so many copies or blank samples without a warning
+_NONE_HELD_OUT = "With a single distinct sample, nothing could be held out. Give --data more of them."
+_MOST_COMPARED = 8192  # far more than a split uses, so copies among the rest do no harm
 
 
 @dataclass
@@ -57,11 +62,13 @@ class Split:
     search: Part
     held_out: Part
     layers: Part  # the first of `held_out`: comparing every layer costs more than comparing the outputs
+    distinct: int
+    warnings: list[str]
 
     def record(self) -> Data:
         samples = self.held_out.samples
-        counts = {name: len(part) for name, part in vars(self).items()}
-        return Data(synthetic=samples.synthetic, total=len(samples), **counts)
+        counts = {name: len(part) for name, part in vars(self).items() if isinstance(part, Part)}
+        return Data(synthetic=samples.synthetic, total=len(samples), distinct=self.distinct, **counts)
 
 
 def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool) -> Split:
@@ -75,7 +82,7 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool)
     def cap(work: float, fewest: int, most: int) -> int:
         return int(np.clip(work / max(flops, 1), fewest, most))
 
-    order = np.random.default_rng(0).permutation(len(samples)).tolist()
+    order, warnings = _distinct(samples, np.random.default_rng(0).permutation(len(samples)).tolist())
     calibrates = lossy and not samples.synthetic and len(order) >= _FEWEST_TO_CALIBRATE
     calibration = min(len(order) // 2, cap(*_CALIBRATION)) if calibrates else 0
     end = calibration + (min((len(order) - calibration) // 2, cap(*_SEARCH)) if lossy else 0)
@@ -87,4 +94,40 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool)
         Part(samples, search, size),
         held_out,
         held_out.first(cap(*_LAYERS)),
+        len(order),
+        warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
     )
+
+
+def all_held_out(samples: Samples) -> Split:
+    """For measuring a result again. The layers are compared on a few samples, spread over the data."""
+    order, warnings = _distinct(samples, range(len(samples)))
+    some = [order[n] for n in np.unique(np.linspace(0, len(order) - 1, _LAYER_SAMPLES).astype(int))]
+    nothing = Part(samples, [])
+    return Split(nothing, nothing, Part(samples, order), Part(samples, some), len(order), warnings)
+
+
+def _distinct(samples: Samples, order: Sequence[int]) -> tuple[list[int], list[str]]:
+    """`order` without copies, which would land on both sides of the split; and warnings."""
+    first: dict[bytes, int] = {}
+    constant = 0
+    for index in order[:_MOST_COMPARED]:
+        digest, arrays = hashlib.sha1(usedforsecurity=False), samples[index].values()
+        for x in arrays:
+            digest.update(str(x.shape).encode() + x.tobytes())
+        first.setdefault(digest.digest(), index)
+        several = [x for x in arrays if x.size > 1]
+        constant += bool(several) and all(x.min() == x.max() for x in several)
+    distinct, compared = [*first.values(), *order[_MOST_COMPARED:]], min(len(order), _MOST_COMPARED)
+    warnings = []
+    if len(first) < (1 - _USUAL_SHARE) * compared:
+        warnings.append(
+            f"The samples are repeated: only {len(distinct):,} of {len(order):,} "
+            f"{'is' if len(distinct) == 1 else 'are'} distinct. Copies are no evidence, and were left out."
+        )
+    if constant > compared / 2 or (constant > _USUAL_SHARE * compared and constant > 1):
+        warnings.append(
+            f"{constant:,} of {compared:,} samples are constant, like a dummy batch of zeros, so the figures "
+            "say little about real inputs. Give --data real ones."
+        )
+    return distinct, warnings

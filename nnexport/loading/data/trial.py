@@ -23,6 +23,7 @@ from nnexport.loading.data.binding import Binding, undone
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
 from nnexport.tensors import Batch, TensorSpec
 
+_NOISE = 1e-5
 _WEIGHTED = ("conv", "linear", "addmm", "matmul")
 _MAX_ENTRY_BYTES = 16 << 20
 _MAX_GUESSES = 24
@@ -177,7 +178,7 @@ def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Arr
     together = run(several)
     if not together.ran or len(together.outputs) != len(alone.outputs):
         return False
-    pairs = list(zip(together.outputs, alone.outputs, strict=True))
+    pairs = list(zip(_without_noise(together.outputs), _without_noise(alone.outputs), strict=True))
     per_sample = [(full, part) for full, part in pairs if full.shape != part.shape]
     shared = [(full, part) for full, part in pairs if full.shape == part.shape and full.ndim]
     return (
@@ -190,6 +191,13 @@ def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Arr
     )
 
 
+def _without_noise(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A residual that is zero but for rounding differs between any two runs, and so counts as zero."""
+    floats = [y.abs().nan_to_num(0, 0) for y in outputs if y.is_floating_point() and y.numel()]
+    noise = _NOISE * min(1.0, max((float(y.max()) for y in floats), default=0.0))
+    return [torch.zeros_like(y) if y.is_floating_point() and (y.abs() < noise).all() else y for y in outputs]
+
+
 def _unpadded(full: torch.Tensor, part: torch.Tensor) -> Iterator[torch.Tensor]:
     """`full`, then cut to `part`'s length: an output may be padded to the longest sequence of its batch."""
     yield full
@@ -200,8 +208,11 @@ def _unpadded(full: torch.Tensor, part: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def _is_last_entry(part: torch.Tensor, full: torch.Tensor, count: int) -> bool:
     """Along some axis of `full`, which may be merged with a neighbour as in (batch * time, classes)."""
-    if full.numel() != count * part.numel():
+    if not part.numel():
         return False
+    if full.numel() != count * part.numel():  # each sample may add its own number of rows, as detections do
+        is_list = part.ndim > 0 and full.shape[1:] == part.shape[1:] and len(full) > len(part)
+        return is_list and _close(part, full[-len(part) :], full[: len(part)])
     for axis, size in enumerate(full.shape):
         if size % count == 0:
             before = math.prod(full.shape[:axis])

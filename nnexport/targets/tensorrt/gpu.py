@@ -9,19 +9,20 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError, first_line
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part, Split
-from nnexport.precision.budget import Budget
 from nnexport.precision.forms import STATIC
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.simulation import Simulator
 from nnexport.report.folder import MODEL_FILE
 from nnexport.report.progress import announce
 from nnexport.report.records import Check, Output
+from nnexport.report.wording import WHOLE, severity
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save
 from nnexport.targets.cpu.layouts import neighbours
@@ -87,15 +88,18 @@ class GpuTarget(Target):
 
         These are few samples, so the limit is wide: this looks for a wrong answer, not for more drift.
         """
-        name, cases = "plain ONNX Runtime", [(batch, original(batch)) for batch in samples]
+        name = "plain ONNX Runtime"
         try:
-            outputs = budget.measure(OrtRunner(file, threads=self.settings.threads), cases)
+            outputs = budget.measure(OrtRunner(file, threads=self.settings.threads), original, samples)
         except Exception as error:  # ONNX Runtime's errors share no base class
             return Check(name=name, passed=False, detail=f"the file does not run: {first_line(error, 160)}")
-        limit = max(3 * budget.max_drift, 1e-3, *(3 * (output.error or 0) for output in simulated))
-        passed = not any(replace(budget, max_drift=limit, max_kl=None).problems(outputs))
-        worst = max((output.error for output in outputs if output.error is not None), default=float("nan"))
-        return Check(name=name, passed=passed, detail=f"error {worst:.3g} (limit {limit:.3g})")
+        worst, limit = _whole(outputs), max(3 * budget.max_drift, 1e-3, 3 * _whole(simulated))
+        return Check(name=name, passed=worst <= limit, detail=f"error {worst:.3g} (limit {limit:.3g})")
+
+
+def _whole(outputs: list[Output]) -> float:
+    figures = (x for output in outputs for x in output.parts if x.part == WHOLE and x.metric != "KL")
+    return max((severity(x.value) for x in figures), default=0.0)
 
 
 def _on_gpu(
@@ -108,7 +112,7 @@ def _on_gpu(
         return found
     return replace(
         found,
-        outputs=budget.measure(run, ((batch, original(batch)) for batch in samples)),
+        outputs=budget.measure(run, original, samples),
         data=found.data.model_copy(update={"held_out": len(samples)}),
         notes=["The outputs were measured on the GPU. The layers' figures are simulated on the CPU."],
         simulated=False,

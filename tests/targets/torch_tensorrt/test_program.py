@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import nnexport
+from nnexport.drift.budget import Budget
 from nnexport.errors import InputError
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import split_samples
 from nnexport.loading.model import load_model
-from nnexport.precision.budget import Budget
 from nnexport.precision.fp16 import convert_to_fp16
 from nnexport.prepare import prepare
 from nnexport.report.records import Settings

@@ -1,0 +1,76 @@
+"""Hold the search's candidates to the budget, with a margin for the samples that it has not seen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from nnexport.drift.budget import Budget
+from nnexport.drift.reference import Expected, Reference
+from nnexport.graph.original import Original
+from nnexport.loading.data.split import Part
+from nnexport.report import wording
+from nnexport.runtimes.scratch import Scratch
+from nnexport.tensors import Batch, Runner
+
+# The search spends only these shares of the budget, because other samples will give other figures. KL gets
+# the wider margin: most of it comes from the few samples near a decision boundary.
+_DRIFT_SHARE, _KL_SHARE = 0.8, 0.6
+_ENOUGH = 24  # samples; with fewer, the margins widen as the standard error does
+_LARGER_SHARE = 0.9  # repeated samples are not real ones, so they bind only where the size matters
+
+
+@dataclass
+class Validation:
+    """Tells whether a candidate is safely inside the budget, on the samples set aside for the search."""
+
+    budget: Budget
+    original: Original
+    samples: Part
+    scratch: Scratch
+    _expected: dict[tuple[int, int], tuple[Expected, list[Path]]] = field(default_factory=dict)
+
+    def fits(self, model: ir.Model) -> bool:
+        run = self.scratch.open(model)
+        doubt = max(1, _ENOUGH / len(self.samples)) ** 0.5
+        if not self._within(run, self.samples, _DRIFT_SHARE**doubt, _KL_SHARE**doubt):
+            return False
+        share = _LARGER_SHARE**doubt
+        return not self.samples.larger or self._within(run, self.samples.larger, share, share)
+
+    def _within(self, run: Runner, part: Part, drift_share: float, kl_share: float) -> bool:
+        """Where the interval of an error is wider than the margin, as for one value a sample, it binds."""
+        outputs = self.budget.compare(run, self._cases(part))
+        figures = [figure for output in outputs for figure in output.parts]
+        bounded = [x for x in figures if x.metric == "error" and not x.picked and len(part) >= _ENOUGH]
+        return (
+            bool(outputs)
+            and all(wording.limit_used(x) <= (kl_share if x.metric == "KL" else drift_share) for x in figures)
+            and all((x.high or 0) <= x.limit for x in bounded)
+        )
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return self.budget.reference(self.original)
+
+    def _cases(self, part: Part) -> Iterator[tuple[Batch, Expected]]:
+        """The original runs once. Its outputs wait on disk, since a language model's are large."""
+        for number, batch in enumerate(part):
+            if (key := (id(part), number)) not in self._expected:
+                expected = self._reference(batch)
+                files = [self._save(run) for run in (expected.outputs, *expected.alternatives)]
+                self._expected[key] = replace(expected, outputs={}, alternatives=[]), files
+            expected, files = self._expected[key]
+            outputs, *alternatives = map(self._load, files)
+            yield batch, replace(expected, outputs=outputs, alternatives=alternatives)
+
+    def _save(self, outputs: Batch) -> Path:
+        np.savez(file := self.scratch.path("expected.npz"), *outputs.values())
+        return file
+
+    def _load(self, file: Path) -> Batch:
+        with np.load(file) as stored:
+            return dict(zip(self.budget.scores, stored.values(), strict=True))
