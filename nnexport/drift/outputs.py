@@ -86,9 +86,10 @@ def _error(pair: Aligned | None, noise: float, rounded: bool) -> float:
 def _beyond_noise(reference: np.ndarray, result: np.ndarray, noise: float) -> np.ndarray:
     """`result - reference`, less what float32 rounding explains."""
     with np.errstate(all="ignore"):
-        difference = result.astype(np.float64) - reference
+        difference = np.subtract(result, reference, dtype=np.promote_types(reference.dtype, np.float32))
         slack = np.abs(reference) * np.float32(_ULPS * np.finfo(np.float32).eps) + np.float32(noise)
-        return difference - np.clip(difference, -slack, slack)
+        difference -= np.maximum(np.minimum(difference, slack), -slack)
+        return difference
 
 
 class _Drift:
@@ -105,6 +106,9 @@ class _Drift:
         self.sound, self.decides = True, False
         self.spreads: dict[str, Spread] = {}
         self.loudness, self.labels = Loudness(), Labels()
+        # A trained classifier's winner stands far out from the other classes, whose spread matters little. So
+        # the spread of logits is at least that of the normal scores whose best would lead by as much.
+        self.leads = np.zeros(2)
         self.kl, self.lost = np.zeros((2, FOLDS, 2))  # each is a total and a count, by fold
 
     def add_plain(self, reference: np.ndarray, result: np.ndarray) -> None:
@@ -151,13 +155,17 @@ class _Drift:
         def add(part: str, where: np.ndarray, axes: list[int]) -> None:
             self.spreads.setdefault(part, Spread(axes, order)).add(folds, values, error, where)
 
-        values = reference.astype(np.float64)
+        values = reference
         add("all", live, [])
         add("masked", low, channels)
         if self.logits and classes is not None:
             values, error, channels = _centred(values, live, classes), _centred(error, live, classes), []
+            leads = np.where(live & real, values, -np.inf).max(classes)
+            leads = leads[np.isfinite(leads)] ** 2 / (2 * math.log(max(values.shape[classes], 2)))
+            self.leads += leads.sum(), leads.size
         add("real", live & real, channels)
-        add("padded", live & ~real, channels)
+        if padded is not None:
+            add("padded", live & ~real, channels)
         if not self.logits:
             self.loudness.add(values, error, live & real)
 
@@ -233,10 +241,9 @@ class _Drift:
         if self._has("real"):
             real = self.spreads["real"]
             part = "the real positions' spread" if self._has("padded") else "the spread"
-            yield estimate(part, real.against_spread(by_channel=not self.logits))
+            yield estimate(part, real.against_spread(not self.logits, self.leads[0] / max(self.leads[1], 1)))
             yield from real.channels(self.max_drift)
-            if not real.like_probabilities():
-                yield from self.loudness.quiet()
+            yield from self.loudness.quiet()
         if self._has("padded"):
             figures = self.spreads["padded"].against_spread(False, self.spreads["real"].variance())
             yield estimate("the padded positions", figures, _PADDING_ALLOWANCE)
@@ -247,7 +254,8 @@ class _Drift:
 
 def _centred(values: np.ndarray, live: np.ndarray, axis: int) -> np.ndarray:
     """A shift of all of a row's logits changes nothing."""
-    return values - values.sum(axis, where=live, keepdims=True) / live.sum(axis, keepdims=True).clip(1)
+    total = np.where(live, values, 0).sum(axis, keepdims=True)
+    return values - total / live.sum(axis, values.dtype, keepdims=True).clip(1)
 
 
 def _mean(part: str, sums: np.ndarray, allowance: float = 1.0) -> Estimate:

@@ -82,11 +82,11 @@ class Spread:
             return
         if not where.all():
             reference, error = np.where(where, reference, 0), np.where(where, error, 0)
-        unlike_probability = (reference < 0) | (reference > 1)
-        terms = (where, reference, reference**2, error**2, reference != 0, unlike_probability)
+        factors = [(where,), (reference,), (reference, reference), (error, error)]
+        if self.axes != [0]:
+            factors += [(reference != 0,), ((reference < 0) | (reference > 1),)]
         for axis in self.axes:
-            others = tuple(n for n in range(1, reference.ndim) if n != axis)
-            sums = np.stack([term.sum(others, np.float64).reshape(len(folds), -1) for term in terms], 1)
+            sums = np.stack([_summed(each, axis).reshape(len(folds), -1) for each in factors], 1)
             np.add.at(self.sums.setdefault(axis, np.zeros((FOLDS, *sums.shape[1:]))), folds, sums)
 
     def _totals(self, axis: int) -> np.ndarray:
@@ -114,9 +114,6 @@ class Spread:
                 choices.append(_centred(*each[:3]).sum(1))
         return min((x for x in choices if x[0] > _CONSTANT * squares[0]), key=lambda x: x[0], default=squares)
 
-    def like_probabilities(self) -> bool:
-        return not self.sums[self.axes[0]][:, 5].any()
-
     def channels(self, limit: float) -> Iterator[Estimate]:
         """Each channel alone, and small channels of one scale together."""
         for axis in filter(None, self.axes):
@@ -129,8 +126,9 @@ class Spread:
             scale = np.floor(np.log(variance[judged].mean() / variance) / math.log(_SMALLER**2)).clip(0)
             groups = {}
             if (probabilities := judged & (unlike[0] == 0)).sum() > _FEW_PROBABILITIES:
-                groups["from 0 to 1"] = probabilities  # a probability near 0 may be off by any factor
-                judged &= ~probabilities
+                if _SMALLER**2 * variance[probabilities].mean() < variance[judged].mean():
+                    groups["from 0 to 1"] = probabilities
+                judged &= ~probabilities  # a probability near 0 may be off by any factor
             judged &= nonzero[0] > _SPARSE * count[0]
             for step in np.unique(scale[judged & (scale > 0)]):
                 groups[f"over {_SMALLER**step:.0f} times smaller"] = judged & (scale == step)
@@ -152,6 +150,12 @@ class Spread:
             yield from worst(found, limit)
 
 
+def _summed(factors: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    """Their product, for each sample and each place along `axis`."""
+    axes = list(range(factors[0].ndim))
+    return np.einsum(*(x for each in factors for x in (each, axes)), sorted({0, axis}), dtype=np.float64)
+
+
 @np.errstate(all="ignore")
 def _centred(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
     return np.where(count > 1, (squares - total**2 / count).clip(0) * count / (count - 1), 0)
@@ -167,15 +171,21 @@ class Loudness:
 
     def __init__(self) -> None:
         self.samples: list[tuple[float, float]] = []
+        self.probabilities = True  # then a sample in which all are near 0 is not quiet, but a clear no
 
     def add(self, reference: np.ndarray, error: np.ndarray, where: np.ndarray) -> None:
+        self.probabilities &= not (where & ((reference < 0) | (reference > 1))).any()
         for n in range(min(len(reference), _MOST_SAMPLES - len(self.samples))):
-            if (values := reference[n][where[n]]).size >= _SAMPLE_VALUES and (variance := values.var()):
-                self.samples.append((float(np.square(error[n][where[n]]).mean()), float(variance)))
+            if (values := reference[n][where[n]]).size >= _SAMPLE_VALUES and (
+                variance := values.var(dtype=float)
+            ):
+                self.samples.append(
+                    (float(np.square(error[n][where[n]], dtype=float).mean()), float(variance))
+                )
 
     def quiet(self) -> Iterator[Estimate]:
         """Each quiet sample has an equal say, against its own spread."""
-        if not self.samples:
+        if not self.samples or self.probabilities:
             return
         error, variance = np.array(self.samples).T
         quiet = variance < variance.mean() / _SMALLER**2

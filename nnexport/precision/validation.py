@@ -45,7 +45,8 @@ class Validation:
         """Where the interval of an error is wider than the margin, as for one value a sample, it binds."""
         outputs = self.budget.compare(run, self._cases(part))
         figures = [figure for output in outputs for figure in output.parts]
-        bounded = [x for x in figures if x.metric == "error" and not x.picked and len(part) >= _ENOUGH]
+        values = (x for output in outputs if not output.logits for x in output.parts)  # KL has a wide margin
+        bounded = [x for x in values if x.metric == "error" and not x.picked and len(part) >= _ENOUGH]
         return (
             bool(outputs)
             and all(wording.limit_used(x) <= (kl_share if x.metric == "KL" else drift_share) for x in figures)
