@@ -1,6 +1,7 @@
 """Turn a PyTorch model into a faster ONNX or TensorRT model, and measure each layer's drift."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from nnexport.errors import DriftWarning, InputError
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from nnexport.runtimes.session import load
 
 __all__ = ["DriftWarning", "InputError", "assert_within_budget", "load", "optimize"]
+
+# ONNX Runtime sends usage data unless it finds this when it starts, which is when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `load` works without torch.
 _HOMES = {"optimize": "pipeline", "assert_within_budget": "remeasure", "load": "runtimes.session"}

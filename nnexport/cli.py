@@ -5,11 +5,12 @@ Each command imports what it needs when it runs, so that `run`, `bench` and `--h
 
 import io
 import json
-import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -19,11 +20,14 @@ from rich.console import Console
 from typer import Argument, Option
 
 from nnexport.errors import InputError, first_line
-from nnexport.report.progress import print_to_stderr, working
+from nnexport.paths import checked_path, files_in
+from nnexport.report.progress import announce, bug_note, print_to_stderr, working
 from nnexport.report.records import Precision, Report, TargetName
 from nnexport.report.terminal import plain, print_summary
 from nnexport.settings import limit
 from nnexport.tensors import TensorSpec
+
+_MAX_SECONDS = 24 * 60 * 60
 
 app = typer.Typer(
     add_completion=False,
@@ -168,14 +172,19 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a result on samples and save its outputs."""
+    data, out = checked_path("--data", data), checked_path("-o", out)
     if data.resolve() in (out.resolve(), out.resolve().parent):
         raise InputError(f"Writing {out} would change the data that is read. Choose another place with -o.")
     with working():
         from nnexport.loading.data.files import read_batches
+        from nnexport.report.folder import check_outputs_file
         from nnexport.runtimes.inference import run_to_file
         from nnexport.runtimes.session import load
 
+        announce("Loading the result")
         session = load(folder, threads=threads, provider=provider)
+        check_outputs_file(out, [spec.name for spec in session.outputs], files_in(folder, data))
+        announce("Running the samples")
         stored = run_to_file(session, read_batches(data, session.inputs), out)
     if not session.report.ok:
         print_to_stderr(f"Warning: {folder} failed its checks. {' '.join(session.report.problems[:1])}")
@@ -200,8 +209,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure a result's latency and throughput."""
-    if not 0 < seconds < math.inf:
-        raise InputError(f"--seconds must be a positive number, not {seconds:g}.")
+    if not 0 < seconds <= _MAX_SECONDS:
+        raise InputError(f"--seconds must be a positive number up to {_MAX_SECONDS}, not {seconds:g}.")
     with working() as progress:
         from nnexport.report.benchmark import print_benchmark
         from nnexport.runtimes import bench as benchmarking
@@ -246,6 +255,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # torch, and on a busy machine they make a run many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
+        _refuse_empty_values(arguments)
         status = app(arguments, prog_name="nnexport", standalone_mode=False)
     except (InputError, typer.TyperException) as error:
         message = str(error) if isinstance(error, InputError) else error.format_message()
@@ -253,16 +263,24 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _print_json_error(message, arguments)
         status = 2
     except Exception as error:  # a bug of ours, so it keeps its traceback
-        _print_json_error(f"Internal error: {type(error).__name__}: {first_line(error)}", arguments)
+        message = f"Internal error: {type(error).__name__}: {first_line(error)}"
+        _print_json_error("\n".join(filter(None, (message, bug_note(error)))), arguments)
         raise
     sys.exit(status or 0)
+
+
+def _refuse_empty_values(arguments: Sequence[str]) -> None:
+    """An unset shell variable leaves one, and as a path it would mean the working directory."""
+    for before, word in pairwise(["nnexport", *arguments]):
+        if not word or re.fullmatch(r"--[\w-]+=", word):
+            raise InputError(f"The value after {word or before} is empty. Give one, or leave it out.")
 
 
 def _model_options(code: str | None, args: str | None, trust: bool, weights: str | None) -> dict[str, Any]:
     example = """as in --args '{"classes": 10}'"""
     try:
         parsed = None if args is None else json.loads(args)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"--args is not JSON ({error}). Quote it {example}") from error
     if args is not None and not isinstance(parsed, dict):
         raise InputError(f"--args must be a JSON object, {example}")

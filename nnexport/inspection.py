@@ -16,6 +16,7 @@ from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
 from nnexport.prepare import rewrite
 from nnexport.report.inspection import Cost, Inspection, LayerCost
+from nnexport.report.progress import announce
 from nnexport.report.records import Settings
 from nnexport.tensors import Batch
 from nnexport.torch_private import watching_operations
@@ -34,10 +35,12 @@ _WEIGHT_ARGUMENT = {
 
 def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspection:
     """The counts are those of the untouched model on one made-up sample. `loading` goes to `load_model`."""
+    announce("Loading the model")
     source = load_model(model, **loading)
     samples = load_samples(source, None, input)
     original = Original(source.module, samples.binding)
     rewritten = rewrite(original, samples, Settings())
+    announce("Counting each layer's work")
     layers = layer_costs(original, rewritten.graph.sample)
     return Inspection(
         model=source.name,

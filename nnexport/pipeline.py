@@ -22,6 +22,7 @@ from nnexport.graph.restore import restored
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Part, Split, split_samples
 from nnexport.loading.model import Source, load_model
+from nnexport.paths import checked_path, files_in
 from nnexport.precision.budget import Budget
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
@@ -35,7 +36,7 @@ from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, make_settings
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
-from nnexport.workspace import workspace
+from nnexport.workspace import ordinary_torch, workspace
 
 _SCALE_SAMPLES = 64
 
@@ -49,7 +50,8 @@ class Result:
     @cached_property
     def module(self) -> nn.Module:
         """The model after the exact rewrites, in float. It runs, compiles and exports in PyTorch."""
-        return restored(self._graph)
+        with ordinary_torch():
+            return restored(self._graph)
 
 
 def optimize(
@@ -92,9 +94,9 @@ def optimize(
     with workspace(settings.threads, progress) as scratch:
         announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
-        path = Path(f"{source.name}.nnexport" if out is None else out)
-        check_destination(path)
-        samples = load_samples(source, data, as_list(input))
+        path = checked_path("-o", f"{source.name}.nnexport" if out is None else out)
+        check_destination(path, files_in(model, data, code))
+        samples = load_samples(source, data, as_list("--input", input))
         original = Original(source.module, samples.binding)
         check_patterns(settings.keep_float, original.module_names())
         prepared = prepare(original, samples, settings, scratch)

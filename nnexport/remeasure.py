@@ -14,6 +14,7 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Part, Split
 from nnexport.loading.model import load_model
+from nnexport.paths import checked_path, files_in
 from nnexport.precision.budget import Budget
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
@@ -50,13 +51,13 @@ def drift(
     progress: Progress | None = None,
 ) -> Report:
     """A limit that is not given is the one stored in the folder. Only `out` is ever written to."""
-    session = load(Path(folder), threads=threads, provider=provider or "cpu")
+    session = load(folder, threads=threads, provider=provider or "cpu")
     stored, inputs, outputs = session.report, session.inputs, session.outputs
     del session  # the target opens the file its own way
     kl = "auto" if max_kl is None else max_kl
     settings = with_limits(stored.settings, max_drift=max_drift, max_kl=kl, threads=threads)
     if out is not None:
-        check_destination(Path(out))
+        check_destination(checked_path("-o", out), files_in(model, folder, data, code))
     with workspace(settings.threads, progress) as scratch:
         announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)

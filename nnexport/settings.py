@@ -4,13 +4,13 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import get_args
+from typing import Any, get_args
 
 from nnexport import passes
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
 from nnexport.report.records import Precision, Range, Settings, TargetName
-from nnexport.runtimes.timing import default_threads
+from nnexport.runtimes.timing import checked_threads
 
 
 def make_settings(
@@ -26,14 +26,15 @@ def make_settings(
 ) -> Settings:
     _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
-    for name in as_list(skip):
+    skip = as_list("--skip", skip)
+    for name in skip:
         _one_of("--skip", name, passes.NAMES)
     chosen = {
         "target": target,
         "precision": precision,
-        "keep_float": as_list(keep_float),
-        "skip": as_list(skip),
-        "shape_range": _shape_ranges(as_list(shape_range)),
+        "keep_float": as_list("--keep-float", keep_float),
+        "skip": skip,
+        "shape_range": _shape_ranges(as_list("--shape-range", shape_range)),
     }
     return with_limits(Settings.model_validate(chosen), max_drift=max_drift, max_kl=max_kl, threads=threads)
 
@@ -42,9 +43,7 @@ def with_limits(
     settings: Settings, *, max_drift: float | None, max_kl: float | str | None, threads: int | None
 ) -> Settings:
     """`max_kl` is a number, "off" (or None), or "auto" to leave it as it is."""
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise InputError(f"--threads must be a whole number of at least 1, not {threads!r}.")
-    settings = settings.model_copy(update={"threads": threads or default_threads()})
+    settings = settings.model_copy(update={"threads": checked_threads(threads)})
     if max_drift is not None:
         settings.max_drift = limit("--max-drift", max_drift)
     if max_kl != "auto":
@@ -63,9 +62,15 @@ def check_patterns(patterns: Sequence[str], modules: Iterable[str]) -> None:
             raise InputError(f"--keep-float {pattern} matches no module. {hint}")
 
 
-def as_list(value: Sequence[str] | str | None) -> list[str]:
+def as_list(flag: str, value: Any) -> list[str]:
     """A repeatable option, which in Python may also be one string."""
-    return [value] if isinstance(value, str) else list(value or ())
+    if value is None:
+        return []
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    for item in items:
+        if not isinstance(item, str):
+            raise InputError(f"{flag} takes a string or a list of strings, not a {type(item).__name__}.")
+    return items
 
 
 def _shape_ranges(texts: Sequence[str]) -> dict[str, Range]:
@@ -90,8 +95,8 @@ def _one_of(flag: str, value: str, allowed: Sequence[str]) -> None:
 
 def limit(flag: str, value: float | str) -> float:
     try:
-        number = float(value)
-    except (TypeError, ValueError):
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not 0 <= number < math.inf:
         words = ", auto or off" if flag == "--max-kl" else ""

@@ -27,10 +27,21 @@ _TALKATIVE = (
 
 
 @contextmanager
+def ordinary_torch() -> Iterator[None]:
+    """Leave the caller's `inference_mode`, `no_grad` and `autocast`.
+
+    The search needs gradients, and the reference is the model in float32.
+    """
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@contextmanager
 def workspace(threads: int, progress: Progress | None = None) -> Iterator[Scratch]:
     """Everything is as it was afterwards, torch's random state included."""
     with ExitStack() as stack:
         stack.enter_context(announcing_to(progress))
+        stack.enter_context(ordinary_torch())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         for logger in map(logging.getLogger, _TALKATIVE):

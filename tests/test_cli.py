@@ -124,9 +124,10 @@ def test_ctrl_c_is_exit_130(cli, stand_in):
 
 def test_a_bug_keeps_its_traceback_and_still_prints_json(cli, stand_in, capfd):
     stand_in("pipeline", "optimize", KeyError("oops"))
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="This is a bug in nnexport") as raised:
         cli("optimize m.pt --json")
-    assert json.loads(capfd.readouterr().out) == {"error": "Internal error: KeyError: 'oops'"}
+    (note,) = raised.value.__notes__
+    assert json.loads(capfd.readouterr().out) == {"error": f"Internal error: KeyError: 'oops'\n{note}"}
 
 
 @pytest.mark.parametrize(

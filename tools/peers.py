@@ -4,7 +4,6 @@ python -m tools.peers WORKLOAD RECIPE --given given.npz --stock stock.onnx -o mo
 """
 
 import argparse
-import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -110,7 +109,6 @@ def _fused(job: Job) -> Any:
 
 
 def _nncf(job: Job) -> None:
-    os.environ["NNCF_CI"] = "1"  # or it sends usage statistics
     import nncf
     import onnx
 

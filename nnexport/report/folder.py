@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nnexport.errors import InputError
+from nnexport.paths import checked_path, files_in
 from nnexport.report.html import render
 from nnexport.report.records import FORMAT, Report
 from nnexport.report.staging import staging_folder, swap_in
@@ -21,15 +23,36 @@ PROGRAM_FILE = "model.pt2"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 
-_OUR_FILES = {MODEL_FILE, f"{MODEL_FILE}.data", ENGINE_FILE, PROGRAM_FILE, REPORT_FILE, PAGE_FILE}
+_WEIGHTS_FILE = f"{MODEL_FILE}.data"
+_RESULT_FILES = {MODEL_FILE, _WEIGHTS_FILE, ENGINE_FILE, PROGRAM_FILE, REPORT_FILE, PAGE_FILE}
 _FILE_BROWSER_CACHES = {".DS_Store", "Thumbs.db"}  # they appear when someone merely looks at the folder
 
 
-def check_destination(path: str | Path) -> None:
-    """Refuse, before any long work, a place that `staged` would refuse."""
+def check_destination(path: str | Path, reads: Sequence[Path] = ()) -> None:
+    """Refuse, before any long work, a place that `staged` would refuse or that holds a file in `reads`."""
     destination = _resolved(path)
     with staging_folder(destination):
+        for file in files_in(destination):
+            _check_not_read(file, reads, "folder")
         _check_replaceable(destination)
+
+
+def check_outputs_file(path: Path, outputs: Sequence[str], reads: Sequence[Path]) -> None:
+    """`run` replaces only an empty file, or one that holds nothing but arrays named like its outputs."""
+    if not path.is_file():
+        return
+    _check_not_read(path, reads, "file")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+        replaceable = all(name in outputs or name.rpartition("/")[0] in outputs for name in names)
+    except (OSError, ValueError, zipfile.BadZipFile):
+        replaceable = not path.stat().st_size
+    if not replaceable:
+        raise InputError(
+            f"Will not overwrite {path}: it holds something other than this model's outputs. "
+            "Remove it, or choose another file with -o."
+        )
 
 
 @contextmanager
@@ -53,7 +76,7 @@ def write_report(folder: str | Path, report: Report) -> None:
 
 
 def read_report(folder: str | Path) -> Report:
-    file = Path(folder, REPORT_FILE)
+    file = checked_path("the result folder", folder) / REPORT_FILE
     fields = _read_fields(file)
     if fields["format"] > FORMAT:
         raise InputError(
@@ -116,7 +139,14 @@ def _resolved(path: str | Path) -> Path:
 
 def _check_replaceable(path: Path) -> None:
     if obstacle := _obstacle(path):
-        raise InputError(f"Will not overwrite {path}: {obstacle}. Choose another folder with -o.")
+        raise InputError(
+            f"Will not overwrite {path}: {obstacle}. Move that away, or choose another folder with -o."
+        )
+
+
+def _check_not_read(file: Path, reads: Sequence[Path], kind: str) -> None:
+    if any(map(file.samefile, reads)):
+        raise InputError(f"Will not overwrite {file}: this run reads it. Choose another {kind} with -o.")
 
 
 def _obstacle(path: Path) -> str | None:
@@ -127,16 +157,29 @@ def _obstacle(path: Path) -> str | None:
     if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
         return "it is write-protected"
     entries = sorted(entry for entry in path.iterdir() if entry.name not in _FILE_BROWSER_CACHES)
-    if foreign := [entry.name for entry in entries if entry.name not in _OUR_FILES or entry.is_dir()]:
-        more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
-        return f"it holds {foreign[0]}{more}, which nnexport did not write"
-    if entries and not _has_our_report(path):
-        return f"it has no {REPORT_FILE} of nnexport's, so its files may be someone else's"
-    return None
+    foreign = [entry.name for entry in entries if entry.name not in _RESULT_FILES or not entry.is_file()]
+    if entries and not foreign:
+        try:
+            written = _written_files(path, read_report(path))
+        except InputError:
+            return f"it has no {REPORT_FILE} of nnexport's, so its files may be someone else's"
+        foreign = [entry.name for entry in entries if entry.name not in written]
+    if not foreign:
+        return None
+    more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
+    return f"it holds {foreign[0]}{more}, which nnexport did not write, or which has changed since"
 
 
-def _has_our_report(folder: Path) -> bool:
-    try:
-        return _looks_ours(_read_fields(folder / REPORT_FILE))
-    except InputError:
-        return False
+def _written_files(folder: Path, report: Report) -> set[str]:
+    """The files that the report accounts for. The ONNX files must have the size that it recorded."""
+    written = {REPORT_FILE, PAGE_FILE}
+    if report.size is None:  # `drift` wrote it, without a model
+        return written
+    if report.gpu and report.gpu.engine:
+        written.add(ENGINE_FILE if report.gpu.trtexec else PROGRAM_FILE)
+    sizes = {file.name: file.stat().st_size for file in files_in(folder)}
+    if sizes.get(MODEL_FILE) == report.size.result_bytes:
+        written.add(MODEL_FILE)
+    elif sizes.get(MODEL_FILE, 0) + sizes.get(_WEIGHTS_FILE, 0) == report.size.result_bytes:
+        written |= {MODEL_FILE, _WEIGHTS_FILE}
+    return written

@@ -11,11 +11,15 @@ from contextvars import ContextVar
 
 from rich.console import Console
 
+from nnexport.errors import InputError
 from nnexport.report.terminal import plain
 
 Progress = Callable[[str], None]
 
 _listener: ContextVar[Progress | None] = ContextVar("progress", default=None)
+_stage: ContextVar[str | None] = ContextVar("stage", default=None)
+
+_BUG = "This is a bug in nnexport"
 
 
 class ShownWarning(UserWarning):
@@ -29,16 +33,38 @@ class FallbackWarning(ShownWarning):
 def announce(stage: str) -> None:
     """Say which stage of a long run begins."""
     if listener := _listener.get():
+        _stage.set(None)  # a failure of the user's own callback is no bug of ours
         listener(stage)
+    _stage.set(stage)
+
+
+def bug_note(error: BaseException) -> str | None:
+    """What `announcing_to` has added to an exception that was not meant to happen."""
+    return next((note for note in getattr(error, "__notes__", ()) if note.startswith(_BUG)), None)
 
 
 @contextmanager
 def announcing_to(listener: Progress | None) -> Iterator[None]:
-    token = _listener.set(listener)
+    """Pass each stage on to `listener`, and name the last one in a note on any unexpected exception."""
+    if listener is not None and not callable(listener):
+        raise InputError(f"progress must be a function that takes a string, not a {type(listener).__name__}.")
+    listening, staging = _listener.set(listener), _stage.set("Starting")
     try:
         yield
+    except InputError:
+        raise
+    except Exception as error:
+        stage = _stage.get()
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # torch's wording
+            raise InputError(
+                f'There is not enough memory for the stage "{stage}". Use smaller inputs or batches.'
+            ) from error
+        if stage and not bug_note(error):
+            error.add_note(f'{_BUG}, in the stage "{stage}". Please report it with the traceback.')
+        raise
     finally:
-        _listener.reset(token)
+        _listener.reset(listening)
+        _stage.reset(staging)
 
 
 @contextmanager
@@ -53,7 +79,7 @@ def working() -> Iterator[Progress]:
     os.dup2(2, 1)
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(record=True) as caught, redirect_stdout(sys.stderr):
+        with announcing_to(None), warnings.catch_warnings(record=True) as caught, redirect_stdout(sys.stderr):
             yield lambda step: print_to_stderr(f"[{time.monotonic() - start:3.0f} s] {step}", "dim")
         for text in dict.fromkeys(str(x.message) for x in caught if issubclass(x.category, ShownWarning)):
             print_to_stderr(f"Warning: {text}", "yellow")

@@ -62,6 +62,8 @@ def clear_leftovers(path: Path) -> None:
     """Remove what killed runs left beside `path`, and bring back a result that one had moved aside."""
     for root in path.parent.glob(glob.escape(_prefix(path)) + "?" * 8):
         with suppress(OSError):  # it is another user's, or its run is alive and holds the lock
+            if root.is_symlink() or not set(os.listdir(root)) <= {"lock", "new", "old"}:
+                continue  # only its name is like ours
             with FileLock(root / "lock", blocking=False):
                 pass
             _dismantle(root, path)

@@ -1,6 +1,6 @@
 """`nnexport bench`: latency percentiles and throughput over batch sizes and threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,16 +11,18 @@ from nnexport.loading.data.files import read_batches
 from nnexport.report.benchmark import Benchmark, Timing
 from nnexport.report.folder import read_report
 from nnexport.report.machine import describe_machine
+from nnexport.report.progress import Progress, announce, announcing_to
 from nnexport.report.records import Report
 from nnexport.report.wording import count
 from nnexport.runtimes.inference import BATCH, batch_size
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.session import Runtime, Session, open_runner
-from nnexport.runtimes.timing import default_threads, latencies
+from nnexport.runtimes.timing import checked_threads, latencies
 from nnexport.tensors import Batch, TensorSpec
 
 _DEFAULT_BATCHES = (1, 8)
 _DEFAULT_LENGTH = 32  # of a dynamic axis of which the report has no example
+_MAX_INPUT_BYTES = 4 << 30
 
 
 def bench(
@@ -31,19 +33,20 @@ def bench(
     data: Path | None = None,
     seconds: float = 1.0,
     provider: str | None = None,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress | None = None,
 ) -> Benchmark:
     """Time each combination for `seconds`. The runtime is timed alone, without the checks of a `Session`."""
     report = read_report(folder)
     timings = []
-    for thread_count in dict.fromkeys(threads or [default_threads()]):
-        runner = open_runner(folder, report, threads=thread_count, provider=provider)
-        example = _first_batch(data, runner.inputs) if data else _synthetic(runner.inputs, report)
-        for size in _batch_sizes(batches, example, runner.inputs, report):
-            progress(f"Timing batch {size} on {count(thread_count, 'thread')}")
-            batch = _resized(example, runner.inputs, size)
-            Session(runner, report)(**batch)  # fails with a clear message, where the timed calls would not
-            timings.append(_time(runner, batch, thread_count, seconds))
+    with announcing_to(progress):
+        for thread_count in dict.fromkeys(map(checked_threads, threads or [None])):
+            runner = open_runner(folder, report, threads=thread_count, provider=provider)
+            example = _first_batch(data, runner.inputs) if data else _synthetic(runner.inputs, report)
+            for size in _batch_sizes(batches, example, runner.inputs, report):
+                batch = _resized(example, runner.inputs, size)
+                announce(f"Timing batch {size} on {count(thread_count, 'thread')}")
+                Session(runner, report)(**batch)  # fails with a clear message, unlike the timed calls
+                timings.append(_time(runner, batch, thread_count, seconds))
     return Benchmark(
         model=str(folder),
         provider=(provider or "cpu") if isinstance(runner, OrtRunner) else "a TensorRT engine",
@@ -104,8 +107,12 @@ def _synthetic(specs: list[TensorSpec], report: Report) -> Batch:
 
 def _resized(batch: Batch, specs: list[TensorSpec], size: int) -> Batch:
     """The first `size` samples, repeated if there are fewer."""
+    axes = {spec.name: spec.shape.index(BATCH) for spec in specs if BATCH in spec.shape}
+    sample_bytes = sum(batch[name].nbytes // batch[name].shape[axis] for name, axis in axes.items())
+    if size * sample_bytes > _MAX_INPUT_BYTES:
+        raise InputError(
+            f"--batch {size} is too large: its inputs alone would take over {_MAX_INPUT_BYTES >> 30} GiB."
+        )
     return batch | {
-        spec.name: batch[spec.name].take(range(size), spec.shape.index(BATCH), mode="wrap")
-        for spec in specs
-        if BATCH in spec.shape
+        name: batch[name].take(np.arange(size) % batch[name].shape[axis], axis) for name, axis in axes.items()
     }

@@ -6,7 +6,7 @@ from typing import Any
 import onnxruntime as ort
 
 from nnexport.errors import InputError
-from nnexport.runtimes.timing import default_threads
+from nnexport.runtimes.timing import checked_threads
 from nnexport.tensors import Batch, TensorSpec
 
 VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
@@ -47,7 +47,7 @@ class OrtRunner:
 
 
 def _providers(provider: str) -> list[str]:
-    if provider not in PROVIDERS:
+    if not isinstance(provider, str) or provider not in PROVIDERS:
         raise InputError(f"There is no provider {provider!r}. Choose from: {', '.join(PROVIDERS)}.")
     if PROVIDERS[provider][0] not in ort.get_available_providers():
         raise InputError(
@@ -57,11 +57,9 @@ def _providers(provider: str) -> list[str]:
 
 
 def _options(threads: int | None, alone: bool) -> ort.SessionOptions:
-    if threads is not None and threads < 1:
-        raise InputError(f"The number of threads must be at least 1, not {threads}.")
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = threads or default_threads()
+    options.intra_op_num_threads = checked_threads(threads)
     if not alone:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

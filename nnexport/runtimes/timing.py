@@ -1,6 +1,7 @@
 """Latency measurements that stay fair on a busy machine."""
 
 import math
+import numbers
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -9,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from nnexport.errors import InputError
+
 Timed = Callable[[], object]
 
 _BLOCK_SECONDS = 0.01  # short, so that a disturbance hits every candidate of a round alike
 _COLD_CACHE_SECONDS = 0.05  # in a call longer than this, refilling the caches does not show
 _QUIET_WINDOW_SECONDS = 0.02  # longer than a scheduler tick, which is when CPU time is booked
 _QUIET_WINDOWS = 15
+_MAX_THREADS = max(256, os.cpu_count() or 1)  # the runtimes abort the process if one cannot start
 
 
 def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int = 5) -> dict[str, np.ndarray]:
@@ -50,6 +54,18 @@ def default_threads() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def checked_threads(threads: int | None) -> int:
+    """The number of threads that the user asked for, or the default."""
+    if threads is None:
+        return default_threads()
+    is_whole = isinstance(threads, numbers.Integral) and not isinstance(threads, bool)
+    if not is_whole or not 1 <= threads <= _MAX_THREADS:
+        raise InputError(
+            f"--threads must be a whole number of at least 1 and at most {_MAX_THREADS}, not {threads!r}."
+        )
+    return int(threads)
 
 
 class _Candidate:

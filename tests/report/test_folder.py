@@ -2,6 +2,7 @@ import errno
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from nnexport.errors import InputError
+from nnexport.paths import files_in
 from nnexport.report.folder import check_destination, read_report, staged, write_report
-from nnexport.report.records import Histogram, Settings
+from nnexport.report.records import Engine, Gpu, Histogram, Settings, Size
 from tests.report.samples import make_report, measured
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -24,7 +26,7 @@ def contents(root):
 def write(path, model="new"):
     with staged(path) as folder:
         (folder / "model.onnx").write_text(model)
-        write_report(folder, make_report(layers=[]))
+        write_report(folder, make_report(layers=[], size=Size(fp32_bytes=1, result_bytes=len(model))))
 
 
 @pytest.fixture
@@ -46,6 +48,7 @@ with staged(sys.argv[1]) as folder:
 
 def test_a_result_is_replaced_whole(earlier):
     (earlier / "model.onnx.data").write_text("stale")
+    write_report(earlier, make_report(size=Size(fp32_bytes=1, result_bytes=len("earlier" + "stale"))))
     (earlier / ".DS_Store").touch()
     earlier.chmod(0o750)
     write(earlier)
@@ -88,6 +91,63 @@ def test_what_is_not_ours_is_never_overwritten(tmp_path, files, message):
         with pytest.raises(InputError, match=message):
             attempt(tmp_path / "out")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "model.onnx.data", "model.engine", "model.onnx"])
+def test_a_users_file_under_one_of_our_names_is_never_removed(earlier, name):
+    (earlier / name).write_text("the user's own")
+    before = contents(earlier.parent)
+    with pytest.raises(InputError, match=f"holds {name}, which nnexport did not write"):
+        write(earlier)
+    assert contents(earlier.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("trtexec", "ours", "theirs"),
+    [("trtexec", "model.engine", "model.pt2"), (None, "model.pt2", "model.engine")],
+)
+def test_an_engine_is_replaced_only_if_nnexport_built_it(earlier, trtexec, ours, theirs):
+    gpu = Gpu(profile={}, trtexec=trtexec)
+    report = read_report(earlier).model_copy(update={"gpu": gpu})
+    write_report(earlier, report)
+    (earlier / ours).write_text("built")
+    with pytest.raises(InputError, match=ours):
+        check_destination(earlier)
+    gpu.engine = Engine(library="any", version="1", device=None)
+    write_report(earlier, report)
+    check_destination(earlier)
+    (earlier / theirs).write_text("the user's own")
+    with pytest.raises(InputError, match=theirs):
+        check_destination(earlier)
+
+
+def test_a_model_beside_a_drift_report_is_the_users(earlier):
+    write_report(earlier, make_report(size=None))
+    with pytest.raises(InputError, match=r"holds model\.onnx"):
+        write(earlier)
+
+
+@pytest.mark.parametrize("stored", sorted(Path(__file__).parents[1].glob("stored/*/result")), ids=str)
+def test_a_released_result_is_replaced(stored, tmp_path):
+    write(shutil.copytree(stored, tmp_path / "out"))
+    assert (tmp_path / "out" / "model.onnx").read_text() == "new"
+
+
+def test_a_file_that_the_run_reads_is_never_removed(earlier, monkeypatch):
+    monkeypatch.chdir(earlier.parent)
+    Path("links").mkdir()
+    Path("links/model.pt").symlink_to(earlier / "model.onnx")
+    for read in (earlier, f"links/../{earlier.name}/model.onnx", "links/model.pt", "links"):
+        with pytest.raises(InputError, match="this run reads it"):
+            check_destination(earlier.name, files_in(None, read))
+
+
+def test_a_folder_named_like_a_leftover_stays(earlier):
+    backup = earlier.with_name(f".{earlier.name}.nnexport-mybackup")
+    shutil.copytree(earlier, backup)
+    before = contents(backup)
+    write(earlier)
+    assert contents(backup) == before
 
 
 def test_a_file_saved_during_the_run_is_not_lost(earlier):
