@@ -21,7 +21,7 @@ from typer import Argument, Option
 
 from nnexport.errors import InputError, first_line
 from nnexport.paths import checked_path, files_in
-from nnexport.report.progress import announce, bug_note, print_to_stderr, working
+from nnexport.report.progress import announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.records import Precision, Report, TargetName
 from nnexport.report.terminal import plain, print_summary
 from nnexport.settings import limit
@@ -183,7 +183,7 @@ def run(
 
         announce("Loading the result")
         session = load(folder, threads=threads, provider=provider)
-        check_outputs_file(out, [spec.name for spec in session.outputs], files_in(folder, data))
+        check_outputs_file(out, files_in(folder, data))
         announce("Running the samples")
         stored = run_to_file(session, read_batches(data, session.inputs), out)
     if not session.report.ok:
@@ -256,7 +256,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         _refuse_empty_values(arguments)
-        status = app(arguments, prog_name="nnexport", standalone_mode=False)
+        with announcing_to(None):
+            status = app(arguments, prog_name="nnexport", standalone_mode=False)
     except (InputError, typer.TyperException) as error:
         message = str(error) if isinstance(error, InputError) else error.format_message()
         print_to_stderr(f"Error: {message}" if arguments else message)  # without arguments, it is the help
@@ -300,6 +301,7 @@ def _conclude(report: Report, path: Path | None, as_json: bool) -> NoReturn:
 
 
 def _show(record: BaseModel, print_record: Callable[[Console, Any], None], as_json: bool) -> None:
+    announce("Printing the summary")
     if as_json:
         print(record.model_dump_json(indent=1, ensure_ascii=True))
     else:

@@ -20,6 +20,7 @@ from nnexport.report.progress import announce
 from nnexport.report.records import Settings
 from nnexport.tensors import Batch
 from nnexport.torch_private import watching_operations
+from nnexport.workspace import ordinary_torch
 
 aten = torch.ops.aten
 
@@ -33,6 +34,7 @@ _WEIGHT_ARGUMENT = {
 }
 
 
+@ordinary_torch()
 def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspection:
     """The counts are those of the untouched model on one made-up sample. `loading` goes to `load_model`."""
     announce("Loading the model")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from nnexport.errors import InputError
 
@@ -37,27 +37,44 @@ def files_in(*arguments: Any) -> list[Path]:
     return files
 
 
-def file_version(path: Path) -> FileVersion:
+def file_version(file: Path | int) -> FileVersion:
+    """Of a path, or of an open file's descriptor."""
     try:
-        status = path.stat()
+        status = os.stat(file)
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def check_version(path: Path, version: FileVersion) -> None:
-    if file_version(path) != version:
-        raise InputError(
-            f"{path} changed while it was being read. Run again, or give a copy that nothing writes to."
-        )
+@contextmanager
+def reading(path: Path, version: FileVersion = None) -> Iterator[IO[bytes]]:
+    """Open a file, and refuse what was read if it was written to meanwhile: it may be half old, half new.
+
+    Renaming another file over it does no harm once it is open. Give `version` to come back to a file.
+    """
+    if version:
+        _check_version(path, file_version(path), version)
+    with path.open("rb") as file:
+        version = version or file_version(file.fileno())
+        try:
+            yield file
+        finally:  # if reading failed, the change is the likely cause
+            _check_version(path, file_version(file.fileno()), version)
 
 
 @contextmanager
 def unchanged(*paths: Path) -> Iterator[None]:
-    """Refuse what was read from files that were written to meanwhile: it may be half old and half new."""
+    """The same as `reading`, around a library that opens the files itself."""
     versions = {path: file_version(path) for path in paths}
     try:
         yield
-    finally:  # if reading failed, the change is the likely cause
+    finally:
         for path, version in versions.items():
-            check_version(path, version)
+            _check_version(path, file_version(path), version)
+
+
+def _check_version(path: Path, now: FileVersion, before: FileVersion) -> None:
+    if now != before:
+        raise InputError(
+            f"{path} changed while it was being read. Run again, or give a copy that nothing writes to."
+        )

@@ -120,7 +120,7 @@ def _build_and_measure(
     chosen = choose_precisions(graph, exported, split, budget, settings, kernels, target.emulated(scratch))
     built = target.build(graph, chosen, profile, Stopwatch(scratch, split.held_out.sample()), folder)
 
-    shipped = Shipped(folder, graph.inputs, built.gpu)
+    shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
     measured = target.measure(graph.original, shipped, split, budget, scratch)
     stock = compare_with_stock(
         shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed

@@ -66,7 +66,7 @@ def drift(
         original = Original(source.module, samples.binding)
         scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
         budget = Budget(settings.max_drift, settings.max_kl, scores)
-        shipped = Shipped(Path(folder), [entry.spec for entry in stored.inputs], stored.gpu, provider)
+        shipped = Shipped(Path(folder), [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, _all_held_out(samples), budget, scratch)
 
     problems = [*budget.problems(measured.outputs), *measured.failed_checks()]

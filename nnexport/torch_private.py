@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import sympy
 import torch
@@ -11,6 +11,11 @@ import torch
 def untyped_storage(storage: Any) -> torch.UntypedStorage:
     """The bytes of a storage that torch.load made. The public `untyped()` warns of a deprecation."""
     return storage._untyped_storage
+
+
+def archive_reader(file: IO[bytes]) -> Any:
+    """torch's own zip reader, with `get_all_records` and `get_record`. Python's can see other entries."""
+    return torch._C.PyTorchFileReader(file)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

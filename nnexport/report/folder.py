@@ -1,11 +1,12 @@
 """The result folder: what it holds, when it may be replaced, and its report files."""
 
+import hashlib
 import json
 import math
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,11 @@ ENGINE_FILE = "model.engine"
 PROGRAM_FILE = "model.pt2"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
+OUTPUTS_MARK = b"Written by nnexport run"  # the zip comment of a file of outputs
 
 _WEIGHTS_FILE = f"{MODEL_FILE}.data"
-_RESULT_FILES = {MODEL_FILE, _WEIGHTS_FILE, ENGINE_FILE, PROGRAM_FILE, REPORT_FILE, PAGE_FILE}
+_MODEL_FILES = (MODEL_FILE, _WEIGHTS_FILE, ENGINE_FILE, PROGRAM_FILE)
+_RESULT_FILES = {*_MODEL_FILES, REPORT_FILE, PAGE_FILE}
 _FILE_BROWSER_CACHES = {".DS_Store", "Thumbs.db"}  # they appear when someone merely looks at the folder
 
 
@@ -37,22 +40,23 @@ def check_destination(path: str | Path, reads: Sequence[Path] = ()) -> None:
         _check_replaceable(destination)
 
 
-def check_outputs_file(path: Path, outputs: Sequence[str], reads: Sequence[Path]) -> None:
-    """`run` replaces only an empty file, or one that holds nothing but arrays named like its outputs."""
-    if not path.is_file():
+def check_outputs_file(path: Path, reads: Sequence[Path]) -> None:
+    """`run` replaces only its own earlier outputs, or an empty file such as `mktemp` makes."""
+    if not path.exists() or path.is_dir():  # for a folder, the writer says what to give instead
         return
     _check_not_read(path, reads, "file")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = [name.removesuffix(".npy") for name in archive.namelist()]
-        replaceable = all(name in outputs or name.rpartition("/")[0] in outputs for name in names)
-    except (OSError, ValueError, zipfile.BadZipFile):
-        replaceable = not path.stat().st_size
-    if not replaceable:
-        raise InputError(
-            f"Will not overwrite {path}: it holds something other than this model's outputs. "
-            "Remove it, or choose another file with -o."
-        )
+    with suppress(OSError, ValueError, zipfile.BadZipFile):
+        if path.is_file() and (not path.stat().st_size or _zip_comment(path) == OUTPUTS_MARK):
+            return
+    raise InputError(
+        f"Will not overwrite {path}: it is not marked as outputs of `nnexport run`. "
+        "Remove it, or choose another file with -o."
+    )
+
+
+def _zip_comment(path: Path) -> bytes:
+    with zipfile.ZipFile(path) as archive:
+        return archive.comment
 
 
 @contextmanager
@@ -71,6 +75,8 @@ def staged(path: str | Path) -> Iterator[Path]:
 
 
 def write_report(folder: str | Path, report: Report) -> None:
+    """It first enters the folder's model files in `report.files`, by which a later run knows them as ours."""
+    report.files = _checksums(Path(folder))
     Path(folder, REPORT_FILE).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
     Path(folder, PAGE_FILE).write_text(render(report), encoding="utf-8")
 
@@ -156,25 +162,36 @@ def _obstacle(path: Path) -> str | None:
         return "it is a file"
     if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
         return "it is write-protected"
-    entries = sorted(entry for entry in path.iterdir() if entry.name not in _FILE_BROWSER_CACHES)
-    foreign = [entry.name for entry in entries if entry.name not in _RESULT_FILES or not entry.is_file()]
+    entries = sorted(x for x in path.iterdir() if x.name not in _FILE_BROWSER_CACHES or x.is_dir())
+    foreign = [x.name for x in entries if x.name not in _RESULT_FILES or x.is_symlink() or not x.is_file()]
     if entries and not foreign:
         try:
             written = _written_files(path, read_report(path))
         except InputError:
             return f"it has no {REPORT_FILE} of nnexport's, so its files may be someone else's"
-        foreign = [entry.name for entry in entries if entry.name not in written]
+        foreign = [x.name for x in entries if x.name not in (REPORT_FILE, PAGE_FILE, *written)]
     if not foreign:
         return None
     more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
     return f"it holds {foreign[0]}{more}, which nnexport did not write, or which has changed since"
 
 
+def _checksums(folder: Path) -> dict[str, str]:
+    found = {}
+    for name in _MODEL_FILES:
+        with suppress(OSError), (folder / name).open("rb") as file:
+            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
 def _written_files(folder: Path, report: Report) -> set[str]:
-    """The files that the report accounts for. The ONNX files must have the size that it recorded."""
-    written = {REPORT_FILE, PAGE_FILE}
+    """The model files that are still as they were written with this report."""
+    if report.files:
+        return {name for name, _ in _checksums(folder).items() & report.files.items()}
     if report.size is None:  # `drift` wrote it, without a model
-        return written
+        return set()
+    # Reports from before the checksums tell only the size of the ONNX files, and whether an engine was built.
+    written = set()
     if report.gpu and report.gpu.engine:
         written.add(ENGINE_FILE if report.gpu.trtexec else PROGRAM_FILE)
     sizes = {file.name: file.stat().st_size for file in files_in(folder)}

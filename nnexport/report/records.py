@@ -180,6 +180,7 @@ class Report(Record):
     speed: Speed | None = None
     size: Size | None = None
     gpu: Gpu | None = None
+    files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
     outputs: list[Output]
     layers: list[Layer]

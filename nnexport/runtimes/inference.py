@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nnexport.errors import InputError
+from nnexport.report.folder import OUTPUTS_MARK
 from nnexport.report.progress import ShownWarning
 from nnexport.report.staging import flush, staging_folder
 from nnexport.runtimes.session import Session
@@ -86,6 +87,7 @@ def _write_npz(file: Path, arrays: Iterable[tuple[str, np.ndarray]]) -> list[Ten
     """`np.savez` takes names as keywords, and so cannot store an output that is called "file"."""
     stored = []
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = OUTPUTS_MARK
         for name, array in arrays:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

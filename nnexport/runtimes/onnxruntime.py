@@ -1,5 +1,6 @@
 """ONNX Runtime as a runner: named arrays in, named arrays out."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ PROVIDERS = {
 }
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _FATAL_ONLY = 4  # errors arrive as exceptions; the log would print them a second time
+
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    ort.disable_telemetry_events()  # the variable came too late if a program imported ONNX Runtime first
 
 
 class OrtRunner:

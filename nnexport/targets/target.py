@@ -39,6 +39,7 @@ class Shipped:
     inputs: Sequence[TensorSpec]
     gpu: Gpu | None
     provider: str | None = None
+    trusted: bool = False  # its files may run code: this run wrote them, or --trust-pickle was given
 
     @property
     def file(self) -> Path:

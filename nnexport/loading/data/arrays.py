@@ -7,7 +7,7 @@ import tempfile
 import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +16,7 @@ import numpy as np
 
 from nnexport.errors import InputError, first_line
 from nnexport.loading.messages import listed
+from nnexport.paths import file_version, reading
 from nnexport.tensors import Batch
 
 Shape = tuple[int, ...]
@@ -44,6 +45,10 @@ class Spool:
             self._write(piece)
         return start
 
+    def reading(self) -> AbstractContextManager[IO[bytes]]:
+        assert self.handle is not None
+        return nullcontext(self.handle)
+
     def _write(self, data: bytes | memoryview) -> None:
         try:
             if self.handle is None:
@@ -58,11 +63,22 @@ class Spool:
             ) from error
 
 
+class DataFile:
+    """One of the user's files. It is read many times, and must stay as it was when it was opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._version = file_version(path)
+
+    def reading(self) -> AbstractContextManager[IO[bytes]]:
+        return reading(self.path, self._version)
+
+
 @dataclass(frozen=True)
 class DiskArray:
     """An array inside a file. Each read maps the file anew, because pages left mapped count as memory."""
 
-    file: Path | Spool
+    file: DataFile | Spool
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -75,11 +91,10 @@ class DiskArray:
     def __getitem__(self, index: Any) -> np.ndarray:
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)[index]
-        with nullcontext(self.file.handle) if isinstance(self.file, Spool) else self.file.open("rb") as file:
-            assert file is not None
+        with self.file.reading() as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        whole = np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
-        return np.array(whole[index], order="C")
+            whole = np.ndarray(self.shape, self.dtype, mapped, self.offset, self.strides)
+            return np.array(whole[index], order="C")
 
 
 Array = np.ndarray | DiskArray

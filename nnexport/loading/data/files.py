@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +18,7 @@ def read_batches(
     path: str | os.PathLike[str], specs: Sequence[TensorSpec], batch_size: int = 32
 ) -> Iterator[Batch]:
     """A file's rows in order, in chunks, or a folder's files in natural order, each whole."""
-    data = read_path(Path(path), len(specs))
+    data = read_path(path, len(specs))
     for raw in data.batches:
         arrays = _match(raw, specs)
         if lacks_batch_axis(_shapes(arrays), specs):

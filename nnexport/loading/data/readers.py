@@ -5,6 +5,7 @@ To add a format, write its reader and enter it in `READERS`, at the end of this 
 
 import json
 import math
+import os
 import re
 import zipfile
 from collections.abc import Callable
@@ -16,16 +17,17 @@ import numpy as np
 import safetensors
 
 from nnexport.errors import InputError, first_line
-from nnexport.loading.data.arrays import DiskArray, Spool, member_start
+from nnexport.loading.data.arrays import DataFile, DiskArray, Spool, member_start
 from nnexport.loading.data.batches import RawBatch, RawData, arrays_in, is_batch_list
+from nnexport.paths import checked_path, unchanged
 
 _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": ml_dtypes.bfloat16, "C64": "complex64"} | {
     f"{letter}{8 * size}": f"<{letter.lower()}{size}" for letter in "FIU" for size in (1, 2, 4, 8)
 }
 
 
-def read_path(path: Path, input_count: int) -> RawData:
-    spool = Spool()
+def read_path(given: str | os.PathLike[str], input_count: int) -> RawData:
+    path, spool = checked_path("--data", given), Spool()
     files = _data_files(path) if path.is_dir() else [path]
     batches = []
     for file in files:
@@ -55,15 +57,18 @@ def _natural_order(file: Path) -> list[int | str]:
 
 
 def _open_file(path: Path, spool: Spool) -> Any:
-    if not path.exists():
+    if not checked_path("--data", path).exists():
         raise InputError(f"{path} does not exist. --data takes a {_FORMATS} file, or a folder of them.")
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise InputError(f"{path} is not a {_FORMATS} file. Save the arrays that the model takes as one.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. Save the samples in one.")
     if not path.stat().st_size:
         raise InputError(f"{path} is empty. Save the samples again.")
     try:
-        content = reader(path.absolute(), spool)
+        with unchanged(path):
+            content = reader(path.absolute(), spool)
     except InputError:
         raise
     except PermissionError as error:
@@ -92,7 +97,7 @@ def _npy_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype
 def _open_npy(path: Path, spool: Spool) -> DiskArray:
     with path.open("rb") as file:
         header = _npy_header(file, path.stat().st_size)
-        return DiskArray(path, file.tell(), *header)
+        return DiskArray(DataFile(path), file.tell(), *header)
 
 
 def _open_npz(path: Path, spool: Spool) -> dict[str, DiskArray]:
@@ -104,7 +109,7 @@ def _open_npz(path: Path, spool: Spool) -> dict[str, DiskArray]:
             with archive.open(member) as stream:
                 header = _npy_header(stream, member.file_size)
                 if member.compress_type == zipfile.ZIP_STORED:
-                    stored = DiskArray(path, member_start(file, member) + stream.tell(), *header)
+                    stored = DiskArray(DataFile(path), member_start(file, member) + stream.tell(), *header)
                     while stream.read(1 << 20):  # reading to the end verifies the checksum
                         pass
                 else:
@@ -120,7 +125,7 @@ def _open_safetensors(path: Path, spool: Spool) -> dict[str, DiskArray]:
         entries = {name: header[name] for name in checked.offset_keys()}
     return {
         name: DiskArray(
-            path,
+            DataFile(path),
             8 + length + entry["data_offsets"][0],
             tuple(entry["shape"]),
             np.dtype(_SAFETENSORS_TYPES[entry["dtype"]]),

@@ -12,21 +12,20 @@ import numpy as np
 import torch
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import DiskArray, Spool, member_start
+from nnexport.loading.data.arrays import DataFile, DiskArray, Spool, member_start
 from nnexport.loading.data.batches import RawBatch, RawData, is_batch_list, map_leaves
-from nnexport.loading.messages import listed
+from nnexport.loading.messages import explained, listed
+from nnexport.loading.model.pickled_models import unpickle
+from nnexport.loading.model.pickles import record_type
 from nnexport.torch_private import storage_file_offset
 
 MAX_STREAM_BATCHES = 100_000
 MAX_STREAM_BYTES = 8 << 30
 
-# What a pickled numpy array or number is rebuilt from.
-_NUMPY_PARTS: list[Any] = [
-    np.ndarray,
-    np.dtype,
-    np.empty(0).__reduce__()[0],
-    np.float32(0).__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"},
+# What a pickled numpy array or number is rebuilt from. These are read as records and built afterwards,
+# because numpy's own would let a file declare its bytes to be pointers to objects.
+_NUMPY_NAMES = [("numpy", "ndarray"), ("numpy", "dtype")] + [
+    (f"numpy.{core}.multiarray", name) for core in ("core", "_core") for name in ("_reconstruct", "scalar")
 ]
 
 
@@ -47,18 +46,27 @@ def open_pt(path: Path) -> Any:
 
 
 def _load(path: Path, device: str) -> Any:
-    with torch.serialization.safe_globals(_NUMPY_PARTS):
+    records: list[Any] = [(record_type(module, name), f"{module}.{name}") for module, name in _NUMPY_NAMES]
+    with torch.serialization.safe_globals(records):
         try:
-            return torch.load(path, map_location=device, weights_only=True)
+            content = torch.load(path, map_location=device, weights_only=True, mmap=False)
         except pickle.UnpicklingError as error:
             is_archive = zipfile.is_zipfile(path)
             classes = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
             if not classes:
                 raise ValueError("it is no pickle of plain tensors") from error
-            raise InputError(
-                f"{path} holds Python objects ({listed(sorted(classes), 3)}), and data files never get to "
-                "run code. Save plain tensors instead, as in torch.save(dict(batch), path)."
-            ) from error
+            raise _holds_objects(path, listed(sorted(classes), 3)) from error
+    try:
+        return unpickle(content, None, path)
+    except InputError as error:
+        raise _holds_objects(path, "a numpy array of something other than numbers") from error
+
+
+def _holds_objects(path: Path, what: str) -> InputError:
+    return InputError(
+        f"{path} holds Python objects ({what}), and data files never get to run code. "
+        "Save plain tensors instead, as in torch.save(dict(batch), path)."
+    )
 
 
 def read_python(data: Any, input_count: int) -> RawData:
@@ -74,7 +82,8 @@ def read_python(data: Any, input_count: int) -> RawData:
             f"data cannot be of type {type(data).__name__}. Give a path, a tensor, a dict, a DataLoader "
             "or a list of batches."
         )
-    return _read_stream(data)
+    with explained("Cannot read the data", "Check that a plain loop over it works."):
+        return _read_stream(data)
 
 
 def _read_stream(stream: Iterable[Any]) -> RawData:
@@ -109,7 +118,9 @@ def _locate(leaf: Any, path: Path, starts: set[int]) -> Any:
     name = str(leaf.dtype).removeprefix("torch.")
     dtype = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
     offset = storage_file_offset(leaf) + int(leaf.storage_offset()) * dtype.itemsize
-    return DiskArray(path, offset, tuple(leaf.shape), dtype, tuple(s * dtype.itemsize for s in leaf.stride()))
+    return DiskArray(
+        DataFile(path), offset, tuple(leaf.shape), dtype, tuple(s * dtype.itemsize for s in leaf.stride())
+    )
 
 
 def _require_dense(tensor: torch.Tensor) -> None:

@@ -18,6 +18,7 @@ from nnexport.loading.model.private_copy import clear_training_flags, conversion
 from nnexport.loading.model.source import Source
 from nnexport.loading.model.state_dicts import ModelKeys, WeightSet, choose, find_weight_sets
 from nnexport.loading.model.user_code import UserCode
+from nnexport.paths import unchanged
 
 
 @dataclass
@@ -30,8 +31,8 @@ class Checkpoint:
     weights: str | None
 
     def open_safetensors(self) -> Source:
-        with explained(f"Cannot read {self.path}", DAMAGED):
-            content = safetensors.torch.load_file(self.path)
+        with explained(f"Cannot read {self.path}", DAMAGED), unchanged(self.path):
+            content = safetensors.torch.load_file(self.path, backend="pread")  # mapped weights could change
         return self._assemble(content)
 
     def open_pickle(self, trusted: bool) -> Source:

@@ -14,11 +14,13 @@ import torch
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.source import Source
+from nnexport.paths import checked_path, files_in, unchanged
 from nnexport.tensors import TensorSpec
 
 # A suffix starts with a letter, which tells "model.pt2" from "Qwen2.5-0.5B".
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]*$")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_MODEL_FILE = re.compile(r"config\.json|.*model.*\.(safetensors|bin)(\.index\.json)?")
 _LOOKUP_SECONDS = 5
 
 
@@ -34,7 +36,7 @@ def could_be_hub_name(name: str) -> bool:
 
 def load_pretrained(name: str) -> Source:
     is_folder = Path(name).is_dir()
-    if is_folder and not Path(name, "config.json").is_file():
+    if is_folder and not checked_path("the model", Path(name, "config.json")).is_file():
         raise InputError(
             f"{name} is a folder without a Hugging Face config.json. Give the model file itself."
         )
@@ -47,7 +49,9 @@ def load_pretrained(name: str) -> Source:
         _check_on_hub(name)
     import transformers  # slow, so only now
 
-    with _quiet(transformers), explained(f"Cannot load {name}", "Check that its files are complete."):
+    files = [file for file in files_in(name) if _MODEL_FILE.fullmatch(file.name)]
+    remedy = "Check that its files are complete."
+    with _quiet(transformers), explained(f"Cannot load {name}", remedy), unchanged(*files):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
         model_class = _model_class(transformers, settings, name)
         model, info = model_class.from_pretrained(
@@ -56,9 +60,12 @@ def load_pretrained(name: str) -> Source:
             dtype=torch.float32,
             trust_remote_code=False,
             weights_only=True,
+            disable_mmap=True,
             ignore_mismatched_sizes=True,  # to report them ourselves, below
             output_loading_info=True,
         )
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()  # a .bin file is mapped even so, and may be saved again
     if absent := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
         raise InputError(
             f"{name} has no fitting weights for {listed(absent, 4)}, which {model_class.__name__} needs. "

@@ -19,6 +19,7 @@ from nnexport.loading.model.checkpoints import Checkpoint
 from nnexport.loading.model.exported import rebuild
 from nnexport.loading.model.private_copy import clear_training_flags, freeze_weights, private_copy, unwrap
 from nnexport.loading.model.pt2_archive import read_program
+from nnexport.loading.model.script_archive import read_script
 from nnexport.loading.model.source import (
     MAX_STRUCTURE_BYTES,
     MAX_WEIGHT_BYTES,
@@ -28,8 +29,9 @@ from nnexport.loading.model.source import (
     check_values,
     sanitize_names,
 )
-from nnexport.loading.model.torchscript import convert_script, read_script
+from nnexport.loading.model.torchscript import convert_script
 from nnexport.loading.model.user_code import import_code
+from nnexport.paths import checked_path
 
 FileKind = Literal["pickle", "safetensors", "exported", "torchscript"]
 
@@ -48,6 +50,12 @@ def load_model(
 
     The keywords are the flags of the same names. No code from a file runs unless `trust_pickle` is set.
     """
+    if trust_pickle not in (True, False, None):  # "no" would count as true
+        raise InputError(f"trust_pickle must be True or False, not {trust_pickle!r}.")
+    if not isinstance(weights, str | None):
+        raise InputError(f"--weights takes the name of a set of weights, not a {type(weights).__name__}.")
+    if code is not None:
+        checked_path("--code", code)
     user_code = import_code(os.fspath(code)) if code else None
     if args is not None and not isinstance(args, Mapping):
         raise InputError("""--args must be a JSON object of keyword arguments, such as '{"classes": 10}'.""")
@@ -55,7 +63,7 @@ def load_model(
         raise InputError("--args are the arguments of a class or function. Name it with --code FILE.py:NAME.")
     if not isinstance(model, str | os.PathLike):
         return _prepare(_from_object(model))
-    path = Path(os.path.expanduser(model))
+    path = checked_path("the model", os.path.expanduser(model))
     if os.path.isdir(path):
         source = huggingface.load_pretrained(str(path))
     elif os.path.exists(path):
@@ -116,7 +124,9 @@ def _identify(path: Path) -> FileKind:
         return _identify_archive(path)
     if head[8:10] == b'{"':
         return "safetensors"
-    if tarfile.is_tarfile(path):
+    with explained(f"Cannot read {path}", DAMAGED):
+        is_tar = tarfile.is_tarfile(path)
+    if is_tar:
         raise InputError(f"{path} is a tar archive. Unpack it, and give the model file inside.")
     if head.startswith(b"\x80"):
         return "pickle"

@@ -13,7 +13,7 @@ import torch
 from nnexport.torch_private import schema_of
 
 _NAMESPACES = ("aten", "prims", "torchvision", "torchaudio")
-_SIDE_EFFECTS = ("from_file", "save", "_print", "warn")
+_SIDE_EFFECTS = ("save", "_print", "warn")
 
 TRAINING_NOTE = (
     "The graph was saved in training mode. Dropout and normalization now run as in eval mode, but any other "
@@ -29,7 +29,7 @@ _TAKE_NUMBERS = ("add", "sub", "mul", "div", "floor_divide", "rsub")  # in place
 
 def only_computes(namespace: str, name: str) -> bool:
     """Operators are code too, and a few of torch's own read or write files."""
-    return namespace in _NAMESPACES and name not in _SIDE_EFFECTS
+    return namespace in _NAMESPACES and name not in _SIDE_EFFECTS and "file" not in name
 
 
 def by_name(op: Any, args: Any) -> dict[str, Any]:

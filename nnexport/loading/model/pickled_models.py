@@ -38,6 +38,8 @@ _TRAINING_HOOKS = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+# Copying an object calls these, and then calls whatever they return.
+_COPY_METHODS = ("__deepcopy__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 _VALUES: dict[str, Callable[..., Any]] = {
     "builtins.set": set,
     "builtins.frozenset": frozenset,
@@ -159,6 +161,10 @@ class _ObjectBuilder:
         if isinstance(blank, nn.Module) and isinstance(state, dict):
             for key in state:
                 if key != "forward" and inspect.isroutine(getattr(nn.Module, key, None)):
+                    self._refuse(f"a replacement for {type(blank).__name__}.{key}")
+        for attributes in state if isinstance(state, tuple) else [state]:
+            for key, item in attributes.items() if isinstance(attributes, dict) else ():
+                if key in _COPY_METHODS and callable(item):
                     self._refuse(f"a replacement for {type(blank).__name__}.{key}")
         if self.refused:
             return

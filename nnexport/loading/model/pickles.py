@@ -8,7 +8,6 @@ the weights. Here nothing that the file names is imported or called; `unpickle` 
 import io
 import pickle
 import warnings
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,6 +19,7 @@ import torch
 from nnexport import torch_private
 from nnexport.loading.messages import explained
 from nnexport.loading.model.user_code import UserCode, find_attribute
+from nnexport.paths import reading
 
 COMPILED = "torch._dynamo.eval_frame.OptimizedModule"  # pickled as a call on the module it wraps
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens files from before torch 1.6
@@ -62,6 +62,10 @@ class Pickled:
         return f"{cls.module}.{cls.name}"
 
 
+def record_type(module: str, name: str) -> type[Pickled]:
+    return type("Pickled", (Pickled,), {"module": module, "name": name})
+
+
 def read_records(source: Path | bytes) -> Any:
     return _load(source, _RecordUnpickler)
 
@@ -87,33 +91,32 @@ def read_trusted(path: Path, code: UserCode | None) -> Any:
 
 
 def _load(source: Path | bytes, unpickler: type[pickle.Unpickler]) -> Any:
+    """Into memory. Weights mapped from the file would change with it, when a trainer saves it again."""
+
     def load(file: IO[bytes], **options: Any) -> Any:
         return unpickler(file, **options).load()
 
     pickle_module = SimpleNamespace(__name__="pickle", Unpickler=unpickler, load=load)
-    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+    with reading(source) if isinstance(source, Path) else io.BytesIO(source) as file:
         head = file.read(32)
+        if unpickler is _RecordUnpickler and head.startswith(b"PK") and _is_torchscript(file):
+            return record_type("torch.jit", "load")()  # torch.load would call that, past the unpickler
         file.seek(0)
         if not head.startswith(b"PK") and _TORCH_MAGIC not in head:
             return load(file)  # written by pickle.dump
-        mapped = isinstance(source, Path) and source.suffix != ".safetensors" and _can_map(source)
         with warnings.catch_warnings(action="ignore"):  # old files compare their classes' source text
             return torch.load(
-                source if mapped else file,  # type: ignore[arg-type]
+                file,
                 map_location="cpu",
                 pickle_module=pickle_module,
                 weights_only=False,  # the unpickler decides what the file can reach
-                mmap=mapped,
+                mmap=False,
             )
 
 
-def _can_map(path: Path) -> bool:
-    """Whether the tensors lie in the file byte for byte. torch maps a recompressed archive as noise."""
-    with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            return False
-    with zipfile.ZipFile(path) as archive:
-        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+def _is_torchscript(file: IO[bytes]) -> bool:
+    file.seek(0)
+    return "constants.pkl" in torch_private.archive_reader(file).get_all_records()
 
 
 class _RecordUnpickler(pickle.Unpickler):
@@ -135,7 +138,7 @@ class _RecordUnpickler(pickle.Unpickler):
             return SimpleNamespace(dtype=torch.uint8)
         if reader := _READERS.get(f"{module}.{name}"):
             return lambda *args: reader(*args)  # a throwaway, since a pickle can set attributes on it
-        return type("Pickled", (Pickled,), {"module": module, "name": name})
+        return record_type(module, name)
 
 
 def _tensor(storage: Any, offset: int, size: Any, stride: Any, *extras: Any) -> torch.Tensor:

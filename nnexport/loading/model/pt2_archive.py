@@ -21,6 +21,7 @@ from nnexport.errors import InputError
 from nnexport.loading.messages import DAMAGED, explained, listed, needs_trust
 from nnexport.loading.model import pickles
 from nnexport.loading.model.operators import only_computes
+from nnexport.paths import reading
 
 _SCALAR_TARGETS = re.compile(
     r"_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|lt|le|gt|ge|and_|or_"
@@ -39,7 +40,7 @@ _SHAPE_TEXT = re.compile(r"[a-z]{1,2}\d+|-?[\d.]+(e[+-]?\d+)?")  # a symbol's na
 
 def read_program(path: Path, trusted: bool) -> ExportedProgram:
     remedy = f"{DAMAGED} A file from a newer torch needs that torch."
-    with explained(f"Cannot read {path}", remedy), zipfile.ZipFile(path) as file:
+    with explained(f"Cannot read {path}", remedy), reading(path) as stream, zipfile.ZipFile(stream) as file:
         archive = _Archive(file, trusted)
         name = archive.program_name(path)
         program = _sanitized(json.loads(archive.read(f"models/{name}.json")), archive.refused)
@@ -72,7 +73,10 @@ class _Archive:
     def tensors(self, kind: str, program: str) -> dict[str, Any]:
         folder = f"data/{kind}"
         if f"{folder}/{program}.pt" in self.entries:  # torch 2.8 pickled them all together
-            return self._unpickle(f"{folder}/{program}.pt")
+            table = self._unpickle(f"{folder}/{program}.pt")
+            if not isinstance(table, dict) and not self.refused:  # torch would unpickle it a second time
+                raise ValueError(f"its {kind} have no names")
+            return table
         tensors: dict[str, Any] = {}
         buffers: dict[str, torch.Tensor] = {}  # tied weights share a record
         for name, entry in json.loads(self.read(f"{folder}/{program}_{kind}_config.json"))["config"].items():

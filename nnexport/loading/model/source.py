@@ -28,7 +28,7 @@ class Source:
     """A model ready to capture.
 
     `module` is a private copy in eval mode, float32, on the CPU. Its parameters may share storage with
-    the caller's module or with the file, so never write to them.
+    the caller's module, so never write to them.
     """
 
     module: nn.Module

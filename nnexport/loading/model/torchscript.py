@@ -5,11 +5,8 @@ torch's own converter needs example inputs, fixes their shapes, and loses the mo
 
 import copy
 import inspect
-import warnings
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from torch import nn
 
 from nnexport import torch_private
 from nnexport.errors import InputError
-from nnexport.loading.messages import DAMAGED, explained, listed, needs_trust
+from nnexport.loading.messages import explained, listed, needs_trust
 from nnexport.loading.model import operators
 from nnexport.loading.model.source import Source, check_structure, set_origin
 
@@ -168,19 +165,6 @@ def _loop(body: ScriptBlock, args: list[Any], known: dict[int, Any]) -> list[Any
             break
         going, *carried = _run(body, [index, *carried], known)
     return carried
-
-
-def read_script(path: Path, trusted: bool) -> nn.Module:
-    """Loading compiles the archive's code, and runs one part of it: any `__setstate__`."""
-    with explained(f"Cannot read {path}", DAMAGED):
-        with zipfile.ZipFile(path) as archive:
-            sources = [archive.read(e) for e in archive.infolist() if e.filename.lower().endswith(".py")]
-        if any(b"ops.quantized." in source for source in sources):
-            raise InputError(f"The model in {path} is already quantized. Give the float model.")
-        if not trusted and any(b"__setstate__" in source for source in sources):
-            raise needs_trust(f"{path} has a __setstate__ method, which would run as it opens")
-        with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-            return torch.jit.load(path, map_location="cpu")
 
 
 def convert_script(script: Any, name: str | None, trusted: bool, path: str = "") -> Source:

@@ -15,6 +15,7 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part, Split
+from nnexport.loading.messages import NeedsTrust
 from nnexport.precision.budget import Budget
 from nnexport.precision.forms import STATIC
 from nnexport.precision.plan import Kernels, Precisions
@@ -76,6 +77,8 @@ class GpuTarget(Target):
                 announce("Measuring drift on the GPU")
                 fitting = within_profile(shipped.gpu.profile if shipped.gpu else {}, shipped.inputs, samples)
                 return _on_gpu(found, original, engine, fitting, budget)
+        except NeedsTrust as error:
+            return replace(found, warnings=[*found.warnings, f"Drift was only simulated. {error}"])
         except (InputError, RuntimeError) as error:
             checks.append(Check(name="engine", passed=False, detail=first_line(error, 600).rstrip(".")))
         return found

@@ -12,6 +12,7 @@ from torch.export.passes import move_to_device_pass
 from nnexport.errors import InputError, first_line
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.loading.data.samples import Samples
+from nnexport.loading.messages import needs_trust
 from nnexport.precision.plan import Precisions
 from nnexport.report.folder import PROGRAM_FILE
 from nnexport.report.progress import announce
@@ -62,7 +63,11 @@ class TorchTensorRT(GpuTarget):
 
     def open_on_gpu(self, shipped: Shipped, outputs: list[str]) -> Runner | None:
         inputs = [spec.name for spec in shipped.inputs]
-        return None if obstacle() else ProgramRunner(shipped.folder / PROGRAM_FILE, inputs, outputs)
+        if obstacle():
+            return None
+        if not shipped.trusted:  # torch_tensorrt.load unpickles freely
+            raise needs_trust(f"Opening {PROGRAM_FILE} can run code", "Simulate it with --provider cpu")
+        return ProgramRunner(shipped.folder / PROGRAM_FILE, inputs, outputs)
 
 
 def obstacle() -> str | None:

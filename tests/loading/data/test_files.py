@@ -94,7 +94,7 @@ def test_chunks_follow_the_declared_axes(tmp_path):
 def test_a_pt_file_is_read_in_place(tmp_path):
     """Notices if torch stops telling where a tensor lies, which would silently load the whole file."""
     SAVERS["view.pt"](tmp_path / "view.pt")
-    assert open_pt(tmp_path / "view.pt")["x"].file == tmp_path / "view.pt"
+    assert open_pt(tmp_path / "view.pt")["x"].file.path == tmp_path / "view.pt"
 
 
 def test_only_the_members_of_a_dict_argument_may_drop_their_prefix(tmp_path):
