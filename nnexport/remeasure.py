@@ -54,6 +54,7 @@ def drift(
     session = load(folder, threads=threads, provider=provider or "cpu")
     stored, inputs, outputs = session.report, session.inputs, session.outputs
     del session  # the target opens the file its own way
+    _check_belongs(stored, inputs, outputs, folder)
     kl = "auto" if max_kl is None else max_kl
     settings = with_limits(stored.settings, max_drift=max_drift, max_kl=kl, threads=threads)
     if out is not None:
@@ -112,6 +113,15 @@ def assert_within_budget(
             f"{' '.join(report.problems)} Most local error: {', '.join(worst) or 'unknown'}."
         )
     return report
+
+
+def _check_belongs(stored: Report, inputs: list[TensorSpec], outputs: list[TensorSpec], folder: Any) -> None:
+    ranks = {spec.name: len(spec.shape) for spec in inputs}
+    output_ranks = {spec.name: len(spec.shape) for spec in outputs if spec.shape}  # () may mean unknown
+    inputs_fit = all(ranks.get(x.name) == len(x.shape) for x in stored.inputs)
+    axes_fit = all((x.class_axis or 0) < output_ranks.get(x.name, np.inf) for x in stored.outputs)
+    if not (inputs_fit and axes_fit):
+        raise InputError(f"The report in {folder} describes another model. Run `nnexport optimize` again.")
 
 
 def _title(layer: Layer, report: Report) -> str:

@@ -161,6 +161,32 @@ def test_run(cli):
     assert np.array_equal(np.load("out.npz")["y"], 2 * np.load("data.npz")["x"])
 
 
+def test_run_replaces_only_its_own_outputs(cli):
+    Path("out.npz").touch()
+    assert [cli("run result --data data.npz -o out.npz")[0] for _ in range(2)] == [0, 0]
+    np.savez("labels.npz", y=np.ones(3))  # named like the model's output
+    os.symlink("result/model.onnx", "link.npz")
+    os.link("data.npz", "alias.npz")
+    for name, cause in (("labels.npz", "not marked"), ("link.npz", "reads it"), ("alias.npz", "reads it")):
+        before = Path(name).read_bytes()
+        status, _, err = cli(f"run result --data data.npz -o {name}")
+        assert (status, Path(name).read_bytes()) == (2, before) and cause in err
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_usage_data_is_switched_off_before_onnx_runtime_starts(given, expected):
+    environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"} | given
+    script = "import os,sys,nnexport; print(os.getenv('ORT_DISABLE_TELEMETRY'), 'onnxruntime' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert printed.split() == [expected, "False"]
+
+
+def test_a_bug_names_its_stage(cli, monkeypatch):
+    monkeypatch.setattr("nnexport.runtimes.inference.run_to_file", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError, match='a bug in nnexport, in the stage "Running the samples"'):
+        cli("run result --data data.npz -o out.npz")
+
+
 def test_run_says_when_the_result_had_failed(cli):
     make_result(Path("result"), ok=False, problems=["It drifts."])
     status, out, err = cli("run result --data data.npz -o out.npz --json")

@@ -17,6 +17,7 @@ from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap,
 from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
+from nnexport.loading.messages import explained
 from nnexport.report.records import Layer
 from nnexport.report.wording import severity
 from nnexport.runtimes.scratch import Scratch
@@ -48,7 +49,8 @@ def measure_layers(
     model = ir.load(path)
     if METADATA_KEY not in model.metadata_props:
         return LayerDrift(_without_a_map(original, next(iter(batches))), 0.0)
-    layer_map = LayerMap.model_validate_json(model.metadata_props[METADATA_KEY])
+    with explained(f"Cannot read the layer map in {path}", "Run `nnexport optimize` again."):
+        layer_map = LayerMap.model_validate_json(model.metadata_props[METADATA_KEY])
     present = ir.convenience.create_value_mapping(model.graph)
     for entry in layer_map.layers:
         kept = [probe for probe in entry.probes if probe.tensor in present]

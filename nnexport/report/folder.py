@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -103,7 +104,11 @@ def _read_fields(file: Path) -> dict[str, Any]:
     """The fields of a report of ours, in whichever format."""
     remedy = "Give the folder that `nnexport optimize` wrote."
     try:
+        if file.exists() and not file.is_file():  # reading a pipe would wait for ever
+            raise InputError(f"{file} is not a regular file. {remedy}")
         fields = json.loads(file.read_bytes())
+    except InputError:
+        raise
     except OSError as error:
         if file.parent.is_file():
             raise InputError(f"{file.parent} is a file, not a result folder. {remedy}") from error
@@ -134,6 +139,8 @@ def _with_nulls_restored(node: Any, key: str = "") -> Any:
 def _resolved(path: str | Path) -> Path:
     """A link to a folder stays a link: the folder behind it is what gets replaced."""
     destination = Path(os.path.realpath(path))
+    if re.search("[\ud800-\udfff]", str(destination)):
+        raise InputError(f"ONNX Runtime opens only UTF-8 paths, unlike {str(destination)!a}. Choose another.")
     if destination == Path.cwd() or os.path.ismount(destination):
         kind = "the working directory" if destination == Path.cwd() else "a mount point"
         raise InputError(
@@ -160,7 +167,7 @@ def _obstacle(path: Path) -> str | None:
         return None
     if not path.is_dir():
         return "it is a file"
-    if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+    if not os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=os.name == "posix"):
         return "it is write-protected"
     entries = sorted(x for x in path.iterdir() if x.name not in _FILE_BROWSER_CACHES or x.is_dir())
     foreign = [x.name for x in entries if x.name not in _RESULT_FILES or x.is_symlink() or not x.is_file()]

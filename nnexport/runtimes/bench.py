@@ -8,6 +8,7 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.data.files import read_batches
+from nnexport.loading.data.specs import fits
 from nnexport.report.benchmark import Benchmark, Timing
 from nnexport.report.folder import read_report
 from nnexport.report.machine import describe_machine
@@ -100,6 +101,8 @@ def _synthetic(specs: list[TensorSpec], report: Report) -> Batch:
     for spec in specs:
         default = [usual.get(a, _DEFAULT_LENGTH) if isinstance(a, str) else a for a in spec.shape]
         shape = timed.get(spec.name, default)
+        if not fits(shape, spec) or min(shape, default=1) < 1:  # the report is not this file's
+            shape = default
         values = random.uniform(0.1, 1, shape) if np.dtype(spec.dtype).kind == "f" else np.ones(shape)
         batch[spec.name] = values.astype(spec.dtype)
     return batch

@@ -26,7 +26,7 @@ def contents(root):
 def write(path, model="new"):
     with staged(path) as folder:
         (folder / "model.onnx").write_text(model)
-        write_report(folder, make_report(layers=[], size=Size(fp32_bytes=1, result_bytes=len(model))))
+        write_report(folder, make_report(layers=[]))
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ with staged(sys.argv[1]) as folder:
 
 def test_a_result_is_replaced_whole(earlier):
     (earlier / "model.onnx.data").write_text("stale")
-    write_report(earlier, make_report(size=Size(fp32_bytes=1, result_bytes=len("earlier" + "stale"))))
+    write_report(earlier, make_report())
     (earlier / ".DS_Store").touch()
     earlier.chmod(0o750)
     write(earlier)
@@ -95,39 +95,54 @@ def test_what_is_not_ours_is_never_overwritten(tmp_path, files, message):
 
 @pytest.mark.parametrize("name", ["model.pt2", "model.onnx.data", "model.engine", "model.onnx"])
 def test_a_users_file_under_one_of_our_names_is_never_removed(earlier, name):
-    (earlier / name).write_text("the user's own")
+    (earlier / name).write_text("my own!")  # as long as the earlier model
     before = contents(earlier.parent)
     with pytest.raises(InputError, match=f"holds {name}, which nnexport did not write"):
         write(earlier)
     assert contents(earlier.parent) == before
 
 
+def without_checksums(folder, **fields):
+    """The report as the first release wrote it."""
+    report = make_report(size=Size(fp32_bytes=1, result_bytes=len("earlier")), **fields)
+    (folder / "report.json").write_text(report.model_dump_json(exclude={"files"}))
+
+
 @pytest.mark.parametrize(
     ("trtexec", "ours", "theirs"),
     [("trtexec", "model.engine", "model.pt2"), (None, "model.pt2", "model.engine")],
 )
-def test_an_engine_is_replaced_only_if_nnexport_built_it(earlier, trtexec, ours, theirs):
+def test_a_report_without_checksums_accounts_for_an_engine_only_if_it_built_one(
+    earlier, trtexec, ours, theirs
+):
     gpu = Gpu(profile={}, trtexec=trtexec)
-    report = read_report(earlier).model_copy(update={"gpu": gpu})
-    write_report(earlier, report)
+    without_checksums(earlier, gpu=gpu)
     (earlier / ours).write_text("built")
     with pytest.raises(InputError, match=ours):
         check_destination(earlier)
     gpu.engine = Engine(library="any", version="1", device=None)
-    write_report(earlier, report)
+    without_checksums(earlier, gpu=gpu)
     check_destination(earlier)
-    (earlier / theirs).write_text("the user's own")
-    with pytest.raises(InputError, match=theirs):
+    for name in (theirs, "model.onnx"):
+        (earlier / name).write_text("the user's own")
+    with pytest.raises(InputError, match="and 1 more"):
         check_destination(earlier)
 
 
-def test_a_model_beside_a_drift_report_is_the_users(earlier):
-    write_report(earlier, make_report(size=None))
+def test_a_model_beside_a_drift_report_is_the_users(tmp_path):
+    write_report(tmp_path, make_report(size=None, files={"model.onnx": "that of the measured folder"}))
+    (tmp_path / "model.onnx").write_text("mine")
+    with pytest.raises(InputError, match=r"holds model\.onnx"):
+        write(tmp_path)
+
+
+def test_a_link_in_the_folder_is_the_users(earlier):
+    (earlier / "model.onnx").symlink_to((earlier / "model.onnx").rename(earlier.with_name("kept.onnx")))
     with pytest.raises(InputError, match=r"holds model\.onnx"):
         write(earlier)
 
 
-@pytest.mark.parametrize("stored", sorted(Path(__file__).parents[1].glob("stored/*/result")), ids=str)
+@pytest.mark.parametrize("stored", sorted(Path(__file__).parents[1].glob("stored/*/result")))
 def test_a_released_result_is_replaced(stored, tmp_path):
     write(shutil.copytree(stored, tmp_path / "out"))
     assert (tmp_path / "out" / "model.onnx").read_text() == "new"

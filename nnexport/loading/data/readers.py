@@ -119,7 +119,7 @@ def _open_npz(path: Path, spool: Spool) -> dict[str, DiskArray]:
 
 
 def _open_safetensors(path: Path, spool: Spool) -> dict[str, DiskArray]:
-    with safetensors.safe_open(path, "numpy") as checked, path.open("rb") as file:
+    with path.open("rb") as file, safetensors.safe_open(path, "numpy") as checked:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
         entries = {name: header[name] for name in checked.offset_keys()}

@@ -10,6 +10,7 @@ from nnexport.tensors import TensorSpec
 _FLAG = re.compile(r"(?P<name>[^=\s]+)\s*=\s*[(\[]?(?P<shape>[^:]*?)[)\]]?\s*(:\s*(?P<dtype>\S+))?")
 _DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 _ALIASES = {"float": "float32", "fp32": "float32", "long": "int64", "int": "int64"}
+_MAX_AXES, _MAX_DIGITS = 32, 18  # what numpy's functions and int64 take
 _EXAMPLE = "as in x=batch,3,224,224 or ids=batch,time:int64"
 
 
@@ -28,6 +29,8 @@ def parse_inputs(flags: Sequence[str]) -> tuple[list[TensorSpec], set[str]]:
         if name in specs:
             raise InputError(f"--input names {name} twice. Give each input once.")
         axes = match["shape"].removesuffix(",").split(",") if match["shape"] else []
+        if len(axes) > _MAX_AXES:
+            raise InputError(f"--input {name} has {len(axes)} axes, and the limit is {_MAX_AXES}.")
         specs[name] = TensorSpec(name, tuple(_axis(axis.strip(), flag) for axis in axes), dtype)
         if match["dtype"]:
             typed.add(name)
@@ -35,7 +38,7 @@ def parse_inputs(flags: Sequence[str]) -> tuple[list[TensorSpec], set[str]]:
 
 
 def _axis(text: str, flag: str) -> int | str:
-    if text.isdecimal() and int(text) > 0:
+    if text.isdecimal() and len(text) <= _MAX_DIGITS and int(text) > 0:
         return int(text)
     if text.isidentifier():
         return text

@@ -73,8 +73,8 @@ def import_code(spec: str) -> UserCode:
     if not colon or not all(part.isidentifier() for part in factory.split(".")) or factory.endswith(".py"):
         location, factory = spec, ""
     is_file = location.endswith(".py") or os.sep in location
-    path = Path(location).expanduser()
-    if is_file and not path.is_file():
+    path = Path(os.path.expanduser(location))
+    if is_file and not os.path.isfile(path):
         raise InputError(f"--code {location}: there is no such file.")
     remedy = 'It must import cleanly; keep training and argument parsing under `if __name__ == "__main__":`.'
     with explained(f"Cannot import {location}", remedy):
@@ -95,7 +95,7 @@ def _import_name(name: str) -> tuple[ModuleType, Path]:
     with _searching(Path.cwd()):
         module = importlib.import_module(name)
     if not module.__file__:
-        return module, Path.cwd()
+        raise InputError(f"--code {name} is a folder. Give the Python file that defines the model.")
     file = Path(module.__file__).resolve()
     return module, file.parents[name.count(".") + (file.stem == "__init__")]
 

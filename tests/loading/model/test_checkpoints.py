@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 from nnexport.errors import InputError
 from nnexport.loading.model import load_model
 from nnexport.loading.model.user_code import import_code
+from tests.loading.files import Call
 
 BLOCKS = """
 import torch
@@ -97,14 +98,6 @@ def same(model, path="m.pt", **flags):
 
 def prefixed(prefix, model):
     return {prefix + key: value for key, value in model.state_dict().items()}
-
-
-class Call:
-    def __init__(self, function, *args):
-        self.call = function, args
-
-    def __reduce__(self):
-        return self.call
 
 
 class AttributeDict(dict):

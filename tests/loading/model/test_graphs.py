@@ -4,7 +4,6 @@ import copy
 import inspect
 import json
 import pickle
-import zipfile
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from torch.export import Dim
 from nnexport.errors import InputError
 from nnexport.loading.model import describe, load_model
 from nnexport.tensors import TensorSpec
+from tests.loading import files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|LeafSpec)", "ignore::torch.jit.TracerWarning")
 
@@ -150,20 +150,8 @@ def linear(tmp_path_factory):
 
 
 def edited(original, path, edits):
-    """A copy of an archive, with each function applied to the entries whose names end in its key."""
-    with zipfile.ZipFile(original) as old, zipfile.ZipFile(path, "w") as new:
-        for name in old.namelist():
-            edit = next((edit for end, edit in edits.items() if name.endswith(end)), bytes)
-            new.writestr(name, edit(old.read(name)))
+    path.write_bytes(files.edited(original.read_bytes(), edits))
     return path
-
-
-class Touch:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return open, (self.path, "w")
 
 
 def test_a_program_saved_on_a_gpu_with_foreign_samples_and_guards(linear, tmp_path):
@@ -175,7 +163,7 @@ def test_a_program_saved_on_a_gpu_with_foreign_samples_and_guards(linear, tmp_pa
     edits = {
         "model.json": lambda d: json.dumps(json.loads(on_gpu(d)) | {"guards_code": [f"open('{mark}','w')"]}),
         "weights_config.json": on_gpu,
-        "sample_inputs/model.pt": lambda _: pickle.dumps(Touch(mark)),
+        "sample_inputs/model.pt": lambda _: pickle.dumps(files.touch(mark)),
     }
     x = torch.randn(3, 2)
     torch.testing.assert_close(
@@ -205,7 +193,7 @@ def test_code_in_a_program_is_refused(linear, tmp_path, old, new, cause):
 def test_a_pickle_among_a_programs_weights_is_refused(linear, tmp_path):
     edits = {
         "weights_config.json": lambda d: d.replace(b'"use_pickle": false', b'"use_pickle": true', 1),
-        "weight_0": lambda _: pickle.dumps(Touch(tmp_path / "ran")),
+        "weight_0": lambda _: pickle.dumps(files.touch(tmp_path / "ran")),
     }
     with pytest.raises(InputError, match="a pickled object"):
         load_model(edited(linear[1], tmp_path / "m.pt2", edits))

@@ -8,6 +8,7 @@ import torch
 
 from nnexport.errors import InputError
 from nnexport.loading.model import huggingface, load_model
+from tests.loading.files import PAYLOADS, write_zeros_over
 
 transformers = pytest.importorskip("transformers")
 
@@ -36,6 +37,28 @@ def test_a_folder_gives_the_same_result_as_the_model(saved):
         assert source.module.lm_head.weight is source.module.transformer.wte.weight
         assert [spec.name for spec in source.hints] == ["input_ids", "attention_mask"]
     assert model.config.use_cache
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_weights_that_are_written_over_later_stay_as_they_were_read(saved, name):
+    model, folder = saved
+    model.save_pretrained(folder)  # in float32, so that no conversion copies them
+    if name.endswith(".bin"):
+        (folder / "model.safetensors").unlink()
+        torch.save(model.state_dict(), folder / name)
+    module = load_model(folder).module
+    write_zeros_over(folder / name)
+    torch.testing.assert_close(module.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("kind", PAYLOADS)
+def test_a_pickle_in_the_folder_runs_nothing(saved, kind):
+    folder = saved[1]
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(PAYLOADS[kind](folder / "ran"))
+    with pytest.raises(InputError, match="Cannot load"):
+        load_model(folder)
+    assert not (folder / "ran").exists()
 
 
 def test_an_image_models_hint():

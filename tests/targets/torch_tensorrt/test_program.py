@@ -1,5 +1,9 @@
 """What is handed to Torch-TensorRT is tested anywhere; the compiler itself, only on a GPU."""
 
+import shutil
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 
@@ -12,6 +16,8 @@ from nnexport.loading.model import load_model
 from nnexport.precision.budget import Budget
 from nnexport.precision.fp16 import convert_to_fp16
 from nnexport.prepare import prepare
+from nnexport.remeasure import drift
+from nnexport.report.folder import write_report
 from nnexport.report.records import Settings
 from nnexport.targets import target_for, torch_tensorrt
 from nnexport.targets.torch_tensorrt.program import export_program
@@ -62,6 +68,22 @@ def test_a_packed_recurrence_points_to_the_other_target():
         model, samples, settings = prepared("recurrent", scratch)
     with pytest.raises(InputError, match=r"in lstm\. Use --target tensorrt"):
         target_for(settings).profile(model.graph, samples)
+
+
+def test_drift_unpickles_the_saved_program_only_when_it_is_trusted(tmp_path, monkeypatch):
+    stored = shutil.copytree(Path(__file__).parents[2] / "stored/format1_tensorrt", tmp_path / "stored")
+    report = nnexport.load(stored / "result", provider="cpu").report
+    report.settings.target = "torch-tensorrt"
+    write_report(stored / "result", report)
+    package = mock.Mock(**{"load.side_effect": RuntimeError("no GPU")})
+    monkeypatch.setattr(torch_tensorrt, "obstacle", lambda: None)
+    monkeypatch.setattr(torch_tensorrt, "_package", lambda: package)
+    args = {"in_features": 16, "hidden_sizes": [24], "out_features": 4}
+    job = {"code": "nnexport.models:MLP", "args": args, "data": torch.randn(4, 16)}
+    report = drift(stored / "model.safetensors", stored / "result", **job)
+    assert report.simulated and "--trust-pickle" in report.warnings[-1] and not package.load.called
+    drift(stored / "model.safetensors", stored / "result", trust_pickle=True, **job)
+    package.load.assert_called_once()
 
 
 @pytest.mark.skipif(bool(MISSING), reason=f"needs Torch-TensorRT and a GPU: {MISSING}")
