@@ -28,7 +28,7 @@ def checked_path(what: str, value: Any) -> Path:
 
 def files_in(*arguments: Any) -> list[Path]:
     """The files that these arguments name, and those directly in the folders that they name."""
-    files = []
+    files: list[Path] = []
     for argument in arguments:
         if isinstance(argument, str | os.PathLike):
             with suppress(OSError, ValueError):  # whoever reads it says what is wrong

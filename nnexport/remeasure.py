@@ -51,6 +51,7 @@ def drift(
     progress: Progress | None = None,
 ) -> Report:
     """A limit that is not given is the one stored in the folder. Only `out` is ever written to."""
+    folder = checked_path("the result folder", folder)
     session = load(folder, threads=threads, provider=provider or "cpu")
     stored, inputs, outputs = session.report, session.inputs, session.outputs
     del session  # the target opens the file its own way
@@ -67,7 +68,7 @@ def drift(
         original = Original(source.module, samples.binding)
         scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
         budget = Budget(settings.max_drift, settings.max_kl, scores)
-        shipped = Shipped(Path(folder), [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
+        shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, _all_held_out(samples), budget, scratch)
 
     problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
@@ -115,7 +116,7 @@ def assert_within_budget(
     return report
 
 
-def _check_belongs(stored: Report, inputs: list[TensorSpec], outputs: list[TensorSpec], folder: Any) -> None:
+def _check_belongs(stored: Report, inputs: list[TensorSpec], outputs: list[TensorSpec], folder: Path) -> None:
     ranks = {spec.name: len(spec.shape) for spec in inputs}
     output_ranks = {spec.name: len(spec.shape) for spec in outputs if spec.shape}  # () may mean unknown
     inputs_fit = all(ranks.get(x.name) == len(x.shape) for x in stored.inputs)

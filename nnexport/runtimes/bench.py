@@ -18,7 +18,7 @@ from nnexport.report.wording import count
 from nnexport.runtimes.inference import BATCH, batch_size
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.session import Runtime, Session, open_runner
-from nnexport.runtimes.timing import checked_threads, latencies
+from nnexport.runtimes.timing import checked_threads, default_threads, latencies
 from nnexport.tensors import Batch, TensorSpec
 
 _DEFAULT_BATCHES = (1, 8)
@@ -40,7 +40,7 @@ def bench(
     report = read_report(folder)
     timings = []
     with announcing_to(progress):
-        for thread_count in dict.fromkeys(map(checked_threads, threads or [None])):
+        for thread_count in dict.fromkeys(map(checked_threads, threads)) or [default_threads()]:
             runner = open_runner(folder, report, threads=thread_count, provider=provider)
             example = _first_batch(data, runner.inputs) if data else _synthetic(runner.inputs, report)
             for size in _batch_sizes(batches, example, runner.inputs, report):
