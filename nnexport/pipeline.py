@@ -21,6 +21,7 @@ from nnexport.graph.restore import restored
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Split, split_samples
 from nnexport.loading.model import Source, load_model
+from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
 from nnexport.prepare import Prepared, prepare
@@ -34,7 +35,7 @@ from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, make_settings
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
-from nnexport.workspace import workspace
+from nnexport.workspace import ordinary_torch, workspace
 
 
 @dataclass
@@ -46,7 +47,8 @@ class Result:
     @cached_property
     def module(self) -> nn.Module:
         """The model after the exact rewrites, in float. It runs, compiles and exports in PyTorch."""
-        return restored(self._graph)
+        with ordinary_torch():
+            return restored(self._graph)
 
 
 def optimize(
@@ -89,9 +91,9 @@ def optimize(
     with workspace(settings.threads, progress) as scratch:
         announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
-        path = Path(f"{source.name}.nnexport" if out is None else out)
-        check_destination(path)
-        samples = load_samples(source, data, as_list(input))
+        path = checked_path("-o", f"{source.name}.nnexport" if out is None else out)
+        check_destination(path, files_in(model, data, code))
+        samples = load_samples(source, data, as_list("--input", input))
         original = Original(source.module, samples.binding)
         check_patterns(settings.keep_float, original.module_names())
         prepared = prepare(original, samples, settings, scratch)
@@ -118,7 +120,7 @@ def _build_and_measure(
     chosen = choose_precisions(graph, exported, split, budget, settings, kernels, target.emulated(scratch))
     built = target.build(graph, chosen, profile, Stopwatch(scratch, split.held_out.sample()), folder)
 
-    shipped = Shipped(folder, graph.inputs, built.gpu)
+    shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
     measured = target.measure(graph.original, shipped, split, budget, scratch)
     stock = compare_with_stock(
         shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed

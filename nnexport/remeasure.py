@@ -15,6 +15,7 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import load_model
+from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
@@ -49,13 +50,15 @@ def drift(
     progress: Progress | None = None,
 ) -> Report:
     """A limit that is not given is the one stored in the folder. Only `out` is ever written to."""
-    session = load(Path(folder), threads=threads, provider=provider or "cpu")
+    folder = checked_path("the result folder", folder)
+    session = load(folder, threads=threads, provider=provider or "cpu")
     stored, inputs, outputs = session.report, session.inputs, session.outputs
     del session  # the target opens the file its own way
+    _check_belongs(stored, inputs, outputs, folder)
     kl = "auto" if max_kl is None else max_kl
     settings = with_limits(stored.settings, max_drift=max_drift, max_kl=kl, threads=threads)
     if out is not None:
-        check_destination(Path(out))
+        check_destination(checked_path("-o", out), files_in(model, folder, data, code))
     with workspace(settings.threads, progress) as scratch:
         announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
@@ -65,7 +68,7 @@ def drift(
         scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
         split = all_held_out(samples)
         budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers)
-        shipped = Shipped(Path(folder), [entry.spec for entry in stored.inputs], stored.gpu, provider)
+        shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
 
     problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
@@ -111,6 +114,15 @@ def assert_within_budget(
             f"{' '.join(report.problems)} Most local error: {', '.join(worst) or 'unknown'}."
         )
     return report
+
+
+def _check_belongs(stored: Report, inputs: list[TensorSpec], outputs: list[TensorSpec], folder: Path) -> None:
+    ranks = {spec.name: len(spec.shape) for spec in inputs}
+    output_ranks = {spec.name: len(spec.shape) for spec in outputs if spec.shape}  # () may mean unknown
+    inputs_fit = all(ranks.get(x.name) == len(x.shape) for x in stored.inputs)
+    axes_fit = all((x.class_axis or 0) < output_ranks.get(x.name, np.inf) for x in stored.outputs)
+    if not (inputs_fit and axes_fit):
+        raise InputError(f"The report in {folder} describes another model. Run `nnexport optimize` again.")
 
 
 def _title(layer: Layer, report: Report) -> str:

@@ -1,16 +1,20 @@
 """The result folder: what it holds, when it may be replaced, and its report files."""
 
+import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import zipfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from nnexport.errors import InputError
+from nnexport.paths import checked_path, files_in
 from nnexport.report.html import render
 from nnexport.report.records import FORMAT, Report
 from nnexport.report.staging import staging_folder, swap_in
@@ -20,16 +24,42 @@ ENGINE_FILE = "model.engine"
 PROGRAM_FILE = "model.pt2"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
+OUTPUTS_MARK = b"Written by nnexport run"  # the zip comment of a file of outputs
 
-_OUR_FILES = {MODEL_FILE, f"{MODEL_FILE}.data", ENGINE_FILE, PROGRAM_FILE, REPORT_FILE, PAGE_FILE}
+_WEIGHTS_FILE = f"{MODEL_FILE}.data"
+_MODEL_FILES = (MODEL_FILE, _WEIGHTS_FILE, ENGINE_FILE, PROGRAM_FILE)
+_RESULT_FILES = {*_MODEL_FILES, REPORT_FILE, PAGE_FILE}
 _FILE_BROWSER_CACHES = {".DS_Store", "Thumbs.db"}  # they appear when someone merely looks at the folder
 
 
-def check_destination(path: str | Path) -> None:
-    """Refuse, before any long work, a place that `staged` would refuse."""
+def check_destination(path: str | Path, reads: Sequence[Path] = ()) -> None:
+    """Refuse, before any long work, a place that `staged` would refuse or that holds a file in `reads`."""
     destination = _resolved(path)
     with staging_folder(destination):
+        for file in files_in(destination):
+            _check_not_read(file, reads, "folder")
         _check_replaceable(destination)
+
+
+def check_outputs_file(path: Path, reads: Sequence[Path], outputs: Collection[str]) -> None:
+    """`run` replaces only its own earlier outputs, or an empty file such as `mktemp` makes."""
+    if not path.exists() or path.is_dir():  # for a folder, the writer says what to give instead
+        return
+    _check_not_read(path, reads, "file")
+    with suppress(OSError, ValueError, zipfile.BadZipFile):
+        if path.is_file() and (not path.stat().st_size or _holds_outputs(path, outputs)):
+            return
+    raise InputError(
+        f"Will not overwrite {path}: it is not marked as outputs of `nnexport run`. "
+        "Remove it, or choose another file with -o."
+    )
+
+
+def _holds_outputs(path: Path, outputs: Collection[str]) -> bool:
+    """The first release left no mark, so its files are known by the names of their arrays."""
+    with zipfile.ZipFile(path) as archive:
+        names = {re.sub(r"(/\d+)?\.npy$", "", name) for name in archive.namelist()}
+        return archive.comment == OUTPUTS_MARK or names == set(outputs)
 
 
 @contextmanager
@@ -48,12 +78,14 @@ def staged(path: str | Path) -> Iterator[Path]:
 
 
 def write_report(folder: str | Path, report: Report) -> None:
+    """It first enters the folder's model files in `report.files`, by which a later run knows them as ours."""
+    report.files = _checksums(Path(folder))
     Path(folder, REPORT_FILE).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
     Path(folder, PAGE_FILE).write_text(render(report), encoding="utf-8")
 
 
 def read_report(folder: str | Path) -> Report:
-    file = Path(folder, REPORT_FILE)
+    file = checked_path("the result folder", folder) / REPORT_FILE
     fields = _read_fields(file)
     if fields["format"] > FORMAT:
         raise InputError(
@@ -74,7 +106,11 @@ def _read_fields(file: Path) -> dict[str, Any]:
     """The fields of a report of ours, in whichever format."""
     remedy = "Give the folder that `nnexport optimize` wrote."
     try:
+        if file.exists() and not file.is_file():  # reading a pipe would wait for ever
+            raise InputError(f"{file} is not a regular file. {remedy}")
         fields = json.loads(file.read_bytes())
+    except InputError:
+        raise
     except OSError as error:
         if file.parent.is_file():
             raise InputError(f"{file.parent} is a file, not a result folder. {remedy}") from error
@@ -91,20 +127,22 @@ def _looks_ours(fields: dict[str, Any]) -> bool:
     return {"outputs", "layers", "passes"} <= fields.keys()
 
 
-def _with_nulls_restored(node: Any, key: str = "") -> Any:
+def _with_nulls_restored(node: Any, key: str = "", parent: str = "") -> Any:
     """JSON has null for what is not finite. Turn it back where the records allow only a number."""
     if isinstance(node, dict):
-        return {name: _with_nulls_restored(value, name) for name, value in node.items()}
+        return {name: _with_nulls_restored(value, name, key) for name, value in node.items()}
     if isinstance(node, list):
         return [math.nan if item is None else _with_nulls_restored(item) for item in node]
-    if node is None:
-        return {"max_drift": math.inf, "low": math.nan, "high": math.nan}.get(key)
-    return node
+    if node is None and parent == "histogram":
+        return math.nan
+    return math.inf if node is None and key in ("max_drift", "limit") else node
 
 
 def _resolved(path: str | Path) -> Path:
     """A link to a folder stays a link: the folder behind it is what gets replaced."""
     destination = Path(os.path.realpath(path))
+    if re.search("[\ud800-\udfff]", str(destination)):
+        raise InputError(f"ONNX Runtime opens only UTF-8 paths, unlike {str(destination)!a}. Choose another.")
     if destination == Path.cwd() or os.path.ismount(destination):
         kind = "the working directory" if destination == Path.cwd() else "a mount point"
         raise InputError(
@@ -116,7 +154,14 @@ def _resolved(path: str | Path) -> Path:
 
 def _check_replaceable(path: Path) -> None:
     if obstacle := _obstacle(path):
-        raise InputError(f"Will not overwrite {path}: {obstacle}. Choose another folder with -o.")
+        raise InputError(
+            f"Will not overwrite {path}: {obstacle}. Move that away, or choose another folder with -o."
+        )
+
+
+def _check_not_read(file: Path, reads: Sequence[Path], kind: str) -> None:
+    if any(map(file.samefile, reads)):
+        raise InputError(f"Will not overwrite {file}: this run reads it. Choose another {kind} with -o.")
 
 
 def _obstacle(path: Path) -> str | None:
@@ -124,19 +169,43 @@ def _obstacle(path: Path) -> str | None:
         return None
     if not path.is_dir():
         return "it is a file"
-    if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+    if not os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=os.name == "posix"):
         return "it is write-protected"
-    entries = sorted(entry for entry in path.iterdir() if entry.name not in _FILE_BROWSER_CACHES)
-    if foreign := [entry.name for entry in entries if entry.name not in _OUR_FILES or entry.is_dir()]:
-        more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
-        return f"it holds {foreign[0]}{more}, which nnexport did not write"
-    if entries and not _has_our_report(path):
-        return f"it has no {REPORT_FILE} of nnexport's, so its files may be someone else's"
-    return None
+    entries = sorted(x for x in path.iterdir() if x.name not in _FILE_BROWSER_CACHES or x.is_dir())
+    foreign = [x.name for x in entries if x.name not in _RESULT_FILES or x.is_symlink() or not x.is_file()]
+    if entries and not foreign:
+        try:
+            written = _written_files(path, read_report(path))
+        except InputError:
+            return f"it has no {REPORT_FILE} of nnexport's, so its files may be someone else's"
+        foreign = [x.name for x in entries if x.name not in (REPORT_FILE, PAGE_FILE, *written)]
+    if not foreign:
+        return None
+    more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
+    return f"it holds {foreign[0]}{more}, which nnexport did not write, or which has changed since"
 
 
-def _has_our_report(folder: Path) -> bool:
-    try:
-        return _looks_ours(_read_fields(folder / REPORT_FILE))
-    except InputError:
-        return False
+def _checksums(folder: Path) -> dict[str, str]:
+    found = {}
+    for name in _MODEL_FILES:
+        with suppress(OSError), (folder / name).open("rb") as file:
+            found[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
+
+
+def _written_files(folder: Path, report: Report) -> set[str]:
+    """The model files that are still as they were written with this report."""
+    if report.files:
+        return {name for name, _ in _checksums(folder).items() & report.files.items()}
+    if report.size is None:  # `drift` wrote it, without a model
+        return set()
+    # Reports from before the checksums tell only the size of the ONNX files, and whether an engine was built.
+    written = set()
+    if report.gpu and report.gpu.engine:
+        written.add(ENGINE_FILE if report.gpu.trtexec else PROGRAM_FILE)
+    sizes = {file.name: file.stat().st_size for file in files_in(folder)}
+    if sizes.get(MODEL_FILE) == report.size.result_bytes:
+        written.add(MODEL_FILE)
+    elif sizes.get(MODEL_FILE, 0) + sizes.get(_WEIGHTS_FILE, 0) == report.size.result_bytes:
+        written |= {MODEL_FILE, _WEIGHTS_FILE}
+    return written
