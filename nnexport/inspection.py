@@ -12,6 +12,7 @@ from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.recurrent.scan import SCAN
 from nnexport.graph.recurrent.standard import RECURRENCE
+from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
 from nnexport.prepare import rewrite
@@ -36,7 +37,7 @@ def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspect
     """The counts are those of the untouched model on one made-up sample. `loading` goes to `load_model`."""
     source = load_model(model, **loading)
     samples = load_samples(source, None, input)
-    original = Original(source.module, samples.binding)
+    original = checked_original(source, samples)
     rewritten = rewrite(original, samples, Settings())
     layers = layer_costs(original, rewritten.graph.sample)
     return Inspection(

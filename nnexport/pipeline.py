@@ -14,10 +14,11 @@ from torch import nn
 from nnexport.drift.baseline import compare_with_stock
 from nnexport.drift.metrics import finite
 from nnexport.errors import DriftWarning
-from nnexport.graph import axes, structure
+from nnexport.graph import structure
+from nnexport.graph.conditions import requirement
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
-from nnexport.graph.original import Original
+from nnexport.graph.reference import checked_original
 from nnexport.graph.restore import restored
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Part, Split, split_samples
@@ -95,7 +96,7 @@ def optimize(
         path = Path(f"{source.name}.nnexport" if out is None else out)
         check_destination(path)
         samples = load_samples(source, data, as_list(input))
-        original = Original(source.module, samples.binding)
+        original = checked_original(source, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = prepare(original, samples, settings, scratch)
         with staged(path) as folder:
@@ -141,6 +142,7 @@ def _build_and_measure(
         size=stock.size,
         gpu=built.gpu,
         inputs=_inputs(graph, split.held_out),
+        size_conditions=requirement(graph.conditions, graph.inputs),
         outputs=measured.outputs,
         layers=with_precisions(measured.layers, built.layers),
         passes=prepared.passes + chosen.passes + built.passes,
@@ -154,7 +156,7 @@ def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
     return split_samples(
         samples,
         sample_ratio(graph) * sum(map(flops, graph.nodes())),
-        batched=bool(batch_axes) and axes.dynamic_axes(graph.inputs).issuperset(batch_axes),
+        batched=bool(batch_axes) and graph.free_axes().issuperset(batch_axes),
         lossy=settings.lowest_precision != "fp32",
     )
 

@@ -2,7 +2,8 @@
 
     capture -> roll loops -> exact passes -> export -> compare at other sizes
 
-An axis that fails at any of these steps is fixed, with the reason, and the steps run again.
+An axis that fails at any of these steps is fixed, with the reason, and the steps run again. A branch on a
+size leaves the axis dynamic, and becomes one of the graph's conditions, which the shipped file checks.
 """
 
 from collections.abc import Callable, Collection
@@ -12,11 +13,11 @@ from torch.export import ExportedProgram
 
 from nnexport.drift.outputs import Scores
 from nnexport.drift.scores import find_scores
-from nnexport.drift.shapes import check_axes
+from nnexport.drift.shapes import check_axes, necessary_conditions
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export
-from nnexport.graph import axes, loops
+from nnexport.graph import axes, conditions, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
@@ -127,16 +128,19 @@ class _VerifiedExport:
         announce("Exporting to ONNX")
         try:
             self.exported = export(graph)
-            faults, self.warnings = check_axes(graph, self._open(), _varying(graph, self.samples))
+            run = self._open()
+            recorded = conditions.simplified(graph.conditions + self.exported.assumed, graph.inputs)
+            if faults := _beyond_onnx(graph, recorded):
+                return faults
+            graph.conditions = necessary_conditions(graph, run, recorded)
+            faults, self.warnings = check_axes(graph, run, _varying(graph, self.samples))
         except InputError as failure:
             self.first_failure = self.first_failure or failure
             if not (dynamic := list(axes.named_axes(graph.inputs))):
                 raise
             others = [name for name in dynamic if name != "batch"]
-            faults = dict.fromkeys(
-                others or dynamic, f"the export fails otherwise: {first_line(failure, 120)}"
-            )
-        return faults
+            return dict.fromkeys(others or dynamic, f"the export fails otherwise: {first_line(failure, 120)}")
+        return _outside_conditions(graph, self.samples) | faults
 
     def _open(self) -> OrtRunner:
         model = standard.lowered(self.exported.model)
@@ -156,6 +160,35 @@ def _varying(graph: Graph, samples: Samples) -> set[str]:
     seen = samples.sizes(axes.named_axes(graph.inputs))
     differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)
     return {"batch", *axes.named_axes(samples.specs or ()), *differing}
+
+
+def _beyond_onnx(graph: Graph, recorded: Collection[conditions.Condition]) -> Faults:
+    """The axes of conditions that the file could not check."""
+    return {
+        name: f"the model depends on whether {condition.text(graph.inputs)}"
+        for condition in recorded
+        for name, group in axes.named_axes(graph.inputs).items()
+        if not condition.is_computable and set(group) & set(condition.axes)
+    }
+
+
+def _outside_conditions(graph: Graph, samples: Samples) -> Faults:
+    """Every sample has to take the captured path. An axis that we resized onto another path is fixed."""
+    own, example = conditions.sizes_of(graph.sample), conditions.sizes_of(graph.example)
+    if unmet := conditions.broken(graph.conditions, own):
+        return {
+            name: f"the model takes another path if {unmet[0].text(graph.inputs)}"
+            for name, group in axes.named_axes(graph.inputs).items()
+            if any(axis in unmet[0].axes and own[axis] != example[axis] for axis in group)
+        }
+    for index in samples.starts[:-1] if graph.conditions else ():
+        if unmet := conditions.broken(graph.conditions, conditions.sizes_of(samples.shapes(index))):
+            raise InputError(
+                f"The model takes one path if {unmet[0].text(graph.inputs)} and another if not, and the data "
+                f"holds both: {samples.place(index)} takes the second. An export follows one path. "
+                "Export once for each, or write the branch with torch.cond."
+            )
+    return {}
 
 
 def _check_data_fits(graph: Graph, samples: Samples, cause: InputError | None) -> None:

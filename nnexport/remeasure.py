@@ -10,7 +10,7 @@ import numpy as np
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
 from nnexport.graph.layers import Call
-from nnexport.graph.original import Original
+from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Part, Split
 from nnexport.loading.model import load_model
@@ -62,7 +62,7 @@ def drift(
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         # The data is held to the file's inputs. `--input` cannot declare a scalar.
         samples = load_samples(source, data, [str(spec) for spec in inputs if spec.shape])
-        original = Original(source.module, samples.binding)
+        original = checked_original(source, samples)
         scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
         budget = Budget(settings.max_drift, settings.max_kl, scores)
         shipped = Shipped(Path(folder), [entry.spec for entry in stored.inputs], stored.gpu, provider)

@@ -1,6 +1,7 @@
 """Every use of a private torch API, so that a new torch release has one place to break."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,9 +40,9 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's own buffers, as the dict that assignments go to."""
-    return module._buffers
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The module's own children, parameters and buffers, as the dicts that assignments go to."""
+    return [module._modules, module._parameters, module._buffers]
 
 
 def schema_of(op: Any) -> list[tuple[str, str, bool]]:
@@ -82,27 +83,89 @@ def inline_script_calls(graph: Any) -> None:
     torch._C._jit_pass_inline(graph)
 
 
-def sizes_that_break_guards(size: Any) -> set[int]:
-    """Values of a traced `SymInt`, beside the constants it was compared with, where the trace may fail."""
-    if isinstance(size, int) or not size.node.expr.is_Symbol:
-        return set()
-    symbol, shapes = size.node.expr, size.node.shape_env
+# The classes in torch's symbolic sizes, each with the operation of `graph/conditions.py` that it is.
+SIZE_OPERATIONS = {
+    kind: operation
+    for operation, kinds in {
+        "+": "Add",
+        "*": "Mul",
+        "/": "IntTrueDiv FloatTrueDiv",
+        "//": "FloorDiv CleanDiv",
+        "%": "Mod PythonMod",
+        "**": "Pow PowByNatural FloatPow",
+        "min": "Min",
+        "max": "Max",
+        "abs": "Abs",
+        "float": "ToFloat",
+        "floor": "FloorToInt floor",
+        "ceil": "CeilToInt ceiling",
+        "trunc": "TruncToInt",
+        "round": "RoundToInt",
+        "sqrt": "OpaqueUnaryFn_sqrt",
+        "==": "Equality",
+        "!=": "Unequality",
+        "<": "StrictLessThan",
+        "<=": "LessThan",
+        ">": "StrictGreaterThan",
+        ">=": "GreaterThan",
+        "and": "And",
+        "or": "Or",
+        "not": "Not",
+    }.items()
+    for kind in kinds.split()
+}
+
+
+def size_symbol(size: Any) -> Any:
+    """The symbol that an input's size began as, even if tracing has since replaced it; else None."""
+    return size.node._expr if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol else None
+
+
+def size_guards(size: Any) -> list[Any]:
+    """All that the trace which made `size` has assumed of its sizes, as SymPy expressions."""
+    shapes = size.node.shape_env
     asserted = [entry.expr for entries in shapes.deferred_runtime_asserts.values() for entry in entries]
-    found = set()
-    for condition in {*(guard.expr for guard in shapes.guards), *asserted}:
-        condition = condition.xreplace(shapes.replacements)
-        if condition.free_symbols == {symbol}:
-            constants = {abs(int(atom)) for atom in condition.atoms(sympy.Integer)}
-            near = {n + step for n in constants for step in (-1, 0, 1) if n + step > 1}
-            found |= {n for n in near if _breaks(condition, symbol, n)}
-    return found
+    return [*(guard.expr for guard in shapes.guards), *asserted]
 
 
-def _breaks(condition: Any, symbol: Any, size: int) -> bool:
+@contextmanager
+def watching_branches(listener: Callable[[Any, str], None]) -> Iterator[None]:
+    """`listener(expression, module)` hears what held each time Python code in `module` tested a traced size.
+
+    torch's own list leaves out what follows from its assumption that no size is 0 or 1.
+    """
+    kind: Any = torch.SymBool
+    decide = kind.__bool__
+
+    def watched(self: Any) -> bool:
+        expression, result, frame = self.node.expr, decide(self), sys._getframe(1)
+        while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in `if size % 2`
+            frame = frame.f_back
+        listener(expression if result else sympy.Not(expression), frame.f_globals.get("__name__", ""))
+        return result
+
+    kind.__bool__ = watched
     try:
-        return condition.xreplace({symbol: sympy.Integer(size)}) == sympy.false
-    except (ZeroDivisionError, AssertionError):  # an inner size is zero or negative there
-        return True
+        yield
+    finally:
+        kind.__bool__ = decide
+
+
+@contextmanager
+def symbols_kept() -> Iterator[None]:
+    """Tracing leaves a size its symbol even after it has found it constant, so later tests still name it."""
+    kind: Any = torch.fx.experimental.symbolic_shapes.ShapeEnv
+    replace = kind._set_replacement
+    kind._set_replacement = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        kind._set_replacement = replace
+
+
+def traceable_assert() -> Callable[[Any, str], None]:
+    """An `assert` that torch.fx, torch.compile and torch.export all accept."""
+    return torch._assert
 
 
 @contextmanager
@@ -131,5 +194,28 @@ def watching_operations(listener: Any) -> Any:
             result = func(*args, **(kwargs or {}))
             listener(func, args, result)
             return result
+
+    return Watching()
+
+
+def watching_writes(listener: Callable[[torch.Tensor], None]) -> Any:
+    """A context in which `listener(tensor)` is called before a kernel writes to an existing tensor."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+            if schema is not None and schema.is_mutable:
+                for position, each in enumerate(schema.arguments):
+                    value = args[position] if position < len(args) else kwargs.get(each.name)
+                    if each.alias_info and each.alias_info.is_write:
+                        for tensor in filter(torch.is_tensor, value if isinstance(value, list) else [value]):
+                            listener(tensor)
+            elif func is torch.ops.aten.native_batch_norm.default and args[5]:  # its schema does not say so
+                for tensor in filter(torch.is_tensor, args[3:5]):
+                    listener(tensor)
+            return func(*args, **kwargs)
 
     return Watching()

@@ -106,12 +106,6 @@ def test_the_same_inputs_give_the_same_file(tmp_path):
     assert files[0] == files[1]
 
 
-def test_a_branch_on_a_size_fixes_that_axis(tmp_path):
-    model = Net(lambda m, x: m.fc(x) * (2 if x.shape[1] > 40 else 1), fc=nn.Linear(4, 4))
-    (entry,) = optimize(model, torch.randn(4, 10, 4), tmp_path, precision="fp32").report.inputs
-    assert entry.shape == ["batch", 10, 4] and "size 41" in entry.fixed[1]
-
-
 def test_ragged_data_on_an_axis_that_must_be_fixed(tmp_path):
     model = Net(lambda m, x: m.fc(x) / int(x.shape[1]), fc=nn.Linear(4, 4))
     with pytest.raises(nnexport.InputError, match="Axis 1 of x has to be fixed"):

@@ -1,27 +1,96 @@
 """Hold an exported model to the original at shapes other than the one that it was captured on."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from nnexport import torch_private
 from nnexport.drift.metrics import relative_error
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
+from nnexport.graph.conditions import Condition, Sizes, broken, counterexamples, sizes_of, tightest
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report.records import Check
-from nnexport.tensors import Axis, Batch, Runner, TensorSpec, resized
+from nnexport.runtimes.refusals import refused_conditions
+from nnexport.tensors import Batch, Runner, TensorSpec, resized
 
 _FLOAT_NOISE = 1e-3
-_FARTHEST = 4096
+_FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that
+_MOST_ELEMENTS = 1 << 16  # and likewise the largest input
+_INDEX_LIMIT = 2**28  # elements; a limit of torch's beyond this is that of a kernel's 32-bit indices
+
+
+def necessary_conditions(graph: Graph, run: Runner, recorded: Sequence[Condition]) -> list[Condition]:
+    """Those of the `recorded` conditions that the float export `run` needs, so as never to answer wrongly.
+
+    A branch in the model's code is needed. Most of what torch records only chose a kernel or a memory layout,
+    so it is tried at sizes that break it, and is needed if the export gives a wrong answer there.
+    """
+    trial = _BreakingTrial(graph, run)
+    kept = [each for each in recorded if each.is_branch and not trial.may_be_idle(each)]
+    for condition in recorded:
+        if condition not in kept and trial.needs(condition, kept):
+            kept.append(condition)
+    return tightest(kept)
+
+
+class _BreakingTrial:
+    """Runs the original and the export on the example, cut or repeated to sizes that break a condition."""
+
+    def __init__(self, graph: Graph, run: Runner) -> None:
+        self._graph, self._run = graph, run
+        self._own = sizes_of(graph.example)
+        self._groups = list(axes.named_axes(graph.inputs).values())
+        self._errors: dict[tuple[int, ...], float | None] = {}
+
+    def may_be_idle(self, branch: Condition) -> bool:
+        """A shortcut for a size of 1 may compute the same, and a test for equal sizes may be an assertion."""
+        cases = self._cases(branch)
+        if branch.term.name == "==" and all(isinstance(operand, tuple) for operand in branch.term.operands):
+            return all(self._graph.original.attempt(self._batch(sizes)) is None for sizes in cases)
+        return bool(cases) and all(any(sizes[axis] == 1 for axis in branch.axes) for sizes in cases)
+
+    def needs(self, condition: Condition, kept: Sequence[Condition]) -> bool:
+        """Where every case is too large to run, the condition stays."""
+        cases = [sizes for sizes in self._cases(condition) if not broken(kept, sizes)]
+        if not (feasible := list(filter(self._is_feasible, cases))):
+            return bool(cases)
+        errors = (error for sizes in feasible if (error := self._error(sizes)) is not None)
+        return any(error > max(_FLOAT_NOISE, 10 * (self._error(self._own) or 0)) for error in errors)
+
+    def _cases(self, condition: Condition) -> list[Sizes]:
+        cases = counterexamples(condition, self._own, self._groups)
+        return [sizes for sizes in cases if condition.is_branch or self._elements(sizes) < _INDEX_LIMIT]
+
+    def _elements(self, sizes: Sizes) -> int:
+        inputs = self._graph.example.items()
+        return max(math.prod(sizes[name, axis] for axis in range(x.ndim)) for name, x in inputs)
+
+    def _is_feasible(self, sizes: Sizes) -> bool:
+        is_short = all(size <= max(_FARTHEST, 2 * self._own[axis]) for axis, size in sizes.items())
+        return is_short and self._elements(sizes) <= max(_MOST_ELEMENTS, 8 * self._elements(self._own))
+
+    def _batch(self, sizes: Sizes) -> Batch:
+        batch = self._graph.example
+        for axis, size in sizes.items():
+            batch = batch if size == self._own[axis] else resized(batch, [axis], size)
+        return batch
+
+    def _error(self, sizes: Sizes) -> float | None:
+        """None if either of the two fails."""
+        if (key := tuple(sizes.values())) not in self._errors:
+            self._errors[key], batch = None, self._batch(sizes)
+            if (expected := self._graph.original.attempt(batch)) is not None:
+                with contextlib.suppress(Exception):  # ONNX Runtime's errors share no base class
+                    self._errors[key] = _worst(expected, self._run(batch))
+        return self._errors[key]
 
 
 def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dict[str, str], list[str]]:
     """The dynamic axes along which the float export goes wrong, each with the reason; and warnings.
 
-    Tracing follows one path through the Python code. The conditions on sizes that chose it are lost in
-    ONNX, so we try the sizes that break them, and a few ordinary ones. `varying` axes are known to vary.
+    We try a few ordinary sizes, within the graph's conditions. `varying` axes are known to vary.
     """
     sample = graph.sample
     try:
@@ -35,11 +104,13 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
     for name, group in axes.named_axes(graph.inputs).items():
         own = sample[group[0][0]].shape[group[0][1]]
         accepted = []
-        for size in _sizes_to_try(graph, group[0], own):
+        for size in _sizes_to_try(own):
             batch, expected = resized_case(graph.original, graph.inputs, sample, name, size)
             if expected is None:
                 continue
             accepted.append(size)
+            if broken(graph.conditions, sizes_of(batch)):
+                continue
             try:
                 if _worst(expected, run(batch)) > max(_FLOAT_NOISE, 10 * base):
                     faults[name] = f"at size {size} the model computes something that the trace did not see"
@@ -65,12 +136,9 @@ def agrees(original: Original, run: Runner, batch: Batch) -> bool:
     )
 
 
-def _sizes_to_try(graph: Graph, axis: Axis, own: int) -> list[int]:
-    position = [spec.name for spec in graph.inputs].index(axis[0])
-    size = graph.module.graph.find_nodes(op="placeholder")[position].meta["val"].shape[axis[1]]
-    breaking = sorted(n for n in torch_private.sizes_that_break_guards(size) if n <= max(_FARTHEST, 2 * own))
+def _sizes_to_try(own: int) -> list[int]:
     ordinary = (own - 1, own + 1, own // 2, own + own // 2, 3, 1)
-    return [n for n in dict.fromkeys((*ordinary, *breaking[:3], *breaking[-3:])) if n not in (0, own)]
+    return [n for n in dict.fromkeys(ordinary) if n not in (0, own)]
 
 
 def resized_case(
@@ -126,6 +194,8 @@ def _check(name: str, run: Runner, batch: Batch, expected: Batch | None, limit: 
     try:
         error = _worst(expected, run(batch))
     except Exception as failure:
+        if conditions := refused_conditions(failure):
+            return Check(name=name, passed=True, detail=f"not compared: the file takes only {conditions}")
         return Check(name=name, passed=False, detail=f"the file does not run: {first_line(failure, 160)}")
     return Check(name=name, passed=error <= limit, detail=f"error {error:.3g} (limit {limit:.3g})")
 

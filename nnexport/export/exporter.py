@@ -16,7 +16,7 @@ from nnexport.errors import InputError, first_line
 from nnexport.export import loops, translations
 from nnexport.export.editing import clean_up
 from nnexport.export.probes import Encoding
-from nnexport.graph import axes, markers
+from nnexport.graph import axes, conditions, markers
 from nnexport.graph.graph import Graph, owners, taps
 from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.tensors import TensorSpec
@@ -33,6 +33,7 @@ class Exported:
     taps: dict[str, list[Tap]]  # by the name of the value
     owners: dict[str, tuple[Call, ...]]  # by the name of the torch node; see `origin`
     encodings: dict[str, Encoding] = field(default_factory=dict)  # values that a rewrite has rescaled
+    assumed: list[conditions.Condition] = field(default_factory=list)  # of sizes, by the exporter's own trace
 
     def owners_of(self, node: ir.Node) -> tuple[Call, ...]:
         return self.owners.get(origin(node), ())
@@ -62,6 +63,7 @@ def export(graph: Graph) -> Exported:
         if (node.domain, node.op_type) in translations.SHIELDED:
             node.domain = ""
     exported = Exported(model, graph.layers, {}, {node.name: owners(node) for node in graph.nodes()})
+    exported.assumed = conditions.recorded(conditions.traced_inputs(result.exported_program, graph.inputs))
     values = _remove_marks(model, outputs)
     _name_interface(model, graph.inputs, graph.outputs)
     _name_nodes(exported)

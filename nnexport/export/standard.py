@@ -82,6 +82,7 @@ class Masks:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._made: dict[object, tuple[ir.Value | None, ir.Value | None]] = {}
+        self._raised: dict[ir.Value, ir.Value] = {}
 
     def of(self, node: ir.Node) -> tuple[ir.Value | None, ir.Value | None]:
         """The bias to add to the scores, and the factor (0 or 1) for each query's result."""
@@ -102,6 +103,20 @@ class Masks:
             return bias, None
         live = op("Greater", op("ReduceMax", bias, [-1]), never)
         return op("Where", live, bias, zero), op("Cast", live, to=dtype)
+
+    def above_lowest(self, bias: ir.Value, mask: ir.Value) -> ir.Value:
+        """`bias` with the lowest float raised by one step, which changes no softmax.
+
+        A row of `finfo.min` gives the mean of the values in torch. ONNX Runtime's fused kernel takes that
+        number for minus infinity, and gives zeros.
+        """
+        lowest, known = np.array(np.finfo(np.float32).min), array(mask)
+        if mask.dtype == ir.DataType.BOOL or (known is not None and (known > lowest).any(-1).all()):
+            return bias
+        if bias not in self._raised:
+            op, raised = self._editor.op, np.nextafter(lowest, np.float32(0))
+            self._raised[bias] = op("Where", op("Equal", bias, lowest), raised, bias)
+        return self._raised[bias]
 
     def in_four_axes(self, x: ir.Value, mask: ir.Value) -> ir.Value:
         """`x`, which has the rank of `mask`, as (batch, heads, queries, keys)."""

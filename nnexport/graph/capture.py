@@ -1,5 +1,6 @@
 """torch.export, with every module call's inputs and outputs tagged."""
 
+import contextlib
 import operator
 import re
 import traceback
@@ -13,13 +14,14 @@ from torch.export import ExportedProgram
 
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
-from nnexport.graph import axes, markers
+from nnexport.graph import axes, conditions, markers
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
 from nnexport.graph.original import Original, inference
 from nnexport.graph.recurrent.builtins import Builtins
 from nnexport.graph.substitutes import Substitutes
+from nnexport.loading.model.attributes import Snapshot
 from nnexport.tensors import Batch, TensorSpec
 
 aten = torch.ops.aten
@@ -83,12 +85,17 @@ def capture(
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
     flat = _Flat(original, [spec.name for spec in wanted])
     try:
-        with inference(), flat.builtins.tracing(flat), original.watched(listen) as layers:
+        with (
+            inference(),
+            Snapshot(original.module),
+            flat.builtins.tracing(flat),
+            original.watched(listen) as layers,
+            conditions.branches() as taken,
+        ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
             program = program.run_decompositions({})  # removes in-place operations, and keeps `linear` whole
     except Exception as error:
         raise _cannot_capture(error) from error
-    _refuse_state(program)
     _read_events(program.graph_module, events)
 
     unlifted = program.module(check_guards=False)
@@ -96,6 +103,7 @@ def capture(
     _copy_body(unlifted, graph)
     placeholders = graph.module.graph.find_nodes(op="placeholder")
     graph.inputs = axes.granted(wanted, [shape(node) for node in placeholders])
+    graph.conditions = conditions.recorded(conditions.traced_inputs(program, wanted), taken)
     graph.tidy()
     kept = {tap for node in graph.module.graph.nodes for tap in taps(node)}
     for event in events:  # unlifting has already dropped what no output depends on
@@ -104,6 +112,32 @@ def capture(
     _refuse_randomness(graph)
     normalize(graph)
     return graph, program
+
+
+def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
+    """The model's branches on sizes, with those on a length that a loop has already turned into a number.
+
+    Capture cannot see these, so the model is traced once more, only to listen. That trace is cut short.
+    """
+    names = [spec.name for spec in graph.inputs]
+    flat, traced = _Flat(graph.original, names), dict[str, torch.Tensor]()
+
+    def stop(*_: object) -> None:
+        raise InterruptedError
+
+    flat.register_forward_pre_hook(lambda _, inputs: traced.update(zip(names, inputs, strict=True)))
+    flat.register_forward_hook(stop)
+    inputs = tuple(torch.tensor(graph.example[name]) for name in names)
+    with (
+        inference(),
+        Snapshot(graph.original.module),
+        flat.builtins.tracing(flat),
+        conditions.branches() as taken,
+        torch_private.symbols_kept(),
+        contextlib.suppress(Exception),  # what was heard until then still holds
+    ):
+        torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(graph.inputs),))
+    return [condition for condition in conditions.recorded(traced, taken) if condition.is_branch]
 
 
 def _read_events(module: fx.GraphModule, events: Sequence[Event]) -> None:
@@ -150,16 +184,6 @@ def _copy_body(unlifted: fx.GraphModule, graph: Graph) -> None:
             body.output(tuple(copies[result] for result in node.args[0]))
         elif node.op == "call_function":
             copies[node] = body.node_copy(node, copies.__getitem__)
-
-
-def _refuse_state(program: ExportedProgram) -> None:
-    signature = program.graph_signature
-    changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
-    if changed:
-        raise InputError(
-            f"The model changes '{changed[0].removeprefix('model.')}' each time it runs, even in eval mode, "
-            "and an exported model keeps no state. Pass that state to forward and return the new one."
-        )
 
 
 def _refuse_randomness(graph: Graph) -> None:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from nnexport.graph.axes import dynamic_axes
+from nnexport.graph.conditions import Condition
 from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.graph.original import Original
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import Axis, Batch, TensorSpec
 
 UNUSED = "the model's outputs do not depend on it"
 
@@ -34,6 +36,7 @@ class Graph:
     fixed: dict[tuple[str, int], str] = field(default_factory=dict)  # (input, axis) -> why it is not dynamic
     wanted: list[TensorSpec] = field(default_factory=list)  # `inputs` as they were asked for
     sample: Batch = field(default_factory=dict)  # one of the data; `example` has two, and may be shorter
+    conditions: list[Condition] = field(default_factory=list)  # on sizes; elsewhere the graph may be wrong
     _owners: tuple[Call, ...] = ()
     _attributes: dict[tuple, str] = field(default_factory=dict)
 
@@ -42,6 +45,10 @@ class Graph:
         for node in self.module.graph.nodes:
             if node.op == "call_function" and (not targets or node.target in targets):
                 yield node
+
+    def free_axes(self) -> set[Axis]:
+        """The dynamic axes that no condition limits."""
+        return dynamic_axes(self.inputs) - {axis for condition in self.conditions for axis in condition.axes}
 
     def constant(self, arg: Any) -> torch.Tensor | None:
         """The value of a node that depends on weights alone, else None. Never write to it."""

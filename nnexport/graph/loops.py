@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from nnexport.errors import InputError
 from nnexport.graph import axes
 from nnexport.graph.original import Original
-from nnexport.loading.data.binding import undone
+from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Axis, Batch, TensorSpec, resized
 
 STEPS = 5  # a first step and a last one, which may be special, and three ordinary ones between them
@@ -70,11 +70,12 @@ def check_unrollable(original: Original, example: Batch, reason: str) -> None:
 
 def operation_count(original: Original, batch: Batch) -> int | None:
     """How many torch functions one run calls; None if the model rejects `batch`."""
-    with undone(original.module), _Counter() as counter:
-        try:
-            original.call(batch)
-        except Exception:  # the user's code, on a shape that it may not be meant for
-            return None
+    counter = _Counter()
+    try:
+        with undone(original.module), counter:
+            original.run(batch)
+    except Exception:  # the user's code, on a shape that it may not be meant for
+        return None
     return counter.count
 
 

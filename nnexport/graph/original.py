@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -13,8 +13,9 @@ from torch import nn
 
 from nnexport.graph import structure
 from nnexport.graph.layers import Call, LayerInfo
-from nnexport.loading.data.binding import Binding, undone
+from nnexport.loading.data.binding import Binding
 from nnexport.loading.model import describe
+from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch
 
 Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
@@ -24,9 +25,21 @@ Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
 class Original:
     module: nn.Module
     binding: Binding
+    _read_only: set[tuple] = field(default_factory=set)  # the input shapes at which `forward` writes nothing
 
     def call(self, batch: Batch) -> Any:
-        """What `forward` returns. The inputs are copied, because it may write to them."""
+        """What `forward` returns. Every call finds the model as it was given, with its caches unfilled."""
+        shapes = tuple(x.shape for x in batch.values())
+        if shapes in self._read_only:
+            return self.run(batch)
+        with undone(self.module) as before:
+            result = before.detached(self.run(batch))
+            if not before.changes():
+                self._read_only.add(shapes)
+        return result
+
+    def run(self, batch: Batch) -> Any:
+        """`call`, but what `forward` writes to the model stays. It gets copies of the inputs."""
         with inference():
             return self.binding.call(self.module, {name: torch.tensor(x) for name, x in batch.items()})
 
@@ -38,8 +51,7 @@ class Original:
     def attempt(self, batch: Batch) -> Batch | None:
         """The outputs for a shape that the model may not be meant for; None if it fails or gives NaN."""
         try:
-            with undone(self.module):
-                outputs = self(batch)
+            outputs = self(batch)
         except Exception:
             return None
         return None if any(y.dtype.kind == "f" and np.isnan(y).any() for y in outputs.values()) else outputs

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from nnexport import torch_private
 from nnexport.graph import structure
+from nnexport.graph.conditions import OPERATIONS, Operation, Term
 from nnexport.graph.graph import Graph
 
 
@@ -33,6 +35,7 @@ def restored(graph: Graph) -> fx.GraphModule:
     nodes = [
         reduce(lambda x, key: body.call_function(operator.getitem, (x, key)), keys, x) for x, keys in inputs
     ]
+    _check_sizes(body, graph, {spec.name: node for spec, node in zip(graph.inputs, nodes, strict=True)})
     copies = dict(zip(graph.module.graph.find_nodes(op="placeholder"), nodes, strict=True))
     results: Any = body.graph_copy(graph.module.graph, copies)
     body.output(_nested(body, graph.original.call(graph.example), iter(results)))
@@ -51,6 +54,19 @@ def restored(graph: Graph) -> fx.GraphModule:
 
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def _check_sizes(body: fx.Graph, graph: Graph, inputs: Mapping[str, fx.Node]) -> None:
+    """The module fails where the ONNX file does: outside the graph's conditions."""
+
+    def computed(term: Term) -> Any:
+        if isinstance(term, Operation):
+            return body.call_function(OPERATIONS[term.name], tuple(map(computed, term.operands)))
+        return body.call_method("size", (inputs[term[0]], term[1])) if isinstance(term, tuple) else term
+
+    for condition in graph.conditions:
+        message = f"The model was captured only for {condition.text(graph.inputs)}."
+        body.call_function(torch_private.traceable_assert(), (computed(condition.term), message))
 
 
 def _nested(body: fx.Graph, like: Any, results: Iterator[fx.Node]) -> Any:

@@ -181,6 +181,7 @@ class Report(Record):
     size: Size | None = None
     gpu: Gpu | None = None
     inputs: list[Input]
+    size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one
     outputs: list[Output]
     layers: list[Layer]
     passes: list[Pass]

@@ -110,7 +110,7 @@ def _inputs(report: Report) -> list[Text]:
         _one_line(str(entry.spec)).append_text(_one_line(f"  {wording.fixed_axes(entry)}", "dim"))
         for entry in report.inputs
     ]
-    return _capped(rows, "input")
+    return _capped(rows, "input") + [plain(text, "yellow") for text in wording.size_range(report)]
 
 
 def _drift(report: Report) -> list[Text]:

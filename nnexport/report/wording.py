@@ -142,6 +142,12 @@ def output_drift(output: Output) -> str:
     return ", ".join(parts)
 
 
+def size_range(report: Report) -> list[str]:
+    """One line, or none if the file takes every size."""
+    conditions = " and ".join(report.size_conditions)
+    return [f"only for {conditions}; other sizes fail"] if conditions else []
+
+
 def fixed_axes(entry: Input) -> str:
     """Such as "axis 1 fixed; axes 2, 3 fixed: the model flattens them"."""
     by_reason: dict[str, list[str]] = {}

@@ -12,6 +12,7 @@ from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.report.progress import FallbackWarning
 from nnexport.report.records import Gpu, Report
 from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.refusals import refused_conditions
 from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
 from nnexport.tensors import Batch, TensorSpec
 
@@ -77,6 +78,11 @@ def run_checked(runner: Runtime, values: dict[str, Any]) -> Batch:
         return runner(batch)
     except Exception as error:  # the runtimes' exceptions share no other base
         shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
+        if conditions := refused_conditions(error):
+            raise InputError(
+                f"The model was captured only for {conditions}, and got {shapes}. Its code takes another "
+                "path there: run `nnexport optimize` on samples of such sizes."
+            ) from error
         message = f"The model failed on {shapes}: {first_line(error, 500)}"
         if "out of data bounds" in str(error):
             message += " An id or a position lies outside its table: check the tokenizer and the length."

@@ -3,9 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nnexport import torch_private
 from nnexport.errors import InputError
-from nnexport.graph.graph import shape
 from nnexport.graph.layers import Call
 from tests.jobs import ALL_INT8, error, optimize, run_plain
 from tests.support import Net, assert_same_values, captured, op_counts
@@ -56,18 +54,6 @@ def test_a_branch_on_values_names_the_line_and_a_remedy():
 def test_dropout_that_stays_on_is_refused():
     with pytest.raises(InputError, match="random numbers"):
         captured(Net(lambda m, x: F.dropout(x, 0.5)), x=torch.randn(2, 4))
-
-
-def test_a_model_that_keeps_state_is_refused():
-    model = Net(lambda m, x: x + m.total.add_(1), total=nn.Buffer(torch.zeros(4)))
-    with pytest.raises(InputError, match="changes 'total'"):
-        captured(model, x=torch.randn(2, 4))
-
-
-def test_the_sizes_at_which_a_trace_stops_holding_are_found():
-    graph = captured(Net(lambda m, x: x + 1 if x.shape[1] != 77 else x), x=torch.randn(2, 5))
-    size = shape(next(iter(graph.module.graph.nodes)))[1]
-    assert torch_private.sizes_that_break_guards(size) == {77}
 
 
 @pytest.mark.parametrize(

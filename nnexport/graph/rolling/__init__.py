@@ -174,6 +174,7 @@ def _captured(graph: Graph, example: Batch, times: Sequence[TimeAxis]) -> Graph:
     ]
     other = capture(graph.original, example, specs)[0]
     other.wanted, other.sample = graph.wanted, graph.sample
+    other.conditions = graph.conditions + other.conditions
     list(_store_builtin_weights(other))
     return other
 

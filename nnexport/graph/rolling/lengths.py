@@ -14,7 +14,8 @@ from torch import fx
 
 from nnexport.errors import first_line
 from nnexport.graph import axes
-from nnexport.graph.capture import source_line
+from nnexport.graph.capture import branches_past_loops, source_line
+from nnexport.graph.conditions import Condition, sizes_of
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis
 from nnexport.tensors import Batch, resized
@@ -137,6 +138,16 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
         raise FixedLengthError("the model's code depends on that exact length")
     with inputs[0].fake_mode, torch.no_grad():
         _Retracer(graph.module).run(*inputs)
+    recorded = graph.conditions + branches_past_loops(graph)
+    graph.conditions = [_after_rolling(condition, graph.example, times) for condition in recorded]
+
+
+def _after_rolling(condition: Condition, example: Batch, times: Sequence[TimeAxis]) -> Condition:
+    """A test that flips between lengths that `verify` has passed, as a `while` loop's does, is no branch."""
+    tried = (dict.fromkeys(time.axes, steps * time.stride) for time in times for steps in _CHECKED_STEPS)
+    if condition.is_computable and not all(condition.holds(sizes_of(example) | sizes) for sizes in tried):
+        return Condition(condition.term)
+    return condition
 
 
 class _Retracer(fx.Interpreter):

@@ -7,7 +7,6 @@ named tensors back into a call.
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
@@ -15,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array, is_numeric, read, require_numbers
 from nnexport.loading.data.batches import (
@@ -51,27 +49,6 @@ class Binding:
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
         return module(*bound.args, **bound.kwargs)
-
-
-@contextmanager
-def undone(module: torch.nn.Module) -> Iterator[None]:
-    """Take back what `forward` assigns to its modules while we try a shape.
-
-    Some models shrink a window for good when they see a small input. A call that builds lazy layers stands.
-    """
-
-    def weights() -> list[tuple[int, type]]:
-        return [(id(weight), type(weight)) for weight in module.parameters()]
-
-    tables = [vars(part) for part in module.modules()]
-    tables += [torch_private.buffer_table(part) for part in module.modules()]
-    saved, before = [dict(table) for table in tables], weights()
-    try:
-        yield
-    finally:
-        for table, entries in zip(tables, saved, strict=True) if weights() == before else ():
-            table.clear()
-            table.update(entries)
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:

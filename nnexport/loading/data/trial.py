@@ -19,8 +19,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from nnexport.errors import first_line
 from nnexport.loading.data.arrays import Array, Axes, byte_size, read_rows
-from nnexport.loading.data.binding import Binding, undone
+from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
+from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
 
 _WEIGHTED = ("conv", "linear", "addmm", "matmul")
@@ -53,8 +54,10 @@ def try_model(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
     trial = Trial()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         try:
-            with undone(module), _Watcher(trial, tensors):
-                result = binding.call(module, tensors)
+            with undone(module) as before:
+                with _Watcher(trial, tensors):
+                    result = binding.call(module, tensors)
+                result = before.detached(result)
         except Exception as error:  # the user's code may raise anything
             trial.error = first_line(error, 200).rstrip(".")
         else:

@@ -101,7 +101,8 @@ def _prepare(source: Source) -> Source:
     notes += freeze_weights(module)
     check_values(module)
     sanitize_names(module)
-    return replace(source, module=module, hints=huggingface.adapt(module), notes=source.notes + notes)
+    hints = huggingface.adapt(module)
+    return replace(source, module=module, hints=hints, notes=source.notes + notes, given=source.module)
 
 
 def _identify(path: Path) -> FileKind:

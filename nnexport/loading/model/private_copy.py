@@ -3,7 +3,6 @@
 The copy shares the weights' storage where it can, and the original is never touched.
 """
 
-import contextlib
 import copy
 import types
 from collections.abc import Iterator
@@ -18,11 +17,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from nnexport import torch_private
 from nnexport.loading.messages import listed
+from nnexport.loading.model.attributes import reachable
 from nnexport.loading.model.torchscript import convert_script
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, AveragedModel)
 # What module.compile() and ExportedProgram.module() put on an instance; the last two only raise.
 _PATCHES = ("_compiled_call_impl", "train", "eval")
+_METHODS = (types.MethodType, types.BuiltinMethodType)
 # Each kind of hook, and the suffixes of the tensors that it computes the weight from.
 WEIGHT_HOOKS = {
     WeightNorm: ("_g", "_v"),
@@ -43,14 +44,16 @@ def private_copy(original: nn.Module) -> tuple[nn.Module, list[str]]:
     modules = list({id(module): module for module in stand_ins.values()}.values())
     memo: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
     memo |= {key: memo[id(stand_in)] for key, stand_in in stand_ins.items()}
-    converted = _convert_tensors(modules, memo)
-    for module in modules:
-        attributes = {
-            key: _copy(value, memo)
-            for key, value in vars(module).items()
-            if not (key in _PATCHES and callable(value))
-        }
-        vars(memo[id(module)]).update(attributes)
+    tables = [
+        {key: value for key, value in vars(module).items() if not (key in _PATCHES and callable(value))}
+        for module in modules
+    ]
+    parts = {id(part): part for _, part in reachable(modules, through_functions=False)}
+    converted = _convert_tensors(modules, [x for x in parts.values() if isinstance(x, torch.Tensor)], memo)
+    functions = _Functions(modules, {*parts, *stand_ins}, memo)
+    for module, table in zip(modules, tables, strict=True):
+        vars(memo[id(module)]).update({key: _copy(value, memo) for key, value in table.items()})
+    functions.bind()
     return memo[id(original)], conversion_notes(converted)
 
 
@@ -76,13 +79,15 @@ def _stand_ins(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, nn.Mod
         yield from _stand_ins(child, f"{path}.{name}".lstrip("."))
 
 
-def _convert_tensors(modules: list[nn.Module], memo: dict[int, Any]) -> set[torch.dtype]:
+def _convert_tensors(
+    modules: list[nn.Module], tensors: list[torch.Tensor], memo: dict[int, Any]
+) -> set[torch.dtype]:
     """Enter every tensor in `memo`. Returns the float types that had to change."""
     changed = set()
     by_memory: dict[object, torch.Tensor] = {}  # weights can be tied by storage alone
     # forward may write to a buffer, and an embedding with max_norm writes to its weight.
     written = {id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm}
-    for tensor in (tensor for module in modules for tensor in _tensors(module)):
+    for tensor in tensors:
         if id(tensor) in memo:
             continue
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -101,15 +106,6 @@ def _convert_tensors(modules: list[nn.Module], memo: dict[int, Any]) -> set[torc
     return changed
 
 
-def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
-    """Parameters, buffers, and tensors kept as plain attributes or in a list or dict."""
-    for value in vars(module).values():
-        items = value.values() if isinstance(value, dict) else value
-        for item in items if isinstance(value, dict | list | tuple) else [value]:
-            if isinstance(item, torch.Tensor):
-                yield item
-
-
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
     if id(value) in memo:
         return memo[id(value)]
@@ -117,8 +113,6 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return torch.device("cpu")
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float32  # as in x.to(self.dtype)
-    if isinstance(value, types.FunctionType):
-        return _rebind(value, memo)
     if type(value) is list:
         memo[id(value)] = items = []
         items += [_copy(item, memo) for item in value]
@@ -133,21 +127,66 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         return value
 
 
-def _rebind(function: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
-    """Point a closure such as `lambda x: self.fc(x)` at the copy. deepcopy would leave it on the original."""
+class _Functions:
+    """Points the model's functions at the copy. deepcopy would leave them on the original.
 
-    def moved(cell: types.CellType) -> types.CellType:
-        with contextlib.suppress(ValueError, KeyError):  # empty, or not part of the model
-            return types.CellType(memo[id(cell.cell_contents)])
-        return cell
+    A function such as `lambda x: self.fc(x)` reaches the model through its closure, its default arguments
+    or a global name. Each such function gets a twin in `memo`, so deepcopy puts that wherever it was held.
+    What is no part of the model stays shared, as code outside the model may read it.
+    """
 
-    if not function.__closure__:
-        return function
-    closure = tuple(map(moved, function.__closure__))
-    result = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
-    result.__kwdefaults__ = function.__kwdefaults__
-    vars(result).update(vars(function))
-    return result
+    def __init__(self, modules: list[nn.Module], parts: set[int], memo: dict[int, Any]) -> None:
+        self._parts, self._memo = parts - {id(())}, memo
+        self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}
+        self._twins: list[tuple[types.FunctionType, types.FunctionType]] = []
+        found = [part for _, part in reachable(modules)]
+        for function in (part for part in found if isinstance(part, types.FunctionType)):
+            if self._globals_in_model(function) or self._reaches_model(function):
+                memo[id(function)] = self._twin(function)
+        for method in (part for part in found if isinstance(part, _METHODS)):
+            if isinstance(method, types.MethodType) and id(method.__func__) in memo:
+                memo[id(method)] = types.MethodType(memo[id(method.__func__)], self._moved(method.__self__))
+            elif isinstance(method, types.BuiltinMethodType) and id(method.__self__) in self._parts:
+                memo[id(method)] = getattr(_copy(method.__self__, memo), method.__name__)
+
+    def bind(self) -> None:
+        """Fill in the twins, now that the model's parts have their copies."""
+        for cell, twin_cell in self._cells.values():
+            twin_cell.cell_contents = self._moved(cell.cell_contents)
+        for function, twin in self._twins:
+            twin.__defaults__ = tuple(map(self._moved, function.__defaults__ or ()))
+            twin.__kwdefaults__ = {key: self._moved(x) for key, x in (function.__kwdefaults__ or {}).items()}
+            vars(twin).update({key: self._moved(x) for key, x in vars(function).items()})
+            for name in self._globals_in_model(function):
+                twin.__globals__[name] = self._moved(function.__globals__[name])
+
+    def _twin(self, function: types.FunctionType) -> types.FunctionType:
+        closure = tuple(
+            self._cells.setdefault(id(cell), (cell, types.CellType()))[1]
+            if self._reaches_model(cell)
+            else cell
+            for cell in function.__closure__ or ()
+        )
+        names = dict(function.__globals__) if self._globals_in_model(function) else function.__globals__
+        twin = types.FunctionType(function.__code__, names, function.__name__, None, closure)
+        self._twins.append((function, twin))
+        return twin
+
+    def _globals_in_model(self, function: types.FunctionType) -> list[str]:
+        values = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+        return [name for name, value in values.items() if self._is_part(value)]
+
+    def _is_part(self, value: Any) -> bool:
+        return id(value) in self._parts and not isinstance(value, torch.dtype | torch.device)
+
+    def _reaches_model(self, value: Any) -> bool:
+        return any(
+            self._is_part(x) or (isinstance(x, types.FunctionType) and bool(self._globals_in_model(x)))
+            for _, x in reachable(value)
+        )
+
+    def _moved(self, value: Any) -> Any:
+        return _copy(value, self._memo) if self._reaches_model(value) else value
 
 
 @torch.no_grad()

@@ -36,6 +36,7 @@ class Source:
     declared: list[TensorSpec] | None = None  # the inputs, where the file itself fixes them
     hints: list[TensorSpec] | None = None  # likely inputs, for when the user gives none
     notes: list[str] = field(default_factory=list)  # what was assumed or converted
+    given: nn.Module | None = None  # what `module` is a copy of, until the two have been compared
 
 
 def describe(module: nn.Module, path: str) -> tuple[str, str]:

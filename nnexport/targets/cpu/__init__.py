@@ -11,6 +11,7 @@ from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, WEIGHTED, Editor, is_lookup, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import attach_layer_map
+from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.precision.forms import FORMS, STATIC
@@ -48,10 +49,11 @@ class Cpu(Target):
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
         if chosen.fp16:
-            save(chosen.fp16.model, folder / MODEL_FILE)
+            save(with_size_checks(chosen.fp16.model, graph.conditions, graph.inputs), folder / MODEL_FILE)
             return Built(chosen.layers)
         using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
-        save(lower(chosen.exported, chosen.plan, using), folder / MODEL_FILE)
+        model = lower(chosen.exported, chosen.plan, using)
+        save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
         return Built(chosen.layers, [outcome.record("fuse_kernels") for outcome in outcomes])
 
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:

@@ -20,7 +20,7 @@ def fuse_attention(editor: Editor) -> None:
         assert query.shape is not None and key.shape is not None and value.shape is not None
         bias, live = masks.of(node)
         if bias is not None:
-            bias = masks.spread(bias, source(node, 3), query, key)
+            bias = masks.spread(masks.above_lowest(bias, source(node, 3)), source(node, 3), query, key)
         merged = op(
             "Attention",
             *(_heads_merged(editor, x) for x in (query, key, value)),

@@ -27,7 +27,7 @@ class TensorRT(GpuTarget):
     def build(
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
-        self.save_onnx(chosen, folder)
+        self.save_onnx(graph, chosen, folder)
         engine = None
         # TensorRT proper times its kernels as it builds, so it needs a GPU.
         if library := (runtime.gpu_name() and runtime.library(runtime.FULL)) or runtime.library(runtime.RTX):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError, first_line
+from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
@@ -45,8 +46,10 @@ class GpuTarget(Target):
     def emulated(self, scratch: Scratch) -> Scratch:
         return Simulator.inside(scratch)
 
-    def save_onnx(self, chosen: Precisions, folder: Path) -> None:
-        save(chosen.fp16.model if chosen.fp16 else lower(chosen.exported, chosen.plan), folder / MODEL_FILE)
+    def save_onnx(self, graph: Graph, chosen: Precisions, folder: Path) -> None:
+        model = chosen.fp16.model if chosen.fp16 else lower(chosen.exported, chosen.plan)
+        floats = ir.DataType.FLOAT  # TensorRT has no double
+        save(with_size_checks(model, graph.conditions, graph.inputs, floats), folder / MODEL_FILE)
 
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
         return scratch.open(ir.load(shipped.file))

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.graph import axes
+from nnexport.graph.conditions import Condition, broken, sizes_of
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
@@ -37,7 +38,31 @@ def make_profile(graph: Graph, samples: Samples, given: Mapping[str, Range]) -> 
             is_image = all(len(samples.shapes(0)[x]) >= _IMAGE_RANK for x, _ in groups[names[0]])
             sizes = _from_data(trial, names, seen[names[0]], widen=not is_image)
         profile |= dict.fromkeys(names, sizes)
-    return {name: profile[name] for name in groups}
+    return _within_conditions(graph, {name: profile[name] for name in groups}, samples, given)
+
+
+def _within_conditions(
+    graph: Graph, profile: dict[str, Range], samples: Samples, given: Mapping[str, Range]
+) -> dict[str, Range]:
+    """The builder runs the file's size check at the profile's corners. A batch that we chose gives way."""
+    groups = axes.named_axes(graph.inputs)
+
+    def unmet() -> list[Condition]:
+        corners = ({axis: profile[name][n] for name in groups for axis in groups[name]} for n in range(3))
+        return [condition for sizes in corners for condition in broken(graph.conditions, sizes)]
+
+    rows = [
+        name for name in groups if name not in given and set(groups[name]) & set(samples.batch_axes.items())
+    ]
+    while rows and unmet() and (most := profile[rows[0]][2] // 2):
+        profile |= dict.fromkeys(rows, (1, min(_BATCH[1], most), most))
+    if remaining := unmet():
+        sizes = " ".join(f"{name}={':'.join(map(str, sizes))}" for name, sizes in profile.items())
+        raise InputError(
+            f"The model was captured for {remaining[0].text(graph.inputs)}, and the engine's sizes {sizes} "
+            "go beyond that. Give a --shape-range that stays within it."
+        )
+    return profile
 
 
 def within_profile(profile: Mapping[str, Range], inputs: Sequence[TensorSpec], part: Part) -> Part:
@@ -64,6 +89,7 @@ class _SizeTrial:
 
     def __init__(self, graph: Graph, samples: Samples) -> None:
         self._original, self._sample = graph.original, samples[0]
+        self._conditions = graph.conditions
         self._groups = axes.named_axes(graph.inputs)
         self._batch_axes = set(samples.batch_axes.items())
 
@@ -77,6 +103,10 @@ class _SizeTrial:
         # An integer input may hold lengths, which have to be cut with the sequences.
         clipped = {name: x.clip(None, size) for name, x in batch.items() if x.dtype in (np.int32, np.int64)}
         return bool(clipped) and self._original.attempt(batch | clipped) is not None
+
+    def is_captured(self, names: Sequence[str], size: int) -> bool:
+        chosen = (axis for name in names for axis in self._groups[name])
+        return not broken(self._conditions, sizes_of(self._sample) | dict.fromkeys(chosen, size))
 
     def tied(self, seen: Mapping[str, list[int]]) -> Iterator[list[str]]:
         """Axes may have to be equal without the trace saying so. Those share one range."""
@@ -114,6 +144,6 @@ def _for_batch(trial: _SizeTrial, names: list[str]) -> Range:
 def _from_data(trial: _SizeTrial, names: list[str], seen: list[int], *, widen: bool) -> Range:
     """Shorter sequences cost an engine no memory, so it takes them too, as far as the model does."""
     least = min(seen)
-    while widen and least > 1 and trial.accepts(names, least // 2):
+    while widen and least > 1 and trial.is_captured(names, least // 2) and trial.accepts(names, least // 2):
         least //= 2
     return least, median_low(seen), max(seen)

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from nnexport.errors import InputError, first_line
+from nnexport.graph import axes
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.loading.data.samples import Samples
 from nnexport.precision.plan import Precisions
@@ -47,12 +48,24 @@ class TorchTensorRT(GpuTarget):
                     f"Torch-TensorRT has no converter for the packed recurrence in {layer}. "
                     f"{_OTHER_TARGET}, which writes it in standard ONNX."
                 )
-        return super().profile(graph, samples)
+        profile = super().profile(graph, samples)
+        for condition in graph.conditions:  # the program has no size check, so the profile has to do its work
+            names = [
+                name
+                for name, group in axes.named_axes(graph.inputs).items()
+                if set(group) & set(condition.axes)
+            ]
+            if not condition.is_bound and any(profile[name][0] < profile[name][2] for name in names):
+                raise InputError(
+                    f"The model was captured for {condition.text(graph.inputs)}, which a program cannot "
+                    f"check. {_OTHER_TARGET}, or give --shape-range a single size for {' and '.join(names)}."
+                )
+        return profile
 
     def build(
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
-        self.save_onnx(chosen, folder)
+        self.save_onnx(graph, chosen, folder)
         announce("Compiling with Torch-TensorRT")
         program = export_program(graph, profile, chosen.fp16.origins if chosen.fp16 else ())
         _compile(move_to_device_pass(program, "cuda"), folder / PROGRAM_FILE)

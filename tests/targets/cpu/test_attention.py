@@ -39,3 +39,25 @@ def test_attention_matches_torch_without_a_nan_guard(tmp_path, fused):
     for given in (inputs(3, 7, 4), inputs(1, 1, 9)):
         for actual, expected in zip(run_plain(result, **given), Attend()(**given), strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+class Padded(nn.Module):
+    """Each way of writing "may not attend", for a causal model."""
+
+    def forward(self, q, real):
+        allowed = real[:, None, None] & torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
+        lowest = torch.finfo(q.dtype).min
+        masks = [allowed, *(torch.where(allowed, 0.0, fill) for fill in (-torch.inf, lowest, -1e9))]
+        masks.append(torch.where(real[:, None, None], 0.0, lowest) + masks[2])  # overflows in places
+        return [F.scaled_dot_product_attention(q, q.cos(), q.sin(), mask) for mask in masks]
+
+
+@pytest.mark.parametrize("skip", ["tune_speed", pytest.param("fuse_kernels", marks=pytest.mark.slow)])
+def test_rows_that_see_nothing_match_torch_though_no_sample_has_one(tmp_path, skip):
+    data = {"q": torch.randn(4, 2, 5, 8), "real": torch.ones(4, 5, dtype=torch.bool)}
+    shapes = ["q=batch,2,time,8", "real=batch,time:bool"]
+    result = optimize(Padded(), data, tmp_path, precision="fp32", skip=skip, input=shapes)
+    assert op_types(result).count("Attention") == (5 if skip == "tune_speed" else 0)
+    given = {"q": torch.randn(3, 2, 7, 8), "real": torch.arange(7) >= torch.tensor([[0], [3], [7]])}
+    for actual, expected in zip(run_plain(result, **given), Padded()(**given), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)

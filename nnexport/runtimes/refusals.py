@@ -1,0 +1,16 @@
+"""How a file says that it refuses an input's size: through the name of the node that fails."""
+
+import re
+from collections.abc import Sequence
+
+
+def check_name(input_name: str, conditions: Sequence[str]) -> str:
+    return f"size check of {input_name}: the model was captured only for [[{' and '.join(conditions)}]]"
+
+
+def refused_conditions(error: BaseException | None) -> str | None:
+    """The conditions, if `error` or its cause comes from a file's size check."""
+    if error is None:
+        return None
+    found = re.search(r"the model was captured only for \[\[(.+?)\]\]", str(error))
+    return found[1] if found else refused_conditions(error.__cause__)
