@@ -119,7 +119,7 @@ def branches() -> Iterator[list[Any]]:
     taken: list[Any] = []
 
     def note(expression: Any, module: str) -> None:
-        if not module.startswith(_NOT_THE_MODELS):
+        if module and not module.startswith(_NOT_THE_MODELS):  # code that torch generates has no module
             taken.append(expression)
 
     with torch_private.watching_branches(note):

@@ -144,8 +144,8 @@ def test_data_on_both_sides_of_a_branch_is_refused(tmp_path):
 
 def test_what_torch_assumes_and_a_harmless_shortcut_add_no_check(tmp_path):
     def forward(m, x):
-        y = F.max_pool2d(m.conv(x), 2).flatten(2)
-        return y.mean(2) if y.shape[2] > 1 else y[:, :, 0]
+        y = F.max_pool2d(m.conv(x), 2).flatten(2).mean(2)
+        return y + 0 if x.shape[0] > 1 else y
 
     model = Net(forward, conv=nn.Conv2d(3, 4, 3, padding=1))
     result = optimize(model, torch.randn(4, 3, 8, 8), tmp_path, precision="fp32")
