@@ -129,26 +129,34 @@ def size_guards(size: Any) -> list[Any]:
 
 
 @contextmanager
-def watching_branches(listener: Callable[[Any, str], None]) -> Iterator[None]:
-    """`listener(expression, module)` hears what held each time Python code in `module` tested a traced size.
+def watching_branches(listener: Callable[[Any], None], is_models: Callable[[str], bool]) -> Iterator[None]:
+    """`listener(expression)` hears what held each time the model's code tested a traced size.
 
-    torch's own list leaves out what follows from its assumption that no size is 0 or 1.
+    torch's own list leaves out what follows from its assumption that no size is 0 or 1. `is_models` says
+    whether a Python module's name is of that code. There a size may also be a dict's key, which fixes it.
     """
-    kind: Any = torch.SymBool
-    decide = kind.__bool__
+    truth: Any = torch.SymBool
+    size: Any = torch.SymInt
+    decide, hashed = truth.__bool__, size.__hash__
 
-    def watched(self: Any) -> bool:
-        expression, result, frame = self.node.expr, decide(self), sys._getframe(1)
+    def caller_is_model() -> bool:
+        frame = sys._getframe(2)
         while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in `if size % 2`
             frame = frame.f_back
-        listener(expression if result else sympy.Not(expression), frame.f_globals.get("__name__", ""))
+        return is_models(frame.f_globals.get("__name__", ""))
+
+    def watched(self: Any) -> bool:
+        expression, result = self.node.expr, decide(self)
+        if caller_is_model():
+            listener(expression if result else sympy.Not(expression))
         return result
 
-    kind.__bool__ = watched
+    truth.__bool__ = watched
+    size.__hash__ = lambda self: hash(int(self)) if caller_is_model() else hashed(self)
     try:
         yield
     finally:
-        kind.__bool__ = decide
+        truth.__bool__, size.__hash__ = decide, hashed
 
 
 @contextmanager

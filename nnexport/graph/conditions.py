@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -48,7 +49,6 @@ _COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _PRECEDENCE = {"or": 0, "and": 1, **dict.fromkeys(_COMPARISONS, 2), "+": 3, "**": 5}
 _PRECEDENCE |= dict.fromkeys(("*", "/", "//", "%"), 4)
 _MONOTONIC = {"+", "*", "/", "//", "min", "max", "float", "floor", "ceil", "trunc", "round", "sqrt"}
-_NOT_THE_MODELS = ("torch.", "nnexport.graph.")
 
 
 @dataclass(frozen=True)
@@ -117,13 +117,15 @@ def evaluate(term: Term, sizes: Sizes) -> Any:
 def branches() -> Iterator[list[Any]]:
     """Collects the tests of traced sizes that the model's own code makes, each as it came out."""
     taken: list[Any] = []
-
-    def note(expression: Any, module: str) -> None:
-        if module and not module.startswith(_NOT_THE_MODELS):  # code that torch generates has no module
-            taken.append(expression)
-
-    with torch_private.watching_branches(note):
+    with torch_private.watching_branches(taken.append, _is_models):
         yield taken
+
+
+def _is_models(module: str) -> bool:
+    """Code that torch generates belongs to no module."""
+    library = module.partition(".")[0]
+    is_library = library in ("", "torch", "sympy", *sys.stdlib_module_names)
+    return not is_library and not module.startswith("nnexport.graph.")
 
 
 def traced_inputs(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> dict[str, torch.Tensor]:

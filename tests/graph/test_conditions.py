@@ -37,7 +37,7 @@ def branching(test):
 
 def conditions_of(test):
     graph = captured(Net(lambda m, x: x + 1 if test(*x.shape[1:]) else x), x=torch.randn(2, 6, 10))
-    found = conditions.simplified(graph.conditions, graph.inputs)
+    found = conditions.simplified([each for each in graph.conditions if each.is_branch], graph.inputs)
     return conditions.tightest(found), graph.inputs
 
 
@@ -130,12 +130,14 @@ def test_the_report_the_session_and_the_module_state_the_range(limited):
     torch.testing.assert_close(exported(*inside.values()), model(**inside))
 
 
+@pytest.mark.slow
 def test_a_size_that_an_operator_assumed_is_checked_too(tmp_path):
     model = Net(lambda m, x: torch.stack([part.sum(1) for part in x.split(5000, 1)]).sum(0))
     result = optimize(model, torch.randn(4, 6, 4), tmp_path, precision="fp32")
     assert result.report.size_conditions == ["x_1 <= 5000"]
 
 
+@pytest.mark.slow
 def test_data_on_both_sides_of_a_branch_is_refused(tmp_path):
     data = [torch.randn(2, 5, 4), torch.randn(2, 30, 4)]
     with pytest.raises(nnexport.InputError, match="one path if x_1 <= 20 and another if not"):

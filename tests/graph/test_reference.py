@@ -15,7 +15,7 @@ from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
 from tests.jobs import error, optimize, run_plain
-from tests.support import Net
+from tests.support import Net, captured
 
 
 def reference(model, data=None):
@@ -148,6 +148,15 @@ def test_caches_logs_and_scratch_space_are_not_state(tmp_path):
     assert result.report.ok and error(model(x), *run_plain(result, x=x)) < 1e-5
 
 
+def test_a_cache_keyed_by_size_fixes_that_axis():
+    def forward(m, x):
+        return x + m.cache.setdefault(x.shape[1], torch.arange(x.shape[1]))
+
+    model = Net(forward, cache={})
+    reference(model)
+    assert captured(model, x=torch.randn(2, 5)).inputs[0].shape == ("batch", 5) and not model.cache
+
+
 def store(target, _module, _inputs, y):
     target["tap"] = y
 
@@ -208,6 +217,7 @@ def test_a_hook_writes_to_the_copy(kind):
     assert model.taps["tap"] is stale and error(model(x), actual) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_hooked_model_is_exported(tmp_path):
     model, x = tapped(HOOKS["default"]), torch.randn(3, 4)
     result = optimize(model, torch.randn(6, 4), tmp_path, precision="fp32")
