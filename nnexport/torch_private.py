@@ -138,6 +138,7 @@ def watching_branches(listener: Callable[[Any], None], is_models: Callable[[str]
     truth: Any = torch.SymBool
     size: Any = torch.SymInt
     decide, hashed = truth.__bool__, size.__hash__
+    keys: dict[int, Any] = {}  # torch goes through the model's dicts afterwards
 
     def caller_is_model() -> bool:
         frame = sys._getframe(2)
@@ -151,8 +152,12 @@ def watching_branches(listener: Callable[[Any], None], is_models: Callable[[str]
             listener(expression if result else sympy.Not(expression))
         return result
 
-    truth.__bool__ = watched
-    size.__hash__ = lambda self: hash(int(self)) if caller_is_model() else hashed(self)
+    def as_key(self: Any) -> int:
+        if caller_is_model():
+            keys[id(self)] = self
+        return hash(int(self)) if id(self) in keys else hashed(self)
+
+    truth.__bool__, size.__hash__ = watched, as_key
     try:
         yield
     finally:

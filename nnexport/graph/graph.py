@@ -36,7 +36,7 @@ class Graph:
     fixed: dict[tuple[str, int], str] = field(default_factory=dict)  # (input, axis) -> why it is not dynamic
     wanted: list[TensorSpec] = field(default_factory=list)  # `inputs` as they were asked for
     sample: Batch = field(default_factory=dict)  # one of the data; `example` has two, and may be shorter
-    conditions: list[Condition] = field(default_factory=list)  # on sizes; elsewhere the graph may be wrong
+    conditions: list[Condition] = field(default_factory=list)  # on sizes; `prepare` drops the needless ones
     _owners: tuple[Call, ...] = ()
     _attributes: dict[tuple, str] = field(default_factory=dict)
 

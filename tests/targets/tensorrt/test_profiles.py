@@ -7,10 +7,11 @@ from nnexport.errors import InputError
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
-from nnexport.prepare import rewrite
+from nnexport.prepare import prepare
 from nnexport.report.records import Settings
 from nnexport.settings import make_settings
 from nnexport.targets.tensorrt.profiles import make_profile
+from nnexport.workspace import workspace
 
 
 class Bounded(nn.Module):
@@ -28,7 +29,8 @@ class Bounded(nn.Module):
 def profile():
     source = load_model(Bounded().eval())
     samples = load_samples(source, [torch.randn(2, 2, n) for n in (12, 14, 20)], ["x=batch,2,time"])
-    graph = rewrite(Original(source.module, samples.binding), samples, Settings()).graph
+    with workspace(1, None) as scratch:
+        graph = prepare(Original(source.module, samples.binding), samples, Settings(), scratch).graph
     return lambda **given: make_profile(graph, samples, given)
 
 
