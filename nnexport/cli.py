@@ -183,7 +183,7 @@ def run(
 
         announce("Loading the result")
         session = load(folder, threads=threads, provider=provider)
-        check_outputs_file(out, files_in(folder, data), [spec.name for spec in session.outputs])
+        check_outputs_file(out, files_in(folder, data), session.outputs)
         announce("Running the samples")
         stored = run_to_file(session, read_batches(data, session.inputs), out)
     if not session.report.ok:

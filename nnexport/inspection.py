@@ -12,6 +12,7 @@ from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.recurrent.scan import SCAN
 from nnexport.graph.recurrent.standard import RECURRENCE
+from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
 from nnexport.prepare import rewrite
@@ -40,7 +41,7 @@ def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspect
     announce("Loading the model")
     source = load_model(model, **loading)
     samples = load_samples(source, None, input)
-    original = Original(source.module, samples.binding)
+    original = checked_original(source, samples)
     rewritten = rewrite(original, samples, Settings())
     announce("Counting each layer's work")
     layers = layer_costs(original, rewritten.graph.sample)

@@ -11,7 +11,7 @@ from nnexport.drift.budget import make_budget
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
 from nnexport.graph.layers import Call
-from nnexport.graph.original import Original
+from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import load_model
@@ -64,7 +64,7 @@ def drift(
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         # The data is held to the file's inputs. `--input` cannot declare a scalar.
         samples = load_samples(source, data, [str(spec) for spec in inputs if spec.shape])
-        original = Original(source.module, samples.binding)
+        original = checked_original(source, samples)
         scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
         split = all_held_out(samples)
         budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers)

@@ -164,6 +164,8 @@ def test_run(cli):
 def test_run_replaces_only_its_own_outputs(cli):
     Path("out.npz").touch()
     assert [cli("run result --data data.npz -o out.npz")[0] for _ in range(2)] == [0, 0]
+    np.savez("released.npz", **np.load("out.npz"))  # without the mark
+    assert cli("run result --data data.npz -o released.npz")[0] == 0
     np.savez("labels.npz", y=np.ones(3))  # named like the model's output
     os.symlink("result/model.onnx", "link.npz")
     os.link("data.npz", "alias.npz")

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.drift.budget import Budget
-from nnexport.drift.reference import Expected, Reference
+from nnexport.drift.expected import Expected, Reference
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report import wording

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from nnexport.errors import InputError
@@ -18,6 +19,7 @@ from nnexport.paths import checked_path, files_in
 from nnexport.report.html import render
 from nnexport.report.records import FORMAT, Report
 from nnexport.report.staging import staging_folder, swap_in
+from nnexport.tensors import TensorSpec
 
 MODEL_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
@@ -41,12 +43,12 @@ def check_destination(path: str | Path, reads: Sequence[Path] = ()) -> None:
         _check_replaceable(destination)
 
 
-def check_outputs_file(path: Path, reads: Sequence[Path], outputs: Collection[str]) -> None:
+def check_outputs_file(path: Path, reads: Sequence[Path], outputs: Collection[TensorSpec]) -> None:
     """`run` replaces only its own earlier outputs, or an empty file such as `mktemp` makes."""
     if not path.exists() or path.is_dir():  # for a folder, the writer says what to give instead
         return
     _check_not_read(path, reads, "file")
-    with suppress(OSError, ValueError, zipfile.BadZipFile):
+    with suppress(OSError, ValueError, AttributeError, zipfile.BadZipFile):
         if path.is_file() and (not path.stat().st_size or _holds_outputs(path, outputs)):
             return
     raise InputError(
@@ -55,11 +57,14 @@ def check_outputs_file(path: Path, reads: Sequence[Path], outputs: Collection[st
     )
 
 
-def _holds_outputs(path: Path, outputs: Collection[str]) -> bool:
-    """The first release left no mark, so its files are known by the names of their arrays."""
+def _holds_outputs(path: Path, outputs: Collection[TensorSpec]) -> bool:
+    """The first release left no mark, so its files are known by their arrays' names, types and ranks."""
     with zipfile.ZipFile(path) as archive:
-        names = {re.sub(r"(/\d+)?\.npy$", "", name) for name in archive.namelist()}
-        return archive.comment == OUTPUTS_MARK or names == set(outputs)
+        if archive.comment == OUTPUTS_MARK:
+            return True
+    with np.load(path) as arrays:
+        found = {(re.sub(r"/\d+$", "", name), y.dtype.name, y.ndim) for name, y in arrays.items()}
+    return found == {(spec.name, spec.dtype, len(spec.shape)) for spec in outputs}
 
 
 @contextmanager

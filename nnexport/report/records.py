@@ -203,6 +203,7 @@ class Report(Record):
     gpu: Gpu | None = None
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
+    size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one
     outputs: list[Output]
     layers: list[Layer]
     passes: list[Pass]

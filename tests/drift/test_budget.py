@@ -5,7 +5,7 @@ import pytest
 
 from nnexport.drift.budget import Budget
 from nnexport.drift.outputs import Scores
-from nnexport.drift.reference import Expected
+from nnexport.drift.expected import Expected
 
 FEATURES, LOGITS = Scores(""), Scores("", 1, certain=True)
 
