@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from nnexport.drift.outputs import Scores, compare_outputs
 from nnexport.drift.expected import Expected, Reference
+from nnexport.drift.outputs import Scores, compare_outputs
 from nnexport.drift.scores import confirmed
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part

@@ -112,11 +112,5 @@ def alike(reference: np.ndarray, result: np.ndarray) -> bool:
     return reference.squeeze().shape == result.squeeze().shape
 
 
-def relative_error(reference: np.ndarray, result: np.ndarray) -> float:
-    tally = Tally()
-    tally.add(reference, result)
-    return tally.error
-
-
 def finite(figure: float) -> float | None:
     return figure if math.isfinite(figure) else None

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnexport.drift import informative
+from nnexport.drift.expected import Expected, Reference
 from nnexport.drift.metrics import ScoreTally, Tally, alike, finite
 from nnexport.drift.parts import FOLDS, Estimate, Labels, Loudness, Spread, estimate, leave_one_out, ratio
-from nnexport.drift.expected import Expected, Reference
 from nnexport.drift.ties import Aligned, align
 from nnexport.graph.original import Original
 from nnexport.report.records import Figure, Metric, Output

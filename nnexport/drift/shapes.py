@@ -2,9 +2,10 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
-from nnexport.drift.metrics import relative_error
+from nnexport.drift.outputs import batch_error
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
 from nnexport.graph.conditions import Condition, Sizes, broken, counterexamples, sizes_of, tightest
@@ -83,7 +84,7 @@ class _BreakingTrial:
             self._errors[key], batch = None, self._batch(sizes)
             if (expected := self._graph.original.attempt(batch)) is not None:
                 with contextlib.suppress(Exception):  # ONNX Runtime's errors share no base class
-                    self._errors[key] = _worst(expected, self._run(batch))
+                    self._errors[key] = batch_error(self._graph.original, batch, expected, self._run(batch))
         return self._errors[key]
 
 
@@ -94,7 +95,7 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
     """
     sample = graph.sample
     try:
-        base = _worst(graph.original(sample), run(sample))
+        base = batch_error(graph.original, sample, graph.original(sample), run(sample))
     except Exception as error:
         raise InputError(f"ONNX Runtime fails on the exported model: {first_line(error)}") from error
     faults: dict[str, str] = {}
@@ -112,7 +113,7 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
             if broken(graph.conditions, sizes_of(batch)):
                 continue
             try:
-                if _worst(expected, run(batch)) > max(_FLOAT_NOISE, 10 * base):
+                if batch_error(graph.original, batch, expected, run(batch)) > max(_FLOAT_NOISE, 10 * base):
                     faults[name] = f"at size {size} the model computes something that the trace did not see"
             except Exception:  # not silent, so it is bearable at a size that is unlikely to be wanted
                 if name == "batch" or own / 4 < size < 2 * own:
@@ -131,9 +132,8 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
 
 def agrees(original: Original, run: Runner, batch: Batch) -> bool:
     """Whether the original takes `batch`, and its float export gives the same."""
-    return (expected := original.attempt(batch)) is not None and (
-        _check("", run, batch, expected, _FLOAT_NOISE).passed
-    )
+    expected = original.attempt(batch)
+    return expected is not None and _check(original, run, 0, _FLOAT_NOISE, "", batch, expected).passed
 
 
 def _sizes_to_try(own: int) -> list[int]:
@@ -167,7 +167,8 @@ def check_other_shapes(
     looks for a file that is wrong there, not for a little more drift.
     """
     sample = samples.sample()
-    limit = max(2 * max_drift, 2 * _worst(original(sample), run(sample)), _FLOAT_NOISE)
+    usual = batch_error(original, sample, original(sample), run(sample), max_drift)
+    check = partial(_check, original, run, max_drift, max(2 * max_drift, 2 * usual, _FLOAT_NOISE))
     for name, group in axes.named_axes(specs).items():
         own = sample[group[0][0]].shape[group[0][1]]
         if set(group) <= set(samples.samples.batch_axes.items()):
@@ -177,29 +178,32 @@ def check_other_shapes(
                 if samples.samples.shapes(n) == samples.samples.shapes(samples.indices[0])
             ]
             batch = samples.samples.stack((alike * 3)[:3])
-            yield _check(f"{name} of size 3", run, batch, original.attempt(batch), limit)
+            yield check(f"{name} of size 3", batch, original.attempt(batch))
             continue
         for size in (own - own // 4, own // 2, own + 1, 2 * own):
             batch, expected = (
                 resized_case(original, specs, sample, name, size) if size not in (0, own) else (sample, None)
             )
             if expected is not None:
-                yield _check(f"{name} of size {size}", run, batch, expected, limit)
+                yield check(f"{name} of size {size}", batch, expected)
                 break
 
 
-def _check(name: str, run: Runner, batch: Batch, expected: Batch | None, limit: float) -> Check:
+def _check(
+    original: Original,
+    run: Runner,
+    drift: float,
+    limit: float,
+    name: str,
+    batch: Batch,
+    expected: Batch | None,
+) -> Check:
     if expected is None:
         return Check(name=name, passed=True, detail="not compared: the original refuses this size")
     try:
-        error = _worst(expected, run(batch))
+        error = batch_error(original, batch, expected, run(batch), drift)
     except Exception as failure:
         if conditions := refused_conditions(failure):
             return Check(name=name, passed=True, detail=f"not compared: the file takes only {conditions}")
         return Check(name=name, passed=False, detail=f"the file does not run: {first_line(failure, 160)}")
     return Check(name=name, passed=error <= limit, detail=f"error {error:.3g} (limit {limit:.3g})")
-
-
-def _worst(expected: Mapping, actual: Mapping) -> float:
-    errors = (relative_error(reference, actual[name]) for name, reference in expected.items())
-    return max(math.inf if math.isnan(error) else error for error in errors)

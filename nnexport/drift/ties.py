@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnexport.drift.metrics import alike
 from nnexport.drift.expected import Expected
+from nnexport.drift.metrics import alike
 from nnexport.tensors import Batch
 
 _CLEARLY = 4  # another reference counts only where the result is this many times nearer to it

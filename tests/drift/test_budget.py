@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from nnexport.drift.budget import Budget
-from nnexport.drift.outputs import Scores
 from nnexport.drift.expected import Expected
+from nnexport.drift.outputs import Scores
 
 FEATURES, LOGITS = Scores(""), Scores("", 1, certain=True)
 

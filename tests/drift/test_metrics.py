@@ -5,7 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nnexport.drift.metrics import ScoreTally, Tally, relative_error
+from nnexport.drift.metrics import ScoreTally, Tally
+
+
+def relative_error(reference, result):
+    tally = Tally()
+    tally.add(reference, result)
+    return tally.error
 
 
 def test_streaming_equals_one_computation():
