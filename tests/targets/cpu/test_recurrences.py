@@ -8,7 +8,6 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import nnexport
 from nnexport import models
-from nnexport.drift.metrics import relative_error
 from nnexport.export.editing import array
 from nnexport.export.exporter import export
 from nnexport.precision.calibrate import Calibration
@@ -19,7 +18,7 @@ from nnexport.precision.weights import find_weights
 from nnexport.report.records import Settings
 from nnexport.targets import cpu
 from tests.graph.rolling.support import TIME, Net2, packed
-from tests.jobs import optimize
+from tests.jobs import error, optimize
 
 
 def lowered(exported, form):
@@ -58,7 +57,7 @@ def test_every_integer_form_stays_close_to_the_original():
         assert sum(node.op_type == "Scan" for node in file.graph) == (4 if form is DYNAMIC else 0)
         outputs = onnxruntime.InferenceSession(ir.to_proto(file).SerializeToString()).run(None, batch)
         for expected, actual in zip(graph.original(batch).values(), outputs, strict=True):
-            assert 1e-5 < relative_error(expected, actual) < 0.02
+            assert 1e-5 < error(expected, actual) < 0.02
 
 
 @pytest.mark.parametrize("start", [0.0, 0.5])
@@ -75,7 +74,7 @@ def test_only_a_state_of_zeros_is_left_to_the_kernel(start):
     batch = {name: torch.randn(3, 5, 3).numpy() for name in "xy"}
     outputs = onnxruntime.InferenceSession(ir.to_proto(file).SerializeToString()).run(None, batch)
     for expected, actual in zip(graph.original(batch).values(), outputs, strict=True):
-        assert relative_error(expected, actual) < 1e-5
+        assert error(expected, actual) < 1e-5
 
 
 class Tagger(nn.Module):
@@ -125,4 +124,4 @@ def test_chunks_that_pass_the_state_on_equal_the_whole_sequence(tagger):
     for chunk in np.split(x, [1, 11], axis=1):
         y, h, c, _ = session(x=chunk, state_0=h, state_1=c).values()
         chunks.append(y)
-    assert relative_error(whole, np.concatenate(chunks, 1)) < 0.02
+    assert error(whole, np.concatenate(chunks, 1)) < 0.02
