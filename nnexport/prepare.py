@@ -4,20 +4,22 @@
 
 An axis that fails at any of these steps is fixed, with the reason, and the steps run again. A branch on a
 size leaves the axis dynamic, and becomes one of the graph's conditions, which the shipped file checks.
+An axis that is fixed only because the samples fill a table is captured again, at another size.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch.export import ExportedProgram
 
 from nnexport.drift.outputs import Scores
 from nnexport.drift.scores import find_scores
-from nnexport.drift.shapes import check_axes, necessary_conditions
+from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export
 from nnexport.graph import axes, conditions, loops
+from nnexport.graph.axes import Fixing
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
@@ -28,9 +30,9 @@ from nnexport.report.progress import announce
 from nnexport.report.records import Pass, Settings
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch
-from nnexport.tensors import Batch, TensorSpec, resized
+from nnexport.tensors import Axis, Batch, TensorSpec, resized
 
-_FIXED_BY_CODE = "the model's code turns its size into a plain number, as len() does"
+_RIGID = "the model itself fails at other sizes"
 
 Faults = dict[str, str]  # the axes that have to be fixed, by name, each with the reason
 
@@ -52,7 +54,8 @@ class Prepared(Rewritten):
 def prepare(original: Original, samples: Samples, settings: Settings, scratch: Scratch) -> Prepared:
     export = _VerifiedExport(samples, scratch)
     rewritten = rewrite(original, samples, settings, export.faults)
-    return Prepared(**vars(rewritten), exported=export.exported, warnings=export.warnings)
+    warnings = _not_granted(rewritten.graph, samples) + export.warnings
+    return Prepared(**vars(rewritten), exported=export.exported, warnings=warnings)
 
 
 def rewrite(
@@ -63,16 +66,23 @@ def rewrite(
     sample = samples[min(first, key=lambda n: sum(s.count(1) for s in samples.shapes(n).values()))]
     named = axes.requested(sample, samples.batch_axes, samples.specs or ())
     fixed: Faults = {}
+    moved: dict[str, int] = {}  # the axes that are captured at another size than the sample's
     not_rolled: list[Pass] = []
     while True:
         announce("Capturing and rewriting the model" + (", with fewer dynamic axes" if fixed else ""))
         wanted = axes.pinned(named, sample, list(fixed))
-        graph, program = capture(original, _example(original, samples, sample, wanted, settings.skip), wanted)
-        graph.sample = sample
+        example = _example(original, samples, sample, wanted, settings.skip)
+        for name, group in axes.named_axes(wanted).items():
+            example = resized(example, group, moved[name]) if name in moved else example
+        graph, program = capture(original, example, wanted)
+        graph.sample, fixings = sample, graph.fixings
         scores = find_scores(graph, settings.kl_forced)
         with skippable("pack_gates"):
             graph, rolled = (graph, []) if "pack_gates" in settings.skip else roll_loops(graph)
+        if not moved and (moved := _off_coincidences(graph, wanted, fixings)):
+            continue
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)
+        graph.fixed = _reasons(graph, wanted, fixings, samples) | graph.fixed
         if faults := _fixed_at_another_size(graph, wanted, sample):
             not_rolled += [entry for entry in passes if entry.name == "pack_gates" and not entry.applied]
             loops.check_unrollable(original, sample, next(iter(faults.values())))
@@ -103,10 +113,75 @@ def _example(
     return loops.shortened(original, example, wanted)
 
 
+def _lost(graph: Graph, wanted: Sequence[TensorSpec]) -> Iterator[tuple[str, Axis, int]]:
+    """The named axes that capture has fixed and that have no reason yet, with their sizes."""
+    for spec, got in zip(wanted, graph.inputs, strict=True):
+        for axis, (name, size) in enumerate(zip(spec.shape, got.shape, strict=True)):
+            if isinstance(name, str) and isinstance(size, int) and (spec.name, axis) not in graph.fixed:
+                yield name, (spec.name, axis), size
+
+
+def _at_another_size(
+    original: Original, wanted: Sequence[TensorSpec], example: Batch, name: str, own: int
+) -> Batch | None:
+    sizes = (n for n in dict.fromkeys((own - own // 4, own // 2, own - 1, 2 * own)) if n not in (0, 1, own))
+    cases = (resized_case(original, wanted, example, name, size) for size in sizes)
+    return next((batch for batch, outputs in cases if outputs is not None), None)
+
+
+def _off_coincidences(
+    graph: Graph, wanted: list[TensorSpec], fixings: Mapping[Axis, Fixing]
+) -> dict[str, int]:
+    """Other sizes for the axes that an operator found equal to a constant, though the model takes others.
+
+    `table[:length]` is contiguous only where the length is the table's own, and tracing asks whether it is.
+    """
+    example = graph.example
+    tested = {
+        axis
+        for condition in graph.conditions
+        if condition.is_branch and condition.term.name == "=="
+        for axis in condition.axes
+    }
+    for name, axis, size in _lost(graph, wanted):
+        is_unmoved = example[axis[0]].shape[axis[1]] == size
+        if is_unmoved and axis in fixings and not fixings[axis].as_number and axis not in tested:
+            example = _at_another_size(graph.original, wanted, example, name, size) or example
+    before, after = conditions.sizes_of(graph.example), conditions.sizes_of(example)
+    return {name: after[x] for name, (x, *_) in axes.named_axes(wanted).items() if after[x] != before[x]}
+
+
+def _reasons(
+    graph: Graph, wanted: list[TensorSpec], fixings: Mapping[Axis, Fixing], samples: Samples
+) -> dict[Axis, str]:
+    """Why the trace fixed each axis. A layer's own width needs no reason, unless the user named that axis."""
+    declared, reasons = axes.named_axes(samples.specs or ()), {}
+    for name, axis, size in _lost(graph, wanted):
+        fixing = fixings.get(axis)
+        if fixing and (name in declared or not fixing.in_layer):
+            reasons[axis] = fixing.reason
+        elif _at_another_size(graph.original, wanted, graph.example, name, size):
+            of_one = "it has size 1 in the samples, and --input does not name it"
+            reasons[axis] = fixing.reason if fixing else of_one if size == 1 else "tracing needs its size"
+        elif name in declared:
+            reasons[axis] = _RIGID
+    return reasons
+
+
+def _not_granted(graph: Graph, samples: Samples) -> list[str]:
+    """A warning for each axis that the user named, and that is fixed."""
+    sizes = {spec.name: spec.shape for spec in graph.inputs}
+    return [
+        f"Axis '{name}' was to be dynamic, but is fixed at {sizes[x][axis]}: {graph.fixed.get((x, axis), _RIGID)}."
+        for name, ((x, axis), *_) in axes.named_axes(samples.specs or ()).items()
+        if isinstance(sizes[x][axis], int)
+    ]
+
+
 def _fixed_at_another_size(graph: Graph, wanted: list[TensorSpec], sample: Batch) -> Faults:
     """Axes that we resized for capture, and that turned out not to be dynamic."""
     return {
-        name: graph.fixed.get((spec.name, axis), _FIXED_BY_CODE)
+        name: graph.fixed.get((spec.name, axis), "the model's code depends on its size")
         for spec, got in zip(wanted, graph.inputs, strict=True)
         for axis, (name, size) in enumerate(zip(spec.shape, got.shape, strict=True))
         if isinstance(name, str) and isinstance(size, int) and size != sample[spec.name].shape[axis]

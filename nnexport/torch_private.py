@@ -1,8 +1,10 @@
 """Every use of a private torch API, so that a new torch release has one place to break."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import IO, Any
 
 import sympy
@@ -134,39 +136,69 @@ def size_guards(size: Any) -> list[Any]:
 
 
 @contextmanager
-def watching_branches(listener: Callable[[Any], None], is_models: Callable[[str], bool]) -> Iterator[None]:
-    """`listener(expression)` hears what held each time the model's code tested a traced size.
+def watching_branches(
+    listener: Callable[[Any, bool], None],
+    is_models: Callable[[str], bool],
+    reads_cache: Callable[[FrameType], bool],
+) -> Iterator[None]:
+    """`listener(expression, is_branch)` hears what held each time the model's code tested a traced size.
 
     torch's own list leaves out what follows from its assumption that no size is 0 or 1. `is_models` says
     whether a Python module's name is of that code. There a size may also be a dict's key, which fixes it.
+
+    A line that `reads_cache` sees a size larger than any before it, which fixes nothing and is no branch.
     """
     truth: Any = torch.SymBool
     size: Any = torch.SymInt
     decide, hashed = truth.__bool__, size.__hash__
-    keys: dict[int, Any] = {}  # torch goes through the model's dicts afterwards
+    keys: dict[int, tuple[Any, int]] = {}  # torch goes through the model's dicts afterwards
 
-    def caller_is_model() -> bool:
+    def calling_model() -> FrameType | None:
         frame = sys._getframe(2)
         while frame.f_globals.get("__name__") == "torch" and frame.f_back:  # as in `if size % 2`
             frame = frame.f_back
-        return is_models(frame.f_globals.get("__name__", ""))
+        return frame if is_models(frame.f_globals.get("__name__", "")) else None
 
     def watched(self: Any) -> bool:
-        expression, result = self.node.expr, decide(self)
-        if caller_is_model():
-            listener(expression if result else sympy.Not(expression))
+        expression, frame = self.node.expr, calling_model()
+        has_limit = expression.is_Relational and any(side.is_Number for side in expression.args)
+        misses = bool(frame and has_limit and reads_cache(frame))
+        result = (
+            bool(expression.subs(dict.fromkeys(expression.free_symbols, 2**40))) if misses else decide(self)
+        )
+        if frame:
+            listener(expression if result else sympy.Not(expression), not misses)
         return result
 
     def as_key(self: Any) -> int:
-        if caller_is_model():
-            keys[id(self)] = self
-        return hash(int(self)) if id(self) in keys else hashed(self)
+        if frame := calling_model():
+            keys[id(self)] = self, hash(self.node.expr if reads_cache(frame) else int(self))
+        return keys[id(self)][1] if id(self) in keys else hashed(self)
 
     truth.__bool__, size.__hash__ = watched, as_key
     try:
         yield
     finally:
         truth.__bool__, size.__hash__ = decide, hashed
+
+
+@contextmanager
+def watching_fixed_sizes() -> Iterator[dict[Any, tuple[traceback.StackSummary, bool]]]:
+    """For each symbol that tracing finds constant: the calls under way, and whether one wanted a number."""
+    kind: Any = torch.fx.experimental.symbolic_shapes.ShapeEnv
+    replace, fixed = kind._set_replacement, {}
+
+    def watched(self: Any, symbol: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        if value.is_Number and symbol not in fixed:
+            stack = traceback.extract_stack()
+            fixed[symbol] = stack, any(frame.name in ("guard_int", "guard_float") for frame in stack)
+        replace(self, symbol, value, *args, **kwargs)
+
+    kind._set_replacement = watched
+    try:
+        yield fixed
+    finally:
+        kind._set_replacement = replace
 
 
 @contextmanager

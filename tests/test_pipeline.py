@@ -113,9 +113,9 @@ def test_ragged_data_on_an_axis_that_must_be_fixed(tmp_path):
 
 
 def test_a_batch_size_that_the_code_freezes_becomes_one(tmp_path):
-    model = Net(lambda m, x: m.fc(x.reshape(len(x), -1)), fc=nn.Linear(6, 4))
+    model = Net(lambda m, x: m.fc(x.reshape(int(x.shape[0]), -1)), fc=nn.Linear(6, 4))
     report = optimize(model, torch.randn(8, 2, 3), tmp_path, precision="fp32").report
-    assert report.ok and report.inputs[0].shape[0] == 1 and "len()" in report.inputs[0].fixed[0]
+    assert report.ok and report.inputs[0].shape[0] == 1 and "int(x.shape[0])" in report.inputs[0].fixed[0]
 
 
 def test_declared_axes_are_kept(tmp_path):

@@ -1,12 +1,52 @@
 """Which input axes are dynamic, and what they are called."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from traceback import StackSummary
 from typing import Any
 
 import numpy as np
+import torch
 from torch.export import Dim
 
-from nnexport.tensors import Axis, Batch, TensorSpec
+from nnexport import torch_private
+from nnexport.loading.messages import is_users, users_line
+from nnexport.tensors import Axis, Batch, TensorSpec, resized
+
+_LAYERS = os.path.dirname(torch.nn.modules.__file__)
+
+
+@dataclass(frozen=True)
+class Fixing:
+    """How a trace came to fix an axis."""
+
+    where: str  # the user's line, or empty
+    as_number: bool  # something needed a plain number; otherwise the size was found equal to one
+    in_layer: bool  # inside one of torch's layers, which is where weights decide a size
+
+    @property
+    def reason(self) -> str:
+        if self.as_number:
+            return f"its size becomes a plain number{self.where or ' in a layer of the model'}"
+        return f"the model needs that very size{self.where}"
+
+
+def fixings(
+    inputs: Mapping[str, torch.Tensor], heard: Mapping[Any, tuple[StackSummary, bool]]
+) -> dict[Axis, Fixing]:
+    """What `watching_fixed_sizes` heard, by the axes of the traced `inputs`."""
+    found = {}
+    for name, x in inputs.items():
+        for axis, size in enumerate(x.shape):
+            if entry := heard.get(torch_private.size_symbol(size)):
+                stack, as_number = entry
+                start = next((n for n, frame in enumerate(stack) if frame.name == "_call_impl"), len(stack))
+                frames = stack[start:]  # those before the model's call are of whoever called nnexport
+                last = max((n for n, frame in enumerate(frames) if is_users(frame.filename)), default=-1)
+                in_layer = any(frame.filename.startswith(_LAYERS) for frame in frames[last + 1 :])
+                found[name, axis] = Fixing(users_line(frames), as_number, in_layer)
+    return found
 
 
 def dynamic_shapes(specs: Sequence[TensorSpec]) -> tuple[dict[int, Any], ...]:
@@ -68,6 +108,14 @@ def named_axes(specs: Sequence[TensorSpec]) -> dict[str, list[Axis]]:
             if isinstance(size, str):
                 found.setdefault(size, []).append((spec.name, axis))
     return found
+
+
+def doubled(example: Batch, specs: Sequence[TensorSpec]) -> Iterator[Batch]:
+    """`example` with each named axis twice as long: alone, and with the others of its size."""
+    groups = [tuple(group) for group in named_axes(specs).values()]
+    sizes = {group: example[group[0][0]].shape[group[0][1]] for group in groups}
+    alike = {sum((other for other in groups if sizes[other] == size), ()): size for size in sizes.values()}
+    return (resized(example, group, 2 * size) for group, size in (sizes | alike).items())
 
 
 def dynamic_axes(specs: Sequence[TensorSpec]) -> set[Axis]:

@@ -5,7 +5,6 @@ import operator
 import re
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -20,7 +19,9 @@ from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
 from nnexport.graph.original import Original, inference
 from nnexport.graph.recurrent.builtins import Builtins
+from nnexport.graph.size_caches import SizeCaches, find_caches
 from nnexport.graph.substitutes import Substitutes
+from nnexport.loading.messages import is_users
 from nnexport.loading.model.attributes import Snapshot
 from nnexport.tensors import Batch, TensorSpec
 
@@ -28,7 +29,6 @@ aten = torch.ops.aten
 
 # A call begins, a call ends (None), or a tensor crosses its boundary.
 Event = Call | None | Tap
-_OURS = tuple(str(path) for path in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 _REMEDIES = {
     r"data-dependent|DataDependent": (
         "Python code there depends on a tensor's values. Use torch.where or torch.cond instead of `if`, "
@@ -60,6 +60,29 @@ def capture(
 
     Returns the graph that passes edit, and the untouched program that is the baseline for speed and size.
     """
+    if original.caches is None:
+        original.caches = find_caches(original.module, original.run, example, axes.doubled(example, wanted))
+    if original.caches:
+        with contextlib.suppress(InputError):
+            graph, program = _capture(original, example, wanted, original.caches)
+            if not original.caches.names or _answers_alike(graph):
+                return graph, program
+        original.caches = SizeCaches()  # the code needs a plain number, or a miss is not like a hit
+    return _capture(original, example, wanted, original.caches)
+
+
+def _answers_alike(graph: Graph) -> bool:
+    with inference():
+        actual = graph.module(*(torch.tensor(graph.example[spec.name]) for spec in graph.inputs))
+    pairs = zip(map(torch.tensor, graph.original(graph.example).values()), actual, strict=True)
+    return all(
+        a.shape == b.shape and torch.allclose(a.to(b), b, 1e-4, 1e-5, equal_nan=True) for a, b in pairs
+    )
+
+
+def _capture(
+    original: Original, example: Batch, wanted: Sequence[TensorSpec], caches: SizeCaches
+) -> tuple[Graph, ExportedProgram]:
     outputs = list(original(example))
     if not outputs:
         raise InputError("The model returns no tensor, so there is nothing to export or compare.")
@@ -90,7 +113,9 @@ def capture(
             Snapshot(original.module),
             flat.builtins.tracing(flat),
             original.watched(listen) as layers,
-            conditions.branches() as taken,
+            conditions.branches(caches.are_read_in) as taken,
+            caches.tracing(),
+            torch_private.watching_fixed_sizes() as fixed,
         ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
             program = program.run_decompositions({})  # removes in-place operations, and keeps `linear` whole
@@ -103,7 +128,11 @@ def capture(
     _copy_body(unlifted, graph)
     placeholders = graph.module.graph.find_nodes(op="placeholder")
     graph.inputs = axes.granted(wanted, [shape(node) for node in placeholders])
-    graph.conditions = conditions.recorded(conditions.traced_inputs(program, wanted), taken)
+    traced, sizes = conditions.traced_inputs(program, wanted), conditions.sizes_of(example)
+    graph.conditions = [  # a cache's test was made to miss, though the example may hit
+        x for x in conditions.recorded(traced, taken) if x.is_branch or not x.is_computable or x.holds(sizes)
+    ]
+    graph.fixings = axes.fixings(traced, fixed)
     graph.tidy()
     kept = {tap for node in graph.module.graph.nodes for tap in taps(node)}
     for event in events:  # unlifting has already dropped what no output depends on
@@ -119,7 +148,7 @@ def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
 
     Capture cannot see these, so the model is traced once more, only to listen. That trace is cut short.
     """
-    names = [spec.name for spec in graph.inputs]
+    names, caches = [spec.name for spec in graph.inputs], graph.original.caches or SizeCaches()
     flat, traced = _Flat(graph.original, names), dict[str, torch.Tensor]()
 
     def stop(*_: object) -> None:
@@ -132,7 +161,8 @@ def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
         inference(),
         Snapshot(graph.original.module),
         flat.builtins.tracing(flat),
-        conditions.branches() as taken,
+        conditions.branches(caches.are_read_in) as taken,
+        caches.tracing(),
         torch_private.symbols_kept(),
         contextlib.suppress(Exception),  # what was heard until then still holds
     ):
@@ -201,7 +231,7 @@ def _refuse_randomness(graph: Graph) -> None:
 
 def _cannot_capture(error: Exception) -> InputError:
     """Names the user's own line of code, and a remedy."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}:\n    {frames[-1].line}\n" if frames else ": "
     text = f"{type(error).__name__}: {first_line(error, 160)}"
     remedy = next(
@@ -214,10 +244,5 @@ def _cannot_capture(error: Exception) -> InputError:
 def source_line(node: fx.Node) -> str:
     """Where the user's code made this node, as ` at file:line: code`; empty if unknown."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n(.*)', node.meta.get("stack_trace") or "")
-    users = [f" at {file}:{line} (`{code.strip()}`)" for file, line, code in frames if _is_users(file)]
+    users = [f" at {file}:{line} (`{code.strip()}`)" for file, line, code in frames if is_users(file)]
     return users[-1] if users else ""
-
-
-def _is_users(filename: str) -> bool:
-    library = Path(traceback.__file__).parent
-    return not filename.startswith((*_OURS, "<")) and Path(filename).parent != library

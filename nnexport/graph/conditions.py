@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from types import FrameType
 from typing import Any
 
 import torch
@@ -114,14 +115,21 @@ def evaluate(term: Term, sizes: Sizes) -> Any:
 
 
 @contextmanager
-def branches() -> Iterator[list[Any]]:
-    """Collects the tests of traced sizes that the model's own code makes, each as it came out."""
-    taken: list[Any] = []
-    with torch_private.watching_branches(taken.append, _is_models):
+def branches(reads_cache: Callable[[FrameType], bool]) -> Iterator[dict[Any, bool]]:
+    """Collects the tests of traced sizes that the model's own code makes, each as it came out.
+
+    With each goes whether it is a branch. A cache's test is none: it is made to miss.
+    """
+    taken: dict[Any, bool] = {}
+
+    def hear(expression: Any, is_branch: bool) -> None:
+        taken[expression] = is_branch or taken.get(expression, False)
+
+    with torch_private.watching_branches(hear, is_models, reads_cache):
         yield taken
 
 
-def _is_models(module: str) -> bool:
+def is_models(module: str) -> bool:
     """Code that torch generates belongs to no module."""
     library = module.partition(".")[0]
     is_library = library in ("", "torch", "sympy", *sys.stdlib_module_names)
@@ -133,7 +141,7 @@ def traced_inputs(program: ExportedProgram, inputs: Sequence[TensorSpec]) -> dic
     return {spec.name: node.meta["val"] for spec, node in zip(inputs, placeholders, strict=True)}
 
 
-def recorded(inputs: Mapping[str, torch.Tensor], taken: Sequence[Any] = ()) -> list[Condition]:
+def recorded(inputs: Mapping[str, torch.Tensor], taken: Mapping[Any, bool] | None = None) -> list[Condition]:
     """The `branches` that were taken, then all else that the trace has assumed of its `inputs`' sizes."""
     symbols, guards = {}, list[Any]()
     for name, x in inputs.items():
@@ -141,13 +149,12 @@ def recorded(inputs: Mapping[str, torch.Tensor], taken: Sequence[Any] = ()) -> l
             if (symbol := torch_private.size_symbol(size)) is not None:
                 symbols[symbol] = (name, axis)
                 guards = guards or torch_private.size_guards(size)
-    found = []
-    for expressions, is_branch in ((taken, True), (guards, False)):
-        for expression in dict.fromkeys(expressions):
-            # Other symbols are sizes that depend on values, which the graph computes as it runs.
-            if expression.free_symbols and expression.free_symbols <= symbols.keys():
-                found.append(Condition(_term(expression, symbols), is_branch))
-    return found
+    return [
+        Condition(_term(expression, symbols), is_branch)
+        for expression, is_branch in (*(taken or {}).items(), *dict.fromkeys(guards, False).items())
+        # Other symbols are sizes that depend on values, which the graph computes as it runs.
+        if expression.free_symbols and expression.free_symbols <= symbols.keys()
+    ]
 
 
 def _term(expression: Any, symbols: Mapping[Any, Axis]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from nnexport.graph.axes import dynamic_axes
+from nnexport.graph.axes import Fixing, dynamic_axes
 from nnexport.graph.conditions import Condition
 from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.graph.original import Original
@@ -34,6 +34,7 @@ class Graph:
     outputs: list[str]
     layers: dict[Call, LayerInfo]
     fixed: dict[tuple[str, int], str] = field(default_factory=dict)  # (input, axis) -> why it is not dynamic
+    fixings: dict[Axis, Fixing] = field(default_factory=dict)  # how the trace came to fix each axis
     wanted: list[TensorSpec] = field(default_factory=list)  # `inputs` as they were asked for
     sample: Batch = field(default_factory=dict)  # one of the data; `example` has two, and may be shorter
     conditions: list[Condition] = field(default_factory=list)  # on sizes; `prepare` drops the needless ones

@@ -13,6 +13,7 @@ from torch import nn
 
 from nnexport.graph import structure
 from nnexport.graph.layers import Call, LayerInfo
+from nnexport.graph.size_caches import SizeCaches
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.model import describe
 from nnexport.loading.model.attributes import undone
@@ -25,6 +26,7 @@ Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
 class Original:
     module: nn.Module
     binding: Binding
+    caches: SizeCaches | None = None  # the first capture finds them
     _read_only: set[tuple] = field(default_factory=set)  # the input shapes at which `forward` writes nothing
 
     def call(self, batch: Batch) -> Any:

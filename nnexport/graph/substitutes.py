@@ -20,6 +20,8 @@ class Substitutes(TorchFunctionMode):
         if not torch.compiler.is_dynamo_compiling():  # inside torch.cond
             if func is F.embedding_bag:
                 result = _bags(*args, **kwargs)
+            elif func in (torch.repeat_interleave, Tensor.repeat_interleave):
+                result = _repeated(*args, **kwargs)
             elif pool := _POOL.fullmatch(getattr(func, "__name__", "")):
                 substitute = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
                 result = substitute(pool[2], int(pool[3]), *args, **kwargs)
@@ -29,6 +31,17 @@ class Substitutes(TorchFunctionMode):
 def for_each_axis(sizes: Any, count: int) -> list[Any]:
     sizes = list(sizes) if isinstance(sizes, Sequence) else [sizes]
     return sizes * count if len(sizes) == 1 else sizes
+
+
+def _repeated(
+    input: Tensor | None = None, repeats: Any = None, dim: int | None = None, **_: Any
+) -> Tensor | None:
+    """The exporter takes only a constant number of repeats."""
+    if input is None or not isinstance(repeats, torch.SymInt):
+        return None
+    x, axis = (input.flatten(), 0) if dim is None else (input, dim % input.ndim)
+    sizes = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+    return x.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1)
 
 
 def _reduced(kind: str, x: Tensor, axes: list[int]) -> Tensor:

@@ -1,11 +1,17 @@
 """What loading's messages share: how names are listed, and how a failure becomes an `InputError`."""
 
+import os
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import torch
 
 from nnexport.errors import InputError, first_line
 
 DAMAGED = "It may be truncated or damaged: copy or save it again."
+_LIBRARIES = tuple(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 class NeedsTrust(InputError):
@@ -29,6 +35,26 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
 
 
+def is_users(filename: str) -> bool:
+    """Code that is not ours, torch's or Python's."""
+    is_python = filename.startswith(os.path.dirname(traceback.__file__)) and "-packages" not in filename
+    return not (is_python or filename.startswith((*_LIBRARIES, "<")))
+
+
+def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost of `frames` in the user's code, as ` at file:line (`code`)`; empty if there is none."""
+    lines = [
+        f" at {frame.filename}:{frame.lineno}" + (f" (`{shown(frame.line)}`)" if frame.line else "")
+        for frame in frames
+        if is_users(frame.filename)
+    ]
+    return lines[-1] if lines else ""
+
+
+def raised_at(error: BaseException) -> str:
+    return users_line(traceback.extract_tb(error.__traceback__))
+
+
 @contextmanager
 def explained(what: str, remedy: str) -> Iterator[None]:
     """Turn whatever a damaged file or the user's own code raises into one short message."""
@@ -37,4 +63,10 @@ def explained(what: str, remedy: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"{what} ({type(error).__name__}: {first_line(error, 200)}). {remedy}") from error
+        raise failure(what, error, remedy) from error
+
+
+def failure(what: str, error: BaseException, remedy: str) -> InputError:
+    return InputError(
+        f"{what} ({type(error).__name__}: {first_line(error, 200)}){raised_at(error)}. {remedy}"
+    )

@@ -7,6 +7,7 @@ named tensors back into a call.
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
@@ -27,6 +28,7 @@ from nnexport.loading.data.batches import (
     listed_keys,
     lone_input,
 )
+from nnexport.loading.devices import on_cpu
 from nnexport.loading.messages import listed
 
 # Optional arguments that make a model return its training loss.
@@ -48,7 +50,8 @@ class Binding:
         arguments = {**self.constants, **_nest(values)}
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
-        return module(*bound.args, **bound.kwargs)
+        with on_cpu() if all(x.is_cpu for x in tensors.values()) else nullcontext():
+            return module(*bound.args, **bound.kwargs)
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:

@@ -241,6 +241,8 @@ def _other_axis_orders(
 
 
 def _explain_failure(layout: BatchLayout, trial: Trial, likely_inputs: Sequence[str]) -> str:
+    if trial.own_fault:
+        return trial.own_fault
     arrays, forward = layout.arrays(), layout.match.forward
     first = forward.slot(0)
     if (
@@ -260,6 +262,11 @@ def _explain_failure(layout: BatchLayout, trial: Trial, likely_inputs: Sequence[
         remedy = f"This model also takes {listed(absent)}: add that to the data."
     elif _row_counts_differ(arrays):
         remedy = "Check that every input holds the same number of samples."
+    elif trial.passed_a_layer:
+        remedy = (
+            "The samples got through its first layers. If they have the size that it was trained on, "
+            "the fault is in the model: check that it runs in PyTorch, in eval mode and in float32."
+        )
     return f"The model does not run on {layout.raw.origin} ({given}): {trial.error}. {remedy}"
 
 

@@ -21,7 +21,7 @@ from nnexport.loading.data.torch_readers import read_python
 from nnexport.loading.data.trial import Trial
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import Batch, TensorSpec, resized
 
 _Extreme = tuple[float, int]  # an input's lowest or highest value, and the sample that holds it
 
@@ -193,6 +193,8 @@ def _extreme_shapes(samples: Samples) -> set[int]:
 
 def _run(samples: Samples, index: int) -> Trial:
     trial = samples.layout.run(samples[index])
+    if trial.own_fault:
+        raise InputError(trial.own_fault)
     if not trial.ran:
         shapes = listed(f"{name} {shape}" for name, shape in samples.shapes(index).items())
         raise InputError(
@@ -203,7 +205,7 @@ def _run(samples: Samples, index: int) -> Trial:
 
 
 def _check_pixels(samples: Samples, name: str, low: float, high: float, brightest: int) -> None:
-    """Refuse pictures from 0 to 255, unless the model scales them or was evidently trained on them."""
+    """Refuse pictures from 0 to 255, unless the model scales or normalizes them, or was trained on them."""
     shape = samples.shapes(0)[name]
     has_channels = len(shape) in (4, 5) and bool({1, 3, 4} & {shape[1], shape[-3], shape[-1]})
     is_flattened = (low, high) == (0, 255) and math.prod(shape) >= 256
@@ -212,7 +214,7 @@ def _check_pixels(samples: Samples, name: str, low: float, high: float, brightes
     if not (is_flattened or (has_channels and low >= 0 and _RAW_PEAK <= high <= 255)):
         return
     trial = _run(samples, brightest)
-    if trial.first_layer_peak.get(name, 0) < _SCALED * high:
+    if trial.is_normalized or trial.first_layer_peak.get(name, 0) < _SCALED * high:
         return
     if trial.first_norm_spread is not None and trial.first_norm_spread < _TRAINED_SPREAD:
         return
@@ -223,8 +225,20 @@ def _check_pixels(samples: Samples, name: str, low: float, high: float, brightes
 
 
 def _input_flag(samples: Samples, name: str) -> str:
+    """It declares the dtype, and fixes no axis that would be dynamic without it."""
+    if declared := [spec for spec in samples.specs or () if spec.name == name]:
+        return f"{name}={','.join(map(str, declared[0].shape))}:{declared[0].dtype}"
+    sample = samples[0]
+
+    def can_vary(axis: int) -> bool:
+        size = sample[name].shape[axis]
+        return size > 1 and samples.layout.run(resized(sample, [(name, axis)], 2 * size)).ran
+
     by_axis = zip(*(samples.shapes(index)[name] for index in samples.starts[:-1]), strict=True)
-    axes = [f"axis{axis}" if len(set(sizes)) > 1 else str(sizes[0]) for axis, sizes in enumerate(by_axis)]
+    axes = [
+        f"{name}_{axis}" if len(set(sizes)) > 1 or can_vary(axis) else str(sizes[0])
+        for axis, sizes in enumerate(by_axis)
+    ]
     if name in samples.layout.axes:
         axes[samples.layout.axes[name]] = "batch"
     return f"{name}={','.join(axes)}:{samples.layout.dtypes[name]}"

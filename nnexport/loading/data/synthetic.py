@@ -53,7 +53,7 @@ def synthetic_data(source: Source, declared: Sequence[TensorSpec], typed: Collec
 
 def _guess_inputs(source: Source, declared: Sequence[TensorSpec], typed: Collection[str]) -> Guess:
     module, forward, hints = source.module, Forward(source.module), source.hints
-    failure, fallback = None, None
+    failure, fallback, furthest = None, None, Trial(steps=-1)
     for options in _option_sets(source, forward, declared, typed):
         search = _ShapeSearch(module, forward, options)
         guess = search.run()
@@ -61,12 +61,16 @@ def _guess_inputs(source: Source, declared: Sequence[TensorSpec], typed: Collect
             return guess
         fallback = fallback or guess
         failure = failure or search.failure()
+        furthest = max(furthest, *search.trials.values(), key=lambda trial: trial.steps)
     if fallback:
         return fallback
+    if furthest.own_fault:
+        raise InputError(furthest.own_fault)
     if declared and failure:
-        raise InputError(
-            f"The model does not run on {failure}. Correct --input, or give samples with --data."
-        )
+        remedy = "Correct --input, or give samples with --data."
+        if furthest.passed_a_layer:
+            remedy = "If it was trained on that size, the fault is in the model, or it needs real --data."
+        raise InputError(f"The model does not run on {failure}. {remedy}")
     name = (forward.required or forward.named or ["x"])[0]
     example = _sized(likely_specs(module, name)[0], {"side": 224})
     raise InputError(

@@ -6,6 +6,7 @@ is a later one, because the first time step of a causal model would pass that te
 
 import itertools
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -17,15 +18,19 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from nnexport.errors import first_line
+from nnexport.errors import InputError, first_line
 from nnexport.loading.data.arrays import Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
+from nnexport.loading.messages import raised_at
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
 
 _NOISE = 1e-5
 _WEIGHTED = ("conv", "linear", "addmm", "matmul")
+_REARRANGING = ("permute", "transpose", "flatten", "view", "reshape", "contiguous", "relu", "leaky_relu")
+_OWN_FAULTS = (NameError, ImportError, OSError, NotImplementedError, RecursionError, AttributeError)
+_OF_INPUTS = re.compile(r"'(Tensor|NoneType|tuple|list|dict)' object|not implemented for '")
 _MAX_ENTRY_BYTES = 16 << 20
 _MAX_GUESSES = 24
 _LEADING_AXES = 3
@@ -37,11 +42,14 @@ class Trial:
 
     outputs: list[torch.Tensor] = field(default_factory=list)
     error: str | None = None
+    own_fault: str | None = None  # the whole message, if no other samples could mend the failure
     steps: int = 0  # torch calls that the inputs passed through
+    passed_a_layer: bool = False  # whether any of those had weights
     last_inputs: frozenset[str] = frozenset()  # the inputs that fed the last of those calls
     table_sizes: dict[str, int] = field(default_factory=dict)  # of the smallest embedding each input indexes
     bad_index: bool = False  # whether it failed because an input points outside its table
     first_layer_peak: dict[str, float] = field(default_factory=dict)  # largest value that gets that far
+    is_normalized: bool = False  # whether a norm takes the scale out of the first layer's output
     first_norm_spread: float | None = None  # at the first BatchNorm, in its own standard deviations
     width_ratio: float | None = None  # features given over features wanted, if the last call refused them
 
@@ -60,10 +68,22 @@ def try_model(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
                     result = binding.call(module, tensors)
                 result = before.detached(result)
         except Exception as error:  # the user's code may raise anything
-            trial.error = first_line(error, 200).rstrip(".")
+            trial.error = first_line(error, 200).rstrip(".") + raised_at(error)
+            trial.own_fault = _own_fault(error, trial.error)
         else:
             trial.outputs = list(_tensors_in(result))
     return trial
+
+
+def _own_fault(error: Exception, text: str) -> str | None:
+    if isinstance(error, InputError):
+        return str(error)
+    if not isinstance(error, _OWN_FAULTS) or _OF_INPUTS.search(text):
+        return None
+    return (
+        f"The model fails for a reason of its own, whatever the samples: {type(error).__name__}: {text}. "
+        "Correct that, so that the model runs in PyTorch in eval mode."
+    )
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -82,6 +102,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, trial: Trial, tensors: Mapping[str, torch.Tensor]) -> None:
         self.trial = trial
         self.sources = WeakIdKeyDictionary({tensor: frozenset([name]) for name, tensor in tensors.items()})
+        self.first_outputs = WeakIdKeyDictionary()  # of the first layer, and their rearrangements
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = list(_tensors_in([args, kwargs]))
@@ -89,6 +110,9 @@ class _Watcher(TorchFunctionMode):
         operation = getattr(func, "__name__", "").partition(".")[0]
         if operation in ("embedding", "embedding_bag"):
             self._observe_lookup(operands)
+        follows_first = bool(operands) and operands[0] in self.first_outputs
+        is_first = operation.startswith(_WEIGHTED) and bool(names - self.trial.first_layer_peak.keys())
+        self.trial.is_normalized |= follows_first and _uses_own_statistics(operation, args, kwargs or {})
         if names:
             self.trial.last_inputs = names
             self.trial.width_ratio = _width_ratio(operation, args)
@@ -103,9 +127,12 @@ class _Watcher(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if names:
             self.trial.steps += 1
+            self.trial.passed_a_layer |= any(isinstance(x, torch.nn.Parameter) for x in operands)
             for tensor in _tensors_in(result):
                 if tensor.dtype != torch.bool:  # what follows a comparison no longer holds the input's values
                     self.sources[tensor] = names
+                if is_first or (follows_first and operation.rstrip("_") in _REARRANGING):
+                    self.first_outputs[tensor] = True
         return result
 
     def _observe_lookup(self, operands: list[torch.Tensor]) -> None:
@@ -131,6 +158,13 @@ def _width_ratio(operation: str, args: tuple[Any, ...]) -> float | None:
     else:
         return None
     return given / wanted if given != wanted else None
+
+
+def _uses_own_statistics(operation: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    if operation in ("instance_norm", "batch_norm"):  # unless it has running ones
+        flags = [x for x in (*args, *kwargs.values()) if isinstance(x, bool)]
+        return any(flags[:1])  # `use_input_stats` or `training`
+    return operation in ("group_norm", "layer_norm", "rms_norm")
 
 
 def _spread(given: torch.Tensor, statistics: tuple[Any, ...]) -> float | None:

@@ -1,5 +1,6 @@
 """From what torch.save or safetensors wrote, to a module with its weights."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,14 +12,24 @@ import torch
 from torch import nn
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import DAMAGED, NeedsTrust, explained, shown
+from nnexport.loading.devices import on_cpu
+from nnexport.loading.messages import DAMAGED, NeedsTrust, explained, failure, shown
 from nnexport.loading.model import pickles
+from nnexport.loading.model.arguments import (
+    Arguments,
+    StoredSettings,
+    mismatch,
+    stored_settings,
+    ways_to_call,
+)
 from nnexport.loading.model.pickled_models import unpickle
 from nnexport.loading.model.private_copy import clear_training_flags, conversion_notes
 from nnexport.loading.model.source import Source
 from nnexport.loading.model.state_dicts import ModelKeys, WeightSet, choose, find_weight_sets
 from nnexport.loading.model.user_code import UserCode
 from nnexport.paths import unchanged
+
+_OF_A_SETTING = re.compile(r"KeyError|configuration has no|keyword argument|required .* argument")
 
 
 @dataclass
@@ -39,13 +50,13 @@ class Checkpoint:
         """Even a trusted file runs no code unless the model needs it: its trainer may not be installed."""
         try:
             with explained(f"Cannot read {self.path}", DAMAGED):
-                return self._assemble(pickles.read_records(self.path))
+                return self._assemble(pickles.read_records(self.path), trusted)
         except NeedsTrust:
             if not trusted:
                 raise
-        return self._assemble(pickles.read_trusted(self.path, self.code))
+        return self._assemble(pickles.read_trusted(self.path, self.code), trusted)
 
-    def _assemble(self, content: Any) -> Source:
+    def _assemble(self, content: Any, trusted: bool = False) -> Source:
         sets = find_weight_sets(content)
         if not sets:
             if isinstance(content, pickles.Pickled):  # it may be a model that pickles in its own way
@@ -56,12 +67,39 @@ class Checkpoint:
             )
         modules = [each for each in sets if each.module is not None]
         if self.code and self.code.factory and sets[0].module is not content:
-            # A state dict has no mode to tell the user of. Not eval(): some LoRA layers merge weights there.
-            return self._fill(clear_training_flags(self.code.build(self.args)), sets)
+            return self._build_and_fill(self.code, stored_settings(content, trusted), sets)
         modules = [each for each in modules if each.tensors] or (modules if modules == sets else [])
         if not modules:
             raise self._needs_code()
         return self._whole_module(modules, [each for each in sets if each.module is None])
+
+    def _build_and_fill(self, code: UserCode, stored: list[StoredSettings], sets: list[WeightSet]) -> Source:
+        """The first way to call the constructor that fits the weights. Else, the error that got furthest."""
+        failures: list[tuple[int, Arguments, InputError]] = []
+        for way in ways_to_call(code.find_factory(), self.args, stored, code.classes()):
+            model = None
+            try:
+                model = _build(code, way)
+                # A state dict has no mode to tell of. Not eval(): some LoRA layers merge weights there.
+                source = self._fill(clear_training_flags(model), sets)
+            except NeedsTrust:
+                raise
+            except InputError as error:
+                failures.append((2 if model is not None else 1 if error.__cause__ else 0, way, error))
+                continue
+            if failed := [f for f in failures if f[1].taken and not way.taken]:
+                _, first, cause = failed[0]
+                why = str(cause).partition(". ")[0]
+                source.notes.append(
+                    f"Built without the checkpoint's '{shown(first.stored.path)}'. With it: {why}."
+                )
+            source.notes += way.notes()
+            return source
+        _, way, cause = max(failures, key=lambda entry: entry[0])
+        used = [f"The checkpoint's '{shown(way.stored.path)}' was used; --args overrides it."] * bool(
+            way.taken
+        )
+        raise InputError(" ".join([str(cause), *used, *way.gaps()])) from cause
 
     def _whole_module(self, modules: list[WeightSet], state_dicts: list[WeightSet]) -> Source:
         """A state dict beside a module may hold the trained weights, and the module only the architecture."""
@@ -106,3 +144,26 @@ class Checkpoint:
             f"{self.path} is a state dict: it holds weights, but not the model's code. Name the class or "
             f"function that builds the model, with --args JSON if it takes arguments:\n  {line}"
         )
+
+
+def _build(code: UserCode, way: Arguments) -> nn.Module:
+    factory, what = code.find_factory(), f"Cannot build {code.factory} from {code.location}"
+    try:
+        with on_cpu():
+            arguments = way.make()
+            problem = mismatch(factory, list(arguments))
+            model = None if problem else factory(**arguments)
+    except (Exception, SystemExit) as error:
+        remedy = "The fault is in that code, or in a value that it was given."
+        if isinstance(error, TypeError | AttributeError | KeyError) and _OF_A_SETTING.search(repr(error)):
+            remedy = (
+                "If that is one of the model's settings, add it or correct its name in the JSON of --args."
+            )
+        raise failure(what, error, remedy) from error
+    if problem:
+        raise InputError(f"{what}: {problem}")
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{code.factory} returned a {type(model).__name__}. It must return the torch.nn.Module alone."
+        ) from TypeError(type(model))
+    return model

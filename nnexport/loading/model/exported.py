@@ -58,6 +58,8 @@ class _ProgramInterface:
         self.notes: list[str] = []
         self._routes: list[Route] = []
         self._axis_names: dict[str, str] = {}
+        self._ranges = {str(size): bounds for size, bounds in program.range_constraints.items()}
+        self._limits: list[tuple[int, int, int, int | None]] = []  # input, axis, least and greatest size
         self.out_spec = program.call_spec.out_spec
         examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
         inputs = [s.arg for s in program.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
@@ -69,7 +71,14 @@ class _ProgramInterface:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         arguments = self.signature.bind(*args, **kwargs).arguments
-        return [_follow(arguments, route) for route in self._routes]
+        values = [_follow(arguments, route) for route in self._routes]
+        for index, axis, least, most in self._limits:  # capture makes these the file's size conditions
+            size = values[index].shape[axis]
+            if (least > 1 and size < least) or (most is not None and size > most):
+                allowed = f"{least} or more" if most is None else f"{least} to {most}"
+                name = self.specs[index].name
+                raise ValueError(f"axis {axis} of {name} was exported for sizes {allowed}, not {size}")
+        return values
 
     def _add(self, route: Route, argument: Any, example: Any) -> None:
         name = "_".join(map(str, route))
@@ -79,6 +88,11 @@ class _ProgramInterface:
                 self.notes.append(f"The argument {shown(name)} stays {shown(value)}, as it was exported.")
             return
         shape = tuple(self._axis(size, name, axis) for axis, size in enumerate(example.shape))
+        for axis, size in enumerate(example.shape):
+            if bounds := self._ranges.get(str(size)):  # its branches were decided for this range alone
+                least = int(bounds.lower) if bounds.lower > 2 else 1  # torch writes 2 where any size will do
+                most = int(bounds.upper) if bounds.upper < 2**62 else None
+                self._limits.append((len(self.specs), axis, least, most))
         dtype = torch.float32 if example.is_floating_point() else example.dtype
         self.specs.append(TensorSpec(name, shape, str(dtype).removeprefix("torch.")))
         self._routes.append(route)

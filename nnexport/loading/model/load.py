@@ -29,6 +29,7 @@ from nnexport.loading.model.source import (
     check_values,
     sanitize_names,
 )
+from nnexport.loading.model.timm_models import is_timm, load_timm
 from nnexport.loading.model.torchscript import convert_script
 from nnexport.loading.model.user_code import import_code
 from nnexport.paths import checked_path
@@ -65,14 +66,18 @@ def load_model(
         return _prepare(_from_object(model))
     path = checked_path("the model", os.path.expanduser(model))
     if os.path.isdir(path):
-        source = huggingface.load_pretrained(str(path))
+        source = _pretrained(str(path))
     elif os.path.exists(path):
         source = _from_file(Checkpoint(path, user_code, args or {}, weights), trust_pickle)
     elif not user_code and huggingface.could_be_hub_name(os.fspath(model)):
-        source = huggingface.load_pretrained(os.fspath(model))
+        source = _pretrained(os.fspath(model))
     else:
         raise InputError(f"There is no file {path}. Check the path.")
     return _prepare(source)
+
+
+def _pretrained(name: str) -> Source:
+    return load_timm(name) if is_timm(name) else huggingface.load_pretrained(name)
 
 
 def _from_object(model: object) -> Source:
@@ -109,7 +114,7 @@ def _prepare(source: Source) -> Source:
     notes += freeze_weights(module)
     check_values(module)
     sanitize_names(module)
-    hints = huggingface.adapt(module)
+    hints = huggingface.adapt(module) or source.hints
     return replace(source, module=module, hints=hints, notes=source.notes + notes, given=source.module)
 
 

@@ -1,13 +1,14 @@
 """Build a pickled module from its records, using only classes and functions that need no --trust-pickle.
 
-Names are looked up among what is already imported: a file never causes an import. No constructor of a layer
-runs: an object is made blank and given its attributes, as ordinary unpickling does.
+Names are looked up among what is already imported, or in the few packages of `_MODEL_ZOOS`. No constructor
+of a layer runs: an object is made blank and given its attributes, as ordinary unpickling does.
 """
 
 import argparse
 import enum
 import functools
 import importlib
+import importlib.util
 import inspect
 import pathlib
 import sys
@@ -60,12 +61,14 @@ _VALUES: dict[str, Callable[..., Any]] = {
     "torch.device": lambda *_: torch.device("cpu"),
 }
 _PLAIN = (argparse.Namespace, SimpleNamespace, OrderedDict, dict, list, tuple, set, int, float, bool, str)
+_MODEL_ZOOS = ("torchvision.models.", "torchvision.ops.", "timm.models.", "timm.layers.")
 _FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch._C._nn", "torch._C._special", "torch.functional")
 
 
 def unpickle(pickled: Any, code: UserCode | None, file: pathlib.Path) -> Any:
     builder = _ObjectBuilder(code)
-    with explained(f"Cannot rebuild the model in {file}", "Check that --code is the code it was saved with."):
+    saved_with = f"{code.location} is the code" if code else "its packages have the versions"
+    with explained(f"Cannot rebuild the model in {file}", f"Check that {saved_with} that it was saved with."):
         try:
             module = builder.value(pickled)
         except RecursionError:
@@ -78,6 +81,9 @@ def unpickle(pickled: Any, code: UserCode | None, file: pathlib.Path) -> Any:
     if builder.refused:
         remedy = f"import it in {code.location}" if code else "give its file with --code FILE.py"
         problem = f"{file} needs code that is not among torch's layers: {listed(builder.refused, 6)}"
+        zoos = {name.partition(".")[0] for name in builder.refused if name.startswith(_MODEL_ZOOS)}
+        if absent := sorted(zoo for zoo in zoos if importlib.util.find_spec(zoo) is None):
+            raise InputError(f"{problem}. Install the package: pip install {' '.join(absent)}")
         raise needs_trust(problem, f"If the code is yours, {remedy}")
     return module
 
@@ -132,7 +138,7 @@ class _ObjectBuilder:
             return self._partial(pickled)
         if pickled.module.startswith("numpy") and pickled.name in _NUMPY:
             return self._numpy(pickled)
-        kind = self._resolve(type(pickled))
+        kind = _zoo_record(pickled.module, pickled.name) or self._resolve(type(pickled))
         if kind is None:
             return self.value(pickled.state) and None  # look inside, to name every missing class at once
         if inspect.isclass(kind) and issubclass(kind, enum.Enum):
@@ -159,8 +165,11 @@ class _ObjectBuilder:
 
     def _set_state(self, blank: Any, state: Any) -> None:
         if isinstance(blank, nn.Module) and isinstance(state, dict):
-            for key in state:
-                if key != "forward" and inspect.isroutine(getattr(nn.Module, key, None)):
+            for (
+                key,
+                item,
+            ) in state.items():  # a label such as `type = "conv"` hides a method, but runs nothing
+                if key != "forward" and callable(item) and inspect.isroutine(getattr(nn.Module, key, None)):
                     self._refuse(f"a replacement for {type(blank).__name__}.{key}")
         for attributes in state if isinstance(state, tuple) else [state]:
             for key, item in attributes.items() if isinstance(attributes, dict) else ():
@@ -221,6 +230,7 @@ def _allowed(module: str, name: str, code: UserCode | None) -> Any:
     """The allowed class or function of that name, or None."""
     if module.startswith("nnexport.models"):
         importlib.import_module("nnexport.models")
+    _import_zoo(module)
     value = find_attribute(sys.modules.get(module), name) if module in sys.modules else None
     if _is_library_code(value) or any(value is plain for plain in _PLAIN):
         return value
@@ -235,14 +245,33 @@ def _allowed(module: str, name: str, code: UserCode | None) -> Any:
     return value if _comes_with(code, value) else None
 
 
+def _import_zoo(module: str) -> None:
+    if module.startswith(_MODEL_ZOOS) and importlib.util.find_spec(package := module.partition(".")[0]):
+        importlib.import_module(package)  # which imports all its models
+
+
+def _zoo_record(module: str, name: str) -> type | None:
+    """A class whose objects only describe a model, such as its stages' widths. The class itself stays refused."""
+    _import_zoo(module)
+    kind = find_attribute(sys.modules[module], name) if module in sys.modules else None
+    if not (
+        inspect.isclass(kind) and kind.__module__.startswith(_MODEL_ZOOS) and kind.__bases__ == (object,)
+    ):
+        return None
+    acts = {"__call__", "__del__", "__getattr__", "__setattr__", *_COPY_METHODS}
+    return None if acts & vars(kind).keys() else kind
+
+
 def _is_library_code(value: Any) -> bool:
-    """torch's layers and tensor functions, and our own models: they compute, and do nothing else."""
+    """torch's layers and tensor functions, and the zoos' models and ours: they compute, and do nothing else."""
     home = getattr(value, "__module__", None) or ""
     if inspect.isclass(value):
         if issubclass(value, tuple(WEIGHT_HOOKS)):
             return home.startswith("torch.nn.utils.")
         if home.startswith("nnexport.models."):
             return True
+        if home.startswith(_MODEL_ZOOS):
+            return issubclass(value, nn.Module | enum.Enum)
         return issubclass(value, nn.Module) and home.startswith("torch.nn.modules.")
     if inspect.isbuiltin(value):
         known = home in _FUNCTION_HOMES and not value.__name__.startswith("_")

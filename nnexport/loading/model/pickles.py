@@ -17,6 +17,7 @@ from typing import IO, Any, ClassVar
 import torch
 
 from nnexport import torch_private
+from nnexport.loading.devices import on_cpu
 from nnexport.loading.messages import explained
 from nnexport.loading.model.user_code import UserCode, find_attribute
 from nnexport.paths import reading
@@ -85,8 +86,12 @@ def read_trusted(path: Path, code: UserCode | None) -> Any:
                     return own
                 raise
 
-    remedy = "Install the packages that it needs, and give the file that defines its classes with --code."
-    with explained(f"Cannot unpickle {path}", remedy):
+    own = (
+        f"import its classes in {code.location}"
+        if code
+        else "give the file that defines its classes with --code"
+    )
+    with explained(f"Cannot unpickle {path}", f"Install the packages that it needs, and {own}."), on_cpu():
         return _load(path, Unpickler)
 
 

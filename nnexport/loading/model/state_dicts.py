@@ -20,7 +20,7 @@ from nnexport.loading.model.source import MAX_DEPTH, MAX_MODULES, too_deep, too_
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 # What trainers call the model, when they keep a loss or a metric beside it.
 _MODEL_NAMES = {"model", "net", "network", "ema", "ema_model", "model_ema"}
-_REMEDY = "Check that --code and --args build the model that was trained."
+_REMEDY = "The model has to be built as it was for training: the same class, with the same arguments."
 
 
 @dataclass

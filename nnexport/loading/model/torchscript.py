@@ -5,8 +5,10 @@ torch's own converter needs example inputs, fixes their shapes, and loses the mo
 
 import copy
 import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,7 +106,22 @@ class Scripted(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.script_methods: dict[str, ScriptBlock] = {}
+        self.script_signatures: dict[str, inspect.Signature] = {}
         self.script_attributes: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        """The Python code around a scripted part may call its other methods, and read its attributes."""
+        if not name.startswith("__") and name in vars(self).get("script_signatures", ()):
+            return partial(self.call_method, name)
+        if not name.startswith("__") and name in vars(self).get("script_attributes", ()):
+            return self.script_attribute(name)
+        return super().__getattr__(name)
+
+    def call_method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Without the module's hooks."""
+        bound = self.script_signatures[name].bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        return _run(self.script_methods[name], list(bound.args), {})[0]
 
     def forward(self, *args: Any, method: str = "forward") -> Any:
         return _run(self.script_methods[method], [self, *args], {})[0]
@@ -138,8 +155,9 @@ def _results(step: ScriptNode, args: list[Any], known: dict[int, Any]) -> Any:
             return [args[0].script_attribute(step.detail)]
         case "prim::CallModule" if isinstance(args[0], Scripted):
             # Tracing names a module's later calls forward1, forward2 and so on.
-            call = args[0] if step.detail.startswith("forward") else args[0].forward
-            return [call(*args[1:], method=step.detail)]
+            if re.fullmatch(r"forward\d*", step.detail) and type(args[0]) is Scripted:
+                return [args[0](*args[1:], method=step.detail)]
+            return _run(args[0].script_methods[step.detail], args, {})
         case "prim::If":
             return _run(step.blocks[0 if args[0] else 1], [], known)
         case "prim::Loop":
@@ -189,8 +207,7 @@ def convert_script(script: Any, name: str | None, trusted: bool, path: str = "")
     return Source(root, name or script.original_name, notes=notes)
 
 
-def _root_class(schema: Any) -> type[Scripted]:
-    """A class whose forward shows the script's argument names."""
+def _signature(schema: Any) -> inspect.Signature:
     parameters = [
         inspect.Parameter(
             argument.name,
@@ -199,15 +216,17 @@ def _root_class(schema: Any) -> type[Scripted]:
         )
         for argument in schema.arguments
     ]
-    signature = inspect.Signature(parameters)
+    return inspect.Signature(parameters)
+
+
+def _root_class(schema: Any) -> type[Scripted]:
+    """A class whose forward shows the script's argument names."""
 
     class Root(Scripted):
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            bound = signature.bind(self, *args, **kwargs)
-            bound.apply_defaults()
-            return super().forward(*bound.args[1:])
+            return self.call_method("forward", *args, **kwargs)
 
-    Root.forward.__signature__ = signature  # type: ignore[attr-defined]
+    Root.forward.__signature__ = _signature(schema)  # type: ignore[attr-defined]
     return Root
 
 
@@ -217,6 +236,7 @@ def _mirror(script: Any, path: str, kind: type[Scripted]) -> Scripted:
     set_origin(module, path, script.original_name)
     for name, method in torch_private.script_methods(script).items():
         module.script_methods[name] = _read_graph(method.graph)
+        module.script_signatures[name] = _signature(method.schema)
     own = {}
     for name, tensor in script.named_parameters(recurse=False, remove_duplicate=False):
         module.register_parameter(name, nn.Parameter(tensor.detach(), requires_grad=False))

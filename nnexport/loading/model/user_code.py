@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,8 @@ from typing import Any
 from torch import nn
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import explained, listed
+from nnexport.loading.devices import on_cpu
+from nnexport.loading.messages import failure, listed
 
 
 @dataclass
@@ -48,23 +49,23 @@ class UserCode:
             if isinstance(value, type) and issubclass(value, nn.Module) and self.owns(value.__module__)
         ]
 
-    def build(self, args: Mapping[str, Any]) -> nn.Module:
-        """Call the class or factory named after the colon."""
+    def classes(self) -> list[type]:
+        """Those that this file and the factory's own file define or import, other than libraries'."""
+        home = inspect.getmodule(self.find_factory()) or self.module
+        found = (value for module in (home, self.module) for value in vars(module).values())
+        return list(dict.fromkeys(x for x in found if isinstance(x, type) and self.owns(x.__module__)))
+
+    def find_factory(self) -> Callable[..., Any]:
+        """The class or function named after the colon."""
         name = self.factory or ""
         factory = find_attribute(self.module, name) or getattr(self.module, name, None)
         if factory is None:
             choices = f" It defines {listed(self.model_classes(), 4)}." if self.model_classes() else ""
             raise InputError(f"{self.location} has nothing named {self.factory}.{choices}")
-        if isinstance(factory, nn.Module):
-            raise InputError(f"{self.factory} is a model already built. Name a class or a function instead.")
-        remedy = """Give its keyword arguments as JSON, such as --args '{"classes": 10}'."""
-        with explained(f"Cannot build {self.factory} from {self.location}", remedy):
-            model = factory(**args)
-        if not isinstance(model, nn.Module):
-            raise InputError(
-                f"{self.factory} returned a {type(model).__name__}. It must return the torch.nn.Module alone."
-            )
-        return model
+        if isinstance(factory, nn.Module) or not callable(factory):
+            what = "a model already built" if callable(factory) else f"a {type(factory).__name__}"
+            raise InputError(f"{self.factory} is {what}. Name a class or a function instead.")
+        return factory
 
 
 def import_code(spec: str) -> UserCode:
@@ -76,10 +77,24 @@ def import_code(spec: str) -> UserCode:
     path = Path(os.path.expanduser(location))
     if is_file and not os.path.isfile(path):
         raise InputError(f"--code {location}: there is no such file.")
-    remedy = 'It must import cleanly; keep training and argument parsing under `if __name__ == "__main__":`.'
-    with explained(f"Cannot import {location}", remedy):
-        module, root = _import_file(path.resolve()) if is_file else _import_name(location)
+    try:
+        with on_cpu():
+            module, root = _import_file(path.resolve()) if is_file else _import_name(location)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise failure(f"Cannot import {location}", error, _import_remedy(error)) from error
     return UserCode(location, module, factory or None, root)
+
+
+def _import_remedy(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return "Install that package or, if it is your own code, run nnexport from the folder that holds it."
+    if isinstance(error, ImportError) and "relative import" in str(error):
+        return "Run nnexport from the folder above its package, and name it with dots: package.module:NAME."
+    if isinstance(error, SyntaxError | ImportError | NameError):
+        return "Python itself cannot import it here: correct that line, or the package that it needs."
+    return 'Importing runs that line: keep training and argument parsing under `if __name__ == "__main__":`.'
 
 
 def find_attribute(owner: object, dotted: str) -> Any:

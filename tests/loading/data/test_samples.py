@@ -1,5 +1,7 @@
 """Users' data is matched to forward, split into samples, and checked."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -171,14 +173,48 @@ def test_a_dict_argument():
 def test_raw_pixels():
     pixels = torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8)
     for data in (pixels, pixels.float()):
-        with pytest.raises(InputError, match=r"raw 0-255 pixels.*--input input=batch,3,8,8:float32"):
+        with pytest.raises(
+            InputError, match=r"raw 0-255 pixels.*--input input=batch,3,input_2,input_3:float32"
+        ):
             load(cnn(), data)
-    assert_holds(load(cnn(), pixels, "input=batch,3,8,8:float32"), input=pixels.float())
+    assert_holds(load(cnn(), pixels, "input=batch,3,input_2,input_3:float32"), input=pixels.float())
     assert_holds(load(model(lambda self, x: self.net(x / 255), net=cnn()), pixels), x=pixels)
     trained_on_them = cnn()
     for _ in range(30):
         trained_on_them(pixels.float())
     assert_holds(load(trained_on_them, pixels), input=pixels.float())
+
+
+@pytest.mark.parametrize(
+    ("norm", "is_taken"),
+    [
+        (nn.InstanceNorm2d(4), True),
+        (nn.Sequential(nn.ReLU(), nn.GroupNorm(2, 4)), True),
+        (nn.Sequential(nn.Flatten(2), nn.LayerNorm(36)), True),
+        (nn.BatchNorm2d(4, track_running_stats=False), True),
+        (nn.InstanceNorm2d(4, track_running_stats=True), False),
+        (nn.Sequential(nn.Tanh(), nn.InstanceNorm2d(4)), False),
+    ],
+)
+def test_raw_pixels_before_a_norm(norm, is_taken):
+    module, pixels = nn.Sequential(nn.Conv2d(3, 4, 3), norm).eval(), torch.randint(256, (4, 3, 8, 8)).float()
+    with contextlib.nullcontext() if is_taken else pytest.raises(InputError, match="raw 0-255"):
+        assert len(load(module, pixels))
+
+
+@pytest.mark.parametrize("data", [torch.ones(4, 4), None])
+def test_a_fault_of_the_model_is_not_put_on_the_samples(data):
+    module = model(lambda self, x: self.fc(x) * self.gain, fc=nn.Linear(4, 4))
+    with pytest.raises(InputError, match=r"of its own.*'gain' at .*test_samples.py:\d+ \(`module = "):
+        load(module, data)
+    module.gain = 2
+    assert len(load(module, data))
+
+
+def test_layers_that_do_not_fit_each_other():
+    module = model(lambda self, x: self.b(self.a(x)), a=nn.Linear(4, 4), b=nn.Linear(5, 2))
+    with pytest.raises(InputError, match=r"test_samples.py:\d+.*the fault is in the model"):
+        load(module, torch.ones(4, 4))
 
 
 def with_value(tensor, index, value):
