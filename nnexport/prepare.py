@@ -172,7 +172,8 @@ def _not_granted(graph: Graph, samples: Samples) -> list[str]:
     """A warning for each axis that the user named, and that is fixed."""
     sizes = {spec.name: spec.shape for spec in graph.inputs}
     return [
-        f"Axis '{name}' was to be dynamic, but is fixed at {sizes[x][axis]}: {graph.fixed.get((x, axis), _RIGID)}."
+        f"Axis '{name}' was to be dynamic, but is fixed at {sizes[x][axis]}: "
+        f"{graph.fixed.get((x, axis), _RIGID)}."
         for name, ((x, axis), *_) in axes.named_axes(samples.specs or ()).items()
         if isinstance(sizes[x][axis], int)
     ]

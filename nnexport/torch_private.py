@@ -1,5 +1,6 @@
 """Every use of a private torch API, so that a new torch release has one place to break."""
 
+import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -25,6 +26,11 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that torch.compile wrapped, or `module` itself."""
     is_wrapper = type(module).__module__ == "torch._dynamo.eval_frame"
     return module.get_submodule("_orig_mod") if is_wrapper else module
+
+
+def import_compiler() -> None:
+    """It lists torch's functions as it is imported, so that has to come before any of them is replaced."""
+    importlib.import_module("torch._dynamo")
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:

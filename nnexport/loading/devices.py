@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from nnexport import torch_private
+
 _GPUS = ("cuda", "mps", "xpu")
 _TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -15,15 +17,16 @@ _TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char",
 @contextlib.contextmanager
 def on_cpu() -> Iterator[None]:
     """`.cuda()`, `.to("cuda")`, `device="cuda"` and `torch.cuda.FloatTensor` all give tensors on the CPU."""
+    torch_private.import_compiler()
     stand_ins: dict[tuple[Any, str], Any] = {
         **{(torch.cuda, f"{kind}Tensor"): getattr(torch, f"{kind}Tensor") for kind in _TYPES},
-        (torch.cuda, "set_device"): _nothing,
-        (torch.cuda, "synchronize"): _nothing,
-        (torch.cuda, "current_device"): lambda: 0,
         (torch, "set_default_device"): _nothing,
         (torch, "set_default_tensor_type"): _nothing,
         (torch, "load"): functools.partial(_load, torch.load),
     }
+    if not torch.cuda.is_available():
+        absent = {"set_device": _nothing, "synchronize": _nothing, "current_device": lambda: 0}
+        stand_ins |= {(torch.cuda, name): value for name, value in absent.items()}
     before = {place: getattr(*place) for place in stand_ins}
     try:
         for place, value in stand_ins.items():

@@ -1,17 +1,14 @@
 """What loading's messages share: how names are listed, and how a failure becomes an `InputError`."""
 
 import os
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-
-import torch
 
 from nnexport.errors import InputError, first_line
 
 DAMAGED = "It may be truncated or damaged: copy or save it again."
-_LIBRARIES = tuple(f"{path}{os.sep}" for path in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 
 
 class NeedsTrust(InputError):
@@ -38,7 +35,9 @@ def listed(names: Iterable[object], limit: int = 8) -> str:
 def is_users(filename: str) -> bool:
     """Code that is not ours, torch's or Python's."""
     is_python = filename.startswith(os.path.dirname(traceback.__file__)) and "-packages" not in filename
-    return not (is_python or filename.startswith((*_LIBRARIES, "<")))
+    packages = (sys.modules[name] for name in ("torch", "nnexport") if name in sys.modules)
+    libraries = (f"{folder}{os.sep}" for package in packages for folder in package.__path__)
+    return not (is_python or filename.startswith((*libraries, "<")))
 
 
 def users_line(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -50,7 +50,8 @@ class Binding:
         arguments = {**self.constants, **_nest(values)}
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
-        with on_cpu() if all(x.is_cpu for x in tensors.values()) else nullcontext():
+        weight = next(module.parameters(), None)  # only the caller's own model can be on a GPU
+        with on_cpu() if weight is None or weight.is_cpu else nullcontext():
             return module(*bound.args, **bound.kwargs)
 
 

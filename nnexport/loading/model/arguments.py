@@ -49,6 +49,7 @@ class Arguments:
     stored: StoredSettings
     taken: list[str]  # the stored settings that it uses
     missed: list[str]  # the withheld ones that it would have used
+    guessed: type | None = None  # the config's class, if only its fields suggest it
 
     def notes(self) -> list[str]:
         taken = f"Built the model with the checkpoint's '{shown(self.stored.path)}': {listed(self.taken)}."
@@ -206,7 +207,7 @@ class _Constructor:
                 return self._converted(others) | {name: _config(kind, used | own)}
 
             taken = [key for key in dict.fromkeys((*used, *base)) if key not in own and key != name]
-            yield Arguments(make, stored, taken, missed)
+            yield Arguments(make, stored, taken, missed, kind if kind in fitting and not annotated else None)
 
     def _config_class(self, name: str) -> type | None:
         default = type(self.parameters[name].default)

@@ -85,7 +85,7 @@ class Checkpoint:
             except NeedsTrust:
                 raise
             except InputError as error:
-                failures.append((2 if model is not None else 1 if error.__cause__ else 0, way, error))
+                failures.append((_progress(model, error, way), way, error))
                 continue
             if failed := [f for f in failures if f[1].taken and not way.taken]:
                 _, first, cause = failed[0]
@@ -144,6 +144,14 @@ class Checkpoint:
             f"{self.path} is a state dict: it holds weights, but not the model's code. Name the class or "
             f"function that builds the model, with --args JSON if it takes arguments:\n  {line}"
         )
+
+
+def _progress(model: nn.Module | None, error: InputError, way: Arguments) -> int:
+    """How far a failed attempt got. A guessed config class that lacks a setting was the wrong guess."""
+    if model is not None:
+        return 2
+    is_wrong_guess = isinstance(error.__cause__, AttributeError) and type(error.__cause__.obj) is way.guessed
+    return int(error.__cause__ is not None and not is_wrong_guess)
 
 
 def _build(code: UserCode, way: Arguments) -> nn.Module:

@@ -251,7 +251,7 @@ def _import_zoo(module: str) -> None:
 
 
 def _zoo_record(module: str, name: str) -> type | None:
-    """A class whose objects only describe a model, such as its stages' widths. The class itself stays refused."""
+    """A class whose objects only describe a model, such as its stages' widths. It is never called."""
     _import_zoo(module)
     kind = find_attribute(sys.modules[module], name) if module in sys.modules else None
     if not (
@@ -263,7 +263,7 @@ def _zoo_record(module: str, name: str) -> type | None:
 
 
 def _is_library_code(value: Any) -> bool:
-    """torch's layers and tensor functions, and the zoos' models and ours: they compute, and do nothing else."""
+    """torch's layers and tensor functions, the zoos' models and ours: they compute, and do nothing else."""
     home = getattr(value, "__module__", None) or ""
     if inspect.isclass(value):
         if issubclass(value, tuple(WEIGHT_HOOKS)):

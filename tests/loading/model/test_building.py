@@ -91,9 +91,9 @@ def fc(tmp_path, monkeypatch):
     sys.modules.pop("built", None)
 
 
-def built(fc, name, args=None, trust_pickle=False, **beside):
+def built(fc, name, given=None, trust_pickle=False, **beside):
     torch.save({"model": {f"fc.{key}": x for key, x in fc.state_dict().items()}, **beside}, "m.pt")
-    source = load_model("m.pt", code=f"built.py:{name}", args=args, trust_pickle=trust_pickle)
+    source = load_model("m.pt", code=f"built.py:{name}", args=given, trust_pickle=trust_pickle)
     torch.testing.assert_close(source.module(X), fc(X) * 3)
     return source
 
@@ -138,7 +138,7 @@ def test_args_override_what_is_stored_and_stale_settings_are_left(fc):
 
 def test_a_files_text_reaches_the_constructor_only_with_trust(fc):
     stored = SETTINGS | {"folder": "/some/where"}
-    source = built(fc, "Plain", args=None, hparams=stored)
+    source = built(fc, "Plain", hparams=stored)
     assert source.module.folder == "." and "Did not pass on the stored folder" in source.notes[-1]
     assert built(fc, "Plain", {"folder": "here"}, hparams=stored).module.folder == "here"
     assert built(fc, "Plain", trust_pickle=True, hparams=stored).module.folder == "/some/where"
@@ -204,7 +204,7 @@ class Staged(nn.Module):
         return x.tanh() * self.gain
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.squash(self.forward_features(x))
+        return self.squash(self.forward_features(x, 1.0))
 
 
 class Around(nn.Module):
