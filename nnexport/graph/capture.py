@@ -72,8 +72,11 @@ def capture(
 
 
 def _answers_alike(graph: Graph) -> bool:
-    with inference():
-        actual = graph.module(*(torch.tensor(graph.example[spec.name]) for spec in graph.inputs))
+    try:
+        with inference():
+            actual = graph.module(*(torch.tensor(graph.example[spec.name]) for spec in graph.inputs))
+    except Exception:  # a path that the model does not take at this size may fail in any way
+        return False
     pairs = zip(map(torch.tensor, graph.original(graph.example).values()), actual, strict=True)
     return all(
         a.shape == b.shape and torch.allclose(a.to(b), b, 1e-4, 1e-5, equal_nan=True) for a, b in pairs

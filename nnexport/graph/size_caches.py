@@ -33,12 +33,19 @@ class SizeCaches:
         return bool(self.names or self.calling_len)
 
     def are_read_in(self, frame: FrameType) -> bool:
-        """Whether the line that is running names a cache."""
-        return bool(self.names) and any(
-            step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and step.argval in self.names
-            for step in dis.get_instructions(frame.f_code)
-            if step.positions and step.positions.lineno == frame.f_lineno
-        )
+        """Whether the line that is running names a cache, or a local variable that is one."""
+        if not self.names:
+            return False
+        modules = [x for x in frame.f_locals.values() if isinstance(x, nn.Module)]
+        held = [getattr(module, name, None) for module in modules for name in self.names]
+        caches = {id(x) for x in held if isinstance(x, torch.Tensor | dict | list)}
+        aliases = {name for name, x in frame.f_locals.items() if id(x) in caches}
+        for step in dis.get_instructions(frame.f_code):
+            if "LOAD" in step.opname and step.positions and step.positions.lineno == frame.f_lineno:
+                known = aliases if "FAST" in step.opname else () if "CONST" in step.opname else self.names
+                if any(x in known for x in (step.argval if type(step.argval) is tuple else [step.argval])):
+                    return True
+        return False
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

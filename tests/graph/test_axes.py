@@ -47,9 +47,9 @@ def growing_buffer(m, x):
 
 
 def in_a_dict(m, x):
-    key = (x.shape[1], x.device)
-    if key not in m.table:
-        m.table[key] = ramp(x.shape[1])
+    key, table = (x.shape[1], x.device), m.table
+    if key not in table:
+        table[key] = ramp(x.shape[1])
     return x * m.table[key]
 
 
@@ -98,6 +98,16 @@ def test_a_cache_whose_miss_is_unlike_its_hit_stays_a_branch():
     graph = captured(model, x=torch.randn(2, 6, 4, dtype=torch.float64))
     assert [each.text(graph.inputs) for each in graph.conditions if each.is_branch] == ["x_1 <= 8"]
     assert_same_values(graph, {"x": torch.randn(3, 4, 4, dtype=torch.float64)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "text"), [(6, "x_1 <= 20"), (24, "x_1 >= 21")])
+def test_a_branch_on_a_size_that_forward_has_stored_is_still_checked(steps, text, tmp_path):
+    def forward(m, x):
+        m.longest = x.shape[1]
+        return -x if m.longest > 20 else x + 1
+
+    assert exported(caching(forward), torch.randn(4, steps, 4), tmp_path).size_conditions == [text]
 
 
 def exported(model, data, folder, *sizes, **options):
