@@ -1,6 +1,7 @@
-"""Networks for the sweep, written the way their users write them."""
+"""Networks for the sweep that take more than one call to build, written the way their users write them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,45 +17,8 @@ def _relu_unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(*_unit(inputs, outputs, 3, stride), nn.ReLU(inplace=True))
 
 
-class ExcitedBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        super().__init__()
-        wide = 4 * inputs
-        self.expand = nn.Sequential(*_unit(inputs, wide, 1), nn.Hardswish(inplace=True))
-        self.depthwise = nn.Sequential(*_unit(wide, wide, kernel, stride, wide), nn.Hardswish(inplace=True))
-        self.gate = nn.Sequential(
-            nn.AdaptiveAvgPool2d(1),
-            nn.Conv2d(wide, inputs, 1),
-            nn.ReLU(),
-            nn.Conv2d(inputs, wide, 1),
-            nn.Hardsigmoid(),
-        )
-        self.project = nn.Sequential(*_unit(wide, outputs, 1))
-        self.residual = stride == 1 and inputs == outputs
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.depthwise(self.expand(x))
-        y = self.project(y * self.gate(y))
-        return x + y if self.residual else y
-
-
-def hard_swish() -> nn.Module:
-    blocks = [(16, 24, 3, 2), (24, 24, 3, 1), (24, 48, 5, 2), (48, 48, 5, 1), (48, 96, 5, 2), (96, 96, 5, 1)]
-    return nn.Sequential(
-        *_unit(3, 16, 3, 2),
-        nn.Hardswish(),
-        *(ExcitedBlock(*block) for block in blocks),
-        *_unit(96, 384, 1),
-        nn.Hardswish(),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Dropout(0.2),
-        nn.Linear(384, 100),
-    )
-
-
 class UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128), classes: int = 5) -> None:
+    def __init__(self, widths: tuple[int, ...] = (8, 16, 32), classes: int = 5) -> None:
         super().__init__()
 
         def double(inputs: int, outputs: int) -> nn.Module:
@@ -76,65 +40,6 @@ class UNet(nn.Module):
             x = F.pad(x, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
             x = mix(torch.cat([skip, x], 1))
         return self.head(x)
-
-
-class SplitStage(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.down = nn.Sequential(*_unit(inputs, outputs, 3, 2), nn.SiLU())
-        self.inner = nn.Sequential(*_unit(outputs // 2, outputs // 2, 3), nn.SiLU())
-        self.join = nn.Sequential(*_unit(3 * outputs // 2, outputs, 1), nn.SiLU())
-
-    def forward(self, x: Tensor) -> Tensor:
-        a, b = self.down(x).chunk(2, 1)
-        return self.join(torch.cat([a, b, b + self.inner(b)], 1))
-
-
-class PyramidDetector(nn.Module):
-    """One stage, without anchors. One head serves every level, and the model decodes the boxes."""
-
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128), width: int = 64, classes: int = 20) -> None:
-        super().__init__()
-        self.stem = nn.Sequential(_relu_unit(3, 16, 2), nn.MaxPool2d(3, 2, 1))
-        self.stages = nn.ModuleList(map(SplitStage, (16, *widths), widths))
-        self.laterals = nn.ModuleList(nn.Conv2d(n, width, 1) for n in widths)
-        self.tower = nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.GroupNorm(8, width), nn.ReLU())
-        self.classes = nn.Conv2d(width, classes, 3, padding=1)
-        self.distances = nn.Conv2d(width, 4, 3, padding=1)
-
-    def forward(self, image: Tensor) -> dict[str, Tensor]:
-        x, levels = self.stem(image), []
-        for stage, lateral in zip(self.stages, self.laterals, strict=True):
-            x = stage(x)
-            levels.append(lateral(x))
-        for n in reversed(range(len(levels) - 1)):
-            levels[n] = levels[n] + F.interpolate(levels[n + 1], size=levels[n].shape[-2:])
-        logits, boxes = [], []
-        for n, level in enumerate(levels):
-            x = self.tower(level)
-            rows, columns = torch.meshgrid(torch.arange(x.size(2)), torch.arange(x.size(3)), indexing="ij")
-            centres = torch.stack([columns, rows]) + 0.5
-            near, far = self.distances(x).exp().split(2, 1)
-            boxes.append(torch.cat([centres - near, centres + far], 1).flatten(2) * (8 << n))
-            logits.append(self.classes(x).flatten(2))
-        return {"logits": torch.cat(logits, 2).transpose(1, 2), "boxes": torch.cat(boxes, 2).transpose(1, 2)}
-
-
-class KeywordSpotter(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        layers = [(1, 64, 80, 16), (64, 64, 3, 1), (64, 128, 3, 1), (128, 256, 3, 1)]
-        self.blocks = nn.Sequential(
-            *(
-                nn.Sequential(nn.Conv1d(*sizes), nn.BatchNorm1d(sizes[1]), nn.ReLU(), nn.MaxPool1d(3))
-                for sizes in layers
-            )
-        )
-        self.head = nn.Linear(256, 35)
-
-    def forward(self, wave: Tensor) -> Tensor:
-        x = self.blocks(wave.unsqueeze(1))
-        return F.log_softmax(self.head(F.avg_pool1d(x, x.shape[-1]).squeeze(-1)), -1)
 
 
 class Reader(nn.Module):
@@ -165,12 +70,12 @@ class Translator(nn.Module):
 
     positions: Tensor
 
-    def __init__(self, words: int = 1000, width: int = 256) -> None:
+    def __init__(self, words: int = 1000, width: int = 64) -> None:
         super().__init__()
         self.embed = nn.Embedding(words, width, padding_idx=0)
         angles = torch.arange(512)[:, None] * 1e-4 ** (torch.arange(0, width, 2) / width)
         self.register_buffer("positions", torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
-        self.transformer = nn.Transformer(width, 4, 2, 2, 4 * width, batch_first=True)
+        self.transformer = nn.Transformer(width, 4, 1, 1, 4 * width, batch_first=True)
         self.head = nn.Linear(width, words)
         with torch.no_grad():
             self.embed.weight /= math.sqrt(width)
@@ -215,17 +120,91 @@ class Recommender(nn.Module):
         return self.top(torch.cat([x, products], 1)).sigmoid().squeeze(1)
 
 
-def video() -> nn.Module:
-    def block(inputs: int, outputs: int, norm: nn.Module) -> list[nn.Module]:
-        return [nn.Conv3d(inputs, outputs, 3, padding=1), norm, nn.LeakyReLU(0.1)]
+class MatrixFactorization(nn.Module):
+    """Neural collaborative filtering: scores a list of candidate items for each user."""
 
-    return nn.Sequential(
-        *block(3, 16, nn.InstanceNorm3d(16, affine=True)),
-        nn.MaxPool3d((1, 2, 2)),
-        *block(16, 32, nn.BatchNorm3d(32)),
-        nn.AvgPool3d(2),
-        *block(32, 64, nn.BatchNorm3d(64)),
-        nn.AdaptiveAvgPool3d(1),
-        nn.Flatten(),
-        nn.Linear(64, 20),
+    def __init__(self, rows: int = 1000, width: int = 32) -> None:
+        super().__init__()
+        self.users, self.items = nn.Embedding(rows, 2 * width), nn.Embedding(rows, 2 * width)
+        self.mlp = nn.Sequential(nn.Linear(2 * width, 128), nn.ReLU(), nn.Linear(128, width), nn.ReLU())
+        self.head = nn.Linear(2 * width, 1)
+
+    def forward(self, user: Tensor, candidates: Tensor) -> Tensor:
+        items = self.items(candidates)
+        (a, b), (c, d) = self.users(user)[:, None].expand_as(items).chunk(2, -1), items.chunk(2, -1)
+        return self.head(torch.cat([a * c, self.mlp(torch.cat([b, d], -1))], -1)).squeeze(-1)
+
+
+def mobilenet_v3() -> nn.Module:
+    from torchvision.models.mobilenetv3 import InvertedResidualConfig, MobileNetV3
+
+    blocks = [(16, 3, 32, 24, False, "RE", 2), (24, 5, 72, 24, True, "HS", 1)]
+    return MobileNetV3([InvertedResidualConfig(*block, 1, 1.0) for block in blocks], 128, 20)
+
+
+def efficientnet() -> nn.Module:
+    from torchvision.models.efficientnet import EfficientNet, FusedMBConvConfig, MBConvConfig
+
+    blocks = [FusedMBConvConfig(2, 3, 2, 16, 24, 1), MBConvConfig(4, 3, 1, 24, 24, 1)]
+    return EfficientNet(blocks, 0.2, num_classes=20)
+
+
+def convnext() -> nn.Module:
+    from torchvision.models.convnext import CNBlockConfig, ConvNeXt
+
+    return ConvNeXt([CNBlockConfig(32, 64, 1), CNBlockConfig(64, None, 1)], layer_scale=0.5, num_classes=20)
+
+
+def regnet() -> nn.Module:
+    from torchvision.models.regnet import BlockParams, RegNet
+
+    return RegNet(BlockParams([1, 1], [32, 64], [8, 8], [1.0, 1.0], [2, 2], 0.25), num_classes=20)
+
+
+def _backbone(**returned: str) -> nn.Module:
+    """Three stages, named 0, 1 and 2. Each keyword is an output, with the stage that gives it."""
+    from torchvision.models._utils import IntermediateLayerGetter
+
+    stages = nn.Sequential(_relu_unit(3, 16, 2), _relu_unit(16, 32, 2), _relu_unit(32, 32, 2))
+    backbone: Any = IntermediateLayerGetter(stages, {stage: name for name, stage in returned.items()})
+    backbone.out_channels = 32
+    return backbone
+
+
+def deeplab() -> nn.Module:
+    from torchvision.models.segmentation.deeplabv3 import ASPP, DeepLabV3
+
+    return DeepLabV3(_backbone(out="2"), nn.Sequential(ASPP(32, (2, 4), 32), nn.Conv2d(32, 5, 1)))
+
+
+def lraspp() -> nn.Module:
+    from torchvision.models.segmentation import LRASPP
+
+    return LRASPP(_backbone(low="1", high="2"), 32, 32, 5, 32)
+
+
+def faster_rcnn() -> nn.Module:
+    from torchvision.models.detection import anchor_utils, faster_rcnn
+    from torchvision.ops import MultiScaleRoIAlign
+
+    return faster_rcnn.FasterRCNN(
+        _backbone(top="2"),
+        min_size=64,
+        max_size=96,
+        rpn_anchor_generator=anchor_utils.AnchorGenerator(((16, 32),), ((0.5, 1.0),)),
+        rpn_post_nms_top_n_test=20,
+        box_roi_pool=MultiScaleRoIAlign(["top"], 3, 2),
+        box_head=faster_rcnn.TwoMLPHead(32 * 9, 64),
+        box_predictor=faster_rcnn.FastRCNNPredictor(64, 4),
     )
+
+
+def retinanet() -> nn.Module:
+    from torchvision.models.detection import RetinaNet, anchor_utils
+
+    anchors = anchor_utils.AnchorGenerator(((16, 32),), ((0.5, 1.0),))
+    model = RetinaNet(_backbone(top="2"), 3, 64, 96, anchor_generator=anchors, detections_per_img=20)
+    for layer in model.head.modules():  # as initialized, it detects nothing
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    return model
