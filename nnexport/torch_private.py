@@ -7,6 +7,7 @@ from typing import IO, Any
 
 import sympy
 import torch
+import torch.fx.experimental.symbolic_shapes
 
 
 def untyped_storage(storage: Any) -> torch.UntypedStorage:
@@ -124,6 +125,13 @@ SIZE_OPERATIONS = {
 def size_symbol(size: Any) -> Any:
     """The symbol that an input's size began as, even if tracing has since replaced it; else None."""
     return size.node._expr if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol else None
+
+
+def example_size(size: Any, fallback: int) -> int:
+    """A traced size as it was in the example, without fixing it; `fallback` if it depends on the data."""
+    shapes: Any = torch.fx.experimental.symbolic_shapes
+    hint = getattr(shapes, "optimization_hint", None) or shapes.size_hint  # its name in torch 2.11
+    return hint(size, fallback=fallback)
 
 
 def size_guards(size: Any) -> list[Any]:

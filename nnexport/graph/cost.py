@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from nnexport.graph import structure
 from nnexport.graph.graph import Graph
 from nnexport.graph.recurrent.scan import SCAN, decode
 from nnexport.graph.recurrent.standard import RECURRENCE
-from nnexport.torch_private import watching_operations
+from nnexport.torch_private import example_size, watching_operations
 
 aten = torch.ops.aten
 
@@ -66,7 +65,7 @@ def _packet(operation: Any) -> Any:
 
 def _size(sizes: Sequence[Any]) -> int:
     """The product of sizes, without fixing a dynamic one. A size that depends on the data counts as 1."""
-    return math.prod(optimization_hint(size, fallback=1) for size in sizes)
+    return math.prod(example_size(size, fallback=1) for size in sizes)
 
 
 def _flops_inside(function: Any, args: Sequence[Any]) -> int:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode
 
+from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.graph import axes
 from nnexport.graph.original import Original
@@ -140,4 +140,4 @@ def _independent(
 
 def traced_size(size: Any) -> int:
     """A size as it was in the example. Unlike `int`, this never fixes a dynamic axis."""
-    return symbolic_shapes.optimization_hint(size, fallback=STEPS)
+    return torch_private.example_size(size, fallback=STEPS)
