@@ -17,13 +17,12 @@ from torch.overrides import TorchFunctionMode
 from nnexport.errors import InputError
 from nnexport.graph import structure
 from nnexport.graph.graph import same
+from nnexport.graph.recurrent.fused import TORCH_GATES
 from nnexport.graph.recurrent.scan import SCAN, encode
 from nnexport.graph.recurrent.standard import DIRECTIONS, RECURRENCE
 
 aten = torch.ops.aten
 
-# Where each of our gates lies in torch.nn's weights.
-_ORDER = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
 _LONGEST = -1  # stands for the longest of the lengths, which only the data can tell
 
 
@@ -63,9 +62,9 @@ class Builtins(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # inside torch.cond
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
-        if name in _ORDER:
+        if name in TORCH_GATES:
             return self._layer(name, *args)
-        if name.removesuffix("_cell") in _ORDER:
+        if name.removesuffix("_cell") in TORCH_GATES:
             return _cell(name.removesuffix("_cell"), *args, **kwargs)
         if name in ("_pack_padded_sequence", "_pad_packed_sequence"):
             return (self._pack if name.startswith("_pack") else self._pad)(*args)
@@ -153,8 +152,8 @@ def _standard(
     cell: str, x: Tensor, lengths: Tensor | None, initial: list, sets: list, direction: str
 ) -> list[Tensor]:
     def reordered(weight: Tensor) -> Tensor:
-        gates = weight.chunk(len(_ORDER[cell]))
-        return torch.cat([gates[k] for k in _ORDER[cell]])
+        gates = weight.chunk(len(TORCH_GATES[cell]))
+        return torch.cat([gates[k] for k in TORCH_GATES[cell]])
 
     w, r, *biases = (torch.stack([reordered(weights[k]) for weights in sets]) for k in range(4))
     y, *final = RECURRENCE(x, w, r, torch.cat(biases, 1), lengths, initial, cell, direction)

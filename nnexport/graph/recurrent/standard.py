@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnexport.graph import structure
+from nnexport.graph.recurrent.fused import TORCH_GATES, fused_recurrence
 
 # Each cell's gates, in the order in which its weights stack them.
 GATES = {
@@ -18,6 +19,7 @@ GATES = {
     "rnn_relu": ("candidate",),
 }
 DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+_FEWEST_FUSED = 4  # steps; for fewer, as in streaming, reordering the weights costs more than a kernel saves
 
 
 def step(cell: str, from_x: Tensor, state: Sequence[Tensor], weight: Tensor, bias: Tensor) -> list[Tensor]:
@@ -52,6 +54,26 @@ def _recurrence(
     Weights and states have a first axis for the direction. `bias` is the input's, then the state's. Past
     a row's length its state stands still and its output is zero.
     """
+    weights = (input_weight, state_weight, bias)
+    if cell in TORCH_GATES and len(x) >= _FEWEST_FUSED and x.numel():
+        if direction != "reverse":
+            return fused_recurrence(x, weights, lengths, initial, cell)
+        if lengths is None:
+            y, *final = fused_recurrence(x.flip(0), weights, None, initial, cell)
+            return [y.flip(0), *final]
+    return stepwise(x, weights, lengths, initial, cell, direction)
+
+
+def stepwise(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    lengths: Tensor | None,
+    initial: Sequence[Tensor],
+    cell: str,
+    direction: str,
+) -> list[Tensor]:
+    """The same as a loop over time."""
+    input_weight, state_weight, bias = weights
     sweeps = []
     for side, reverse in enumerate(DIRECTIONS[direction]):
         input_bias, state_bias = bias[side].chunk(2)
