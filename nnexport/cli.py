@@ -8,7 +8,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
@@ -43,7 +44,18 @@ def _option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a .pt2 file or a Hugging Face model.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `nnexport optimize` wrote.")]
-_DATA = _option("PATH", "Samples: a .npz, .npy, .pt or .safetensors file, or a folder of batches.")
+_DATA = _option(
+    "PATH",
+    "Samples: a folder of pictures or WAV files; text in .txt, .csv, .tsv or .jsonl; or arrays in .npz, "
+    ".npy, .pt or .safetensors.",
+)
+Preprocess = Annotated[
+    str | None, _option("FILE.py:NAME", "Your function from one picture, text or waveform to the inputs.")
+]
+MaxLoss = Annotated[float | None, _option("POINTS", "The most that the task's score may fall.")]
+Metric = Annotated[
+    str | None, _option("NAME", "The task's score: accuracy, top5, f1, perplexity, off or FILE.py:NAME.")
+]
 Inputs = Annotated[
     list[str] | None,
     _option("NAME=SHAPE[:DTYPE]", "An input, as in ids=batch,time:int64. A name marks a dynamic axis."),
@@ -84,7 +96,9 @@ def optimize(
     model: Model,
     out: Annotated[Path | None, _option("DIR", "Default: MODEL's stem + .nnexport", "-o", "--out")] = None,
     data: Annotated[Path | None, _DATA] = None,
+    preprocess: Preprocess = None,
     input: Inputs = None,
+    output: Annotated[list[str] | None, _option("NAME", "Keep only this output; repeatable.")] = None,
     code: Code = None,
     args: Args = None,
     trust_pickle: TrustPickle = False,
@@ -93,6 +107,11 @@ def optimize(
     precision: Annotated[Precision, Option(help="fp32 applies only the exact rewrites.")] = "int8",
     max_drift: Annotated[float, _MAX_DRIFT] = 0.10,
     max_kl: Annotated[str, _MAX_KL] = "auto",
+    max_loss: MaxLoss = None,
+    metric: Metric = None,
+    min_runtime: Annotated[
+        str | None, _option("VERSION", "The oldest ONNX Runtime that must load the file.")
+    ] = None,
     keep_float: Annotated[list[str] | None, _option("GLOB", "Keep the matching layers in float.")] = None,
     skip: Annotated[list[str] | None, _option("PASS", "Leave out a pass.")] = None,
     threads: Threads = None,
@@ -118,6 +137,11 @@ def optimize(
             skip=tuple(skip or ()),
             threads=threads,
             shape_range=tuple(shape_range or ()),
+            preprocess=preprocess,
+            max_loss=max_loss,
+            metric=metric,
+            output=tuple(output or ()),
+            min_runtime=min_runtime,
             progress=progress,
             **options,
         )
@@ -136,6 +160,9 @@ def drift(
     weights: Weights = None,
     max_drift: Annotated[float | None, _MAX_DRIFT] = None,
     max_kl: Annotated[str | None, _MAX_KL] = None,
+    max_loss: MaxLoss = None,
+    metric: Metric = None,
+    preprocess: Preprocess = None,
     threads: Threads = None,
     provider: Provider = None,
     as_json: Json = False,
@@ -156,6 +183,9 @@ def drift(
             out=out,
             threads=threads,
             provider=provider,
+            preprocess=preprocess,
+            max_loss=max_loss,
+            metric=metric,
             progress=progress,
             **options,
         )
@@ -167,6 +197,7 @@ def run(
     folder: Folder,
     data: Annotated[Path, _DATA],
     out: Annotated[Path, _option("OUT.npz", "The file for the outputs.", "-o", "--out")],
+    preprocess: Preprocess = None,
     threads: Threads = None,
     provider: Provider = None,
     as_json: Json = False,
@@ -175,8 +206,8 @@ def run(
     data, out = checked_path("--data", data), checked_path("-o", out)
     if data.resolve() in (out.resolve(), out.resolve().parent):
         raise InputError(f"Writing {out} would change the data that is read. Choose another place with -o.")
-    with working():
-        from nnexport.loading.data.files import read_batches
+    with working() as progress, announcing_to(progress if sys.stderr.isatty() else None):
+        from nnexport.loading.raw.running import batches_to_run
         from nnexport.report.folder import check_outputs_file
         from nnexport.runtimes.inference import run_to_file
         from nnexport.runtimes.session import load
@@ -185,7 +216,9 @@ def run(
         session = load(folder, threads=threads, provider=provider)
         check_outputs_file(out, files_in(folder, data), session.outputs)
         announce("Running the samples")
-        stored = run_to_file(session, read_batches(data, session.inputs), out)
+        stored = run_to_file(
+            session, batches_to_run(data, preprocess, folder, session.report, session.inputs), out
+        )
     if not session.report.ok:
         print_to_stderr(f"Warning: {folder} failed its checks. {' '.join(session.report.problems[:1])}")
     if as_json:
@@ -256,7 +289,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         _refuse_empty_values(arguments)
-        with announcing_to(None):
+        with announcing_to(None), _missing_packages_explained():
             status = app(arguments, prog_name="nnexport", standalone_mode=False)
     except (InputError, typer.TyperException) as error:
         message = str(error) if isinstance(error, InputError) else error.format_message()
@@ -268,6 +301,19 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _print_json_error("\n".join(filter(None, (message, bug_note(error)))), arguments)
         raise
     sys.exit(status or 0)
+
+
+@contextmanager
+def _missing_packages_explained() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "onnx", "onnx_ir"):
+            raise
+        raise InputError(
+            f"This needs {error.name}, which an install for serving leaves out. Install nnexport with its "
+            "dependencies."
+        ) from error
 
 
 def _refuse_empty_values(arguments: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,15 +13,18 @@ from torch import nn
 from nnexport.drift.baseline import compare_with_stock
 from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
+from nnexport.export.needs import runtime_needs
 from nnexport.graph import structure
 from nnexport.graph.conditions import requirement
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
 from nnexport.graph.reference import checked_original
 from nnexport.graph.restore import restored
-from nnexport.loading.data.samples import Samples, load_samples
+from nnexport.graph.selection import keep_outputs
+from nnexport.loading.companions import Companions
+from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split, split_samples
-from nnexport.loading.model import Source, load_model
+from nnexport.loading.model import load_model
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
@@ -33,7 +36,7 @@ from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Input, Report, Settings
 from nnexport.runtimes.ranges import measure_ranges
 from nnexport.runtimes.scratch import Scratch, Stopwatch
-from nnexport.settings import as_list, check_patterns, make_settings
+from nnexport.settings import as_list, check_patterns, make_settings, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
 from nnexport.workspace import ordinary_torch, workspace
@@ -70,6 +73,11 @@ def optimize(
     skip: Sequence[str] | str = (),
     threads: int | None = None,
     shape_range: Sequence[str] | str = (),
+    preprocess: str | Callable[..., Any] | None = None,
+    max_loss: float | None = None,
+    metric: str | Callable[..., Any] | None = None,
+    output: Sequence[str] | str = (),
+    min_runtime: str | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """Optimize a module, or a model file, into the folder `out`. The arguments mirror the command's flags.
@@ -86,7 +94,10 @@ def optimize(
         skip=skip,
         threads=threads,
         shape_range=shape_range,
+        output=output,
+        min_runtime=min_runtime,
     )
+    settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
     runtime = target_for(settings)
     runtime.check_available()
     with workspace(settings.threads, progress) as scratch:
@@ -94,12 +105,14 @@ def optimize(
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         path = checked_path("-o", f"{source.name}.nnexport" if out is None else out)
         check_destination(path, files_in(model, data, code))
-        samples = load_samples(source, data, as_list("--input", input))
+        companions = Companions(source, scratch.path("companions"))
+        samples = companions.samples(data, as_list("--input", input), preprocess)
+        keep_outputs(source.module, samples, settings.output)
         original = checked_original(source, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = prepare(original, samples, settings, scratch)
         with staged(path) as folder:
-            report = _build_and_measure(source, samples, prepared, runtime, scratch, folder)
+            report = _build_and_measure(companions, samples, prepared, users_metric, runtime, scratch, folder)
             write_report(folder, report)
 
     if not report.ok:
@@ -108,18 +121,27 @@ def optimize(
 
 
 def _build_and_measure(
-    source: Source, samples: Samples, prepared: Prepared, target: Target, scratch: Scratch, folder: Path
+    companions: Companions,
+    samples: Samples,
+    prepared: Prepared,
+    metric: Callable[..., Any] | None,
+    target: Target,
+    scratch: Scratch,
+    folder: Path,
 ) -> Report:
+    source = companions.source
     graph, exported, settings, kernels = prepared.graph, prepared.exported, target.settings, target.kernels
     profile = target.profile(graph, samples)
     split = _split(samples, graph, settings)
     specs = [*graph.inputs, *graph.output_specs()]
     budget = make_budget(
-        settings, prepared.scores, specs, graph.original, split.calibration or split.held_out
+        settings, prepared.scores, specs, graph.original, split.calibration or split.held_out, metric
     )
 
     chosen = choose_precisions(graph, exported, split, budget, settings, kernels, target.emulated(scratch))
     built = target.build(graph, chosen, profile, Stopwatch(scratch, split.held_out.sample()), folder)
+    task = budget.task
+    companions.write(folder, task.labels.names if task and task.labels else None)
 
     shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
     measured = target.measure(graph.original, shipped, split, budget, scratch)
@@ -127,14 +149,16 @@ def _build_and_measure(
         shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
     )
 
-    problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
+    needs, too_new = runtime_needs(shipped.file, settings.min_runtime)
+    problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks(), *too_new]
+    data_notes = [*companions.notes, *samples.notes, *(task.notes if task else ())]
     slow = stock.warnings(settings.lowest_precision, chosen.precision)
     report = Report(
         model=source.name,
         ok=not problems,
         problems=problems,
         warnings=[*prepared.warnings, *chosen.warnings, *built.warnings, *measured.warnings, *slow],
-        notes=source.notes + samples.notes + chosen.notes + _left_out(graph) + measured.notes + stock.notes,
+        notes=source.notes + data_notes + chosen.notes + _left_out(graph) + measured.notes + stock.notes,
         precision=chosen.precision,
         simulated=measured.simulated,
         settings=settings,
@@ -143,6 +167,8 @@ def _build_and_measure(
         speed=stock.speed,
         size=stock.size,
         gpu=built.gpu,
+        needs=needs,
+        task=measured.task,
         inputs=_inputs(graph, split),
         size_conditions=requirement(graph.conditions, graph.inputs),
         outputs=measured.outputs,

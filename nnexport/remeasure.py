@@ -11,10 +11,13 @@ from nnexport.drift.budget import make_budget
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
 from nnexport.graph.layers import Call
+from nnexport.graph.original import Original
 from nnexport.graph.reference import checked_original
-from nnexport.loading.data.samples import load_samples
+from nnexport.graph.selection import keep_outputs
+from nnexport.loading.companions import Companions
+from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
-from nnexport.loading.model import load_model
+from nnexport.loading.model import Source, load_model
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
@@ -24,7 +27,7 @@ from nnexport.report.machine import describe_machine
 from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Layer, Report
 from nnexport.runtimes.session import load
-from nnexport.settings import with_limits
+from nnexport.settings import with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
 from nnexport.tensors import TensorSpec
@@ -47,6 +50,9 @@ def drift(
     max_kl: float | str | None = None,
     threads: int | None = None,
     provider: str | None = None,
+    preprocess: Any = None,
+    max_loss: float | None = None,
+    metric: Any = None,
     progress: Progress | None = None,
 ) -> Report:
     """A limit that is not given is the one stored in the folder. Only `out` is ever written to."""
@@ -57,21 +63,27 @@ def drift(
     _check_belongs(stored, inputs, outputs, folder)
     kl = "auto" if max_kl is None else max_kl
     settings = with_limits(stored.settings, max_drift=max_drift, max_kl=kl, threads=threads)
+    settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
     if out is not None:
         check_destination(checked_path("-o", out), files_in(model, folder, data, code))
     with workspace(settings.threads, progress) as scratch:
         announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         # The data is held to the file's inputs. `--input` cannot declare a scalar.
-        samples = load_samples(source, data, [str(spec) for spec in inputs if spec.shape])
+        declared, companions = (
+            [str(x) for x in inputs if x.shape],
+            Companions(source, scratch.path("companions")),
+        )
+        samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
+        _keep_shipped(source, samples, outputs)
         original = checked_original(source, samples)
-        scores = _scores(stored, original(samples[0]), outputs, settings.kl_forced)
+        scores = _scores(stored, original(samples[0]), settings.kl_forced)
         split = all_held_out(samples)
-        budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers)
+        budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers, users_metric)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
 
-    problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
+    problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks()]
     precisions = {
         Call(x.name, x.call): LayerPrecision(x.precision, x.lowering, x.precision_reason)
         for x in stored.layers
@@ -103,10 +115,14 @@ def assert_within_budget(
     trust_pickle: bool = False,
     weights: str | None = None,
     threads: int | None = None,
+    preprocess: Any = None,
+    max_loss: float | None = None,
+    metric: Any = None,
 ) -> Report:
     """For test suites: fail, naming the worst layers, unless the result in `folder` is within its budget."""
     __tracebackhide__ = True
     loading: dict[str, Any] = {"code": code, "args": args, "trust_pickle": trust_pickle, "weights": weights}
+    loading |= {"preprocess": preprocess, "max_loss": max_loss, "metric": metric}
     report = drift(model, folder, data=data, max_drift=max_drift, max_kl=max_kl, threads=threads, **loading)
     if not report.ok:
         worst = (f"{_title(x, report)} ({wording.figure(x.local_error)})" for x in worst_layers(report, 3))
@@ -143,15 +159,17 @@ def _changed_layers(stored: Report, report: Report) -> list[str]:
     return []
 
 
-def _scores(
-    stored: Report, outputs: Mapping[str, np.ndarray], specs: list[TensorSpec], forced: bool
-) -> dict[str, Scores]:
-    shipped = [spec.name for spec in specs]
-    if list(outputs) != shipped:
+def _keep_shipped(source: Source, samples: Samples, specs: list[TensorSpec]) -> None:
+    names, shipped = list(Original(source.module, samples.binding)(samples[0])), [spec.name for spec in specs]
+    if not set(shipped) <= set(names):
         raise InputError(
-            f"The model returns {', '.join(outputs)}, but the result has {', '.join(shipped)}. "
+            f"The model returns {', '.join(names)}, but the result has {', '.join(shipped)}. "
             "Give the model that this result was made from."
         )
+    keep_outputs(source.module, samples, shipped)
+
+
+def _scores(stored: Report, outputs: Mapping[str, np.ndarray], forced: bool) -> dict[str, Scores]:
     known = {
         entry.name: Scores(entry.scores_reason, entry.class_axis, entry.probabilities, entry.logits)
         for entry in stored.outputs

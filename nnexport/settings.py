@@ -2,15 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, get_args
 
 from nnexport import passes
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
+from nnexport.loading.importing import import_function
 from nnexport.report.records import Precision, Range, Settings, TargetName
 from nnexport.runtimes.timing import checked_threads
+from nnexport.runtimes.versions import OLDEST, spelled
+
+METRICS = ("accuracy", "top5", "f1", "perplexity", "off")
 
 
 def make_settings(
@@ -23,6 +27,8 @@ def make_settings(
     skip: Sequence[str],
     threads: int | None,
     shape_range: Sequence[str] = (),
+    output: Sequence[str] = (),
+    min_runtime: str | None = None,
 ) -> Settings:
     _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
@@ -35,6 +41,8 @@ def make_settings(
         "keep_float": as_list("--keep-float", keep_float),
         "skip": skip,
         "shape_range": _shape_ranges(as_list("--shape-range", shape_range)),
+        "output": list(dict.fromkeys(as_list("--output", output))),
+        "min_runtime": None if min_runtime is None else _runtime_version(min_runtime),
     }
     return with_limits(Settings.model_validate(chosen), max_drift=max_drift, max_kl=max_kl, threads=threads)
 
@@ -50,6 +58,53 @@ def with_limits(
         settings.max_kl = None if max_kl is None or max_kl == "off" else limit("--max-kl", max_kl)
         settings.kl_forced = settings.max_kl is not None
     return settings
+
+
+def with_task(
+    settings: Settings, *, max_loss: float | None, metric: Any, preprocess: Any
+) -> tuple[Settings, Callable[..., Any] | None]:
+    """What is None stays as it is. Also returns the user's metric; a stored name is never imported."""
+    settings, function = settings.model_copy(), None
+    if max_loss is not None:
+        settings.max_loss = limit("--max-loss", max_loss)
+    if preprocess is not None:
+        settings.preprocess = _function_name(preprocess)
+    if isinstance(metric, str) and ":" not in metric:
+        settings.metric = re.sub("[-_ ]", "", metric.lower())
+        _one_of("--metric", settings.metric, (*METRICS, "FILE.py:NAME"))
+    elif metric is not None:
+        settings.metric, function = _function_name(metric), import_function("--metric", metric)
+    if settings.metric == "off" and max_loss is not None:
+        raise InputError(
+            "--max-loss needs the task's score, which --metric off leaves out. Drop one of them."
+        )
+    if settings.metric not in (None, *METRICS) and function is None:
+        if settings.max_loss is not None:
+            raise InputError(
+                f"The result's --max-loss is by your own metric, {settings.metric}. Name it again with "
+                "--metric."
+            )
+        settings.metric = None
+    return settings, function
+
+
+def _function_name(given: Any) -> str:
+    name = (
+        given.rpartition(":")[2]
+        if isinstance(given, str)
+        else getattr(given, "__name__", type(given).__name__)
+    )
+    return f"{name}()"
+
+
+def _runtime_version(given: Any) -> str:
+    found = re.fullmatch(r"v?(\d{1,3})\.(\d{1,3})(\.\d+)?", given.strip()) if isinstance(given, str) else None
+    if not found or (int(found[1]), int(found[2])) < OLDEST:
+        raise InputError(
+            f"--min-runtime takes a version of ONNX Runtime from {spelled(OLDEST)} on, such as '1.20', "
+            f"not {given!r}."
+        )
+    return spelled((int(found[1]), int(found[2])))
 
 
 def check_patterns(patterns: Sequence[str], modules: Iterable[str]) -> None:

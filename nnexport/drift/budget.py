@@ -1,18 +1,22 @@
 """How far the outputs may drift. The search, the verdict and `nnexport drift` all ask here."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from nnexport.drift.expected import Expected, Reference
 from nnexport.drift.outputs import Scores, compare_outputs
 from nnexport.drift.scores import confirmed
+from nnexport.drift.task import Task, TaskTally, find_task
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
+from nnexport.loading.model.huggingface import class_names
 from nnexport.report import wording
-from nnexport.report.records import Figure, Output, Settings
+from nnexport.report.records import Figure, Output, Settings, TaskScore
 from nnexport.tensors import Batch, Dims, Runner, TensorSpec
 
 _SAMPLES_TO_CONFIRM = 16
+_ROUNDING = 1e-9
 _NEGLIGIBLE = 1e-3  # of a limit: such a figure leaves no doubt, however few samples it comes from
 
 
@@ -22,6 +26,11 @@ class Budget:
     max_kl: float | None
     scores: Mapping[str, Scores]  # for each output, whether KL applies to it
     shapes: Mapping[str, Dims] = field(default_factory=dict)  # of the file's inputs and outputs
+    task: Task | None = None
+
+    @property
+    def max_loss(self) -> float | None:
+        return self.task.max_loss if self.task else None
 
     def reference(self, original: Original) -> Reference:
         return Reference(original, self.max_drift)
@@ -30,13 +39,38 @@ class Budget:
         reference = self.reference(original)
         return self.compare(run, ((batch, reference(batch)) for batch in batches))
 
-    def compare(self, run: Runner, cases: Iterable[tuple[Batch, Expected]]) -> list[Output]:
-        return compare_outputs(run, cases, self.scores, self.shapes, (self.max_drift, self.max_kl))
+    def measure_with_task(
+        self, run: Runner, original: Original, samples: Part
+    ) -> tuple[list[Output], TaskScore | None]:
+        reference, tally = self.reference(original), self.task and self.task.tally(samples)
+        outputs = self.compare(run, ((batch, reference(batch)) for batch in samples), tally)
+        return outputs, tally.record() if tally else None
 
-    def problems(self, outputs: list[Output]) -> Iterator[str]:
+    def compare(
+        self, run: Runner, cases: Iterable[tuple[Batch, Expected]], tally: TaskTally | None = None
+    ) -> list[Output]:
+        def results() -> Iterator[tuple[Batch, Expected, Batch]]:
+            for batch, expected in cases:
+                actual = run(batch)
+                if tally:
+                    tally.add(batch, expected.outputs, actual)
+                yield batch, expected, actual
+
+        return compare_outputs(results(), self.scores, self.shapes, (self.max_drift, self.max_kl))
+
+    def problems(self, outputs: list[Output], score: TaskScore | None = None) -> Iterator[str]:
         """For each output and kind of figure that breaks its limit, one sentence about the worst part."""
         if not outputs:
             yield "No output could be compared with the original's, so nothing is verified."
+        if (
+            score
+            and self.max_loss is not None
+            and not wording.severity(score.loss) <= self.max_loss + _ROUNDING
+        ):
+            yield (
+                f"The task's score fell too far: {wording.task_change(score)}; --max-loss is "
+                f"{self.max_loss:g}."
+            )
         for output in outputs:
             over = sorted(filter(wording.is_over, output.parts), key=wording.limit_used)
             for worst in {figure.metric: figure for figure in over}.values():
@@ -48,6 +82,18 @@ class Budget:
         flag, budget = ("--max-kl", self.max_kl) if figure.metric == "KL" else ("--max-drift", self.max_drift)
         limit = "" if figure.limit == budget else f", which allows {figure.limit:.3g} there"
         return f"'{name}' has {wording.part_drift(figure)}; {flag} is {budget:g}{limit}."
+
+    def task_doubts(self, score: TaskScore | None) -> list[str]:
+        if (
+            not score
+            or self.max_loss is None
+            or not wording.severity(score.loss) <= self.max_loss + _ROUNDING
+        ):
+            return []
+        return [
+            f"Too few samples ({score.samples:,} held out) to show a loss as small as --max-loss "
+            f"{self.max_loss:g}: it could be up to {wording.figure(score.high)}. Give --data more of them."
+        ] * (wording.severity(score.high) > self.max_loss)
 
     def doubts(self, outputs: list[Output], samples: int) -> list[str]:
         """A warning if the result passes, but these samples cannot show that it is within the budget."""
@@ -68,10 +114,20 @@ def make_budget(
     specs: Iterable[TensorSpec],
     original: Original,
     samples: Part,
+    metric: Callable[..., Any] | None = None,
 ) -> Budget:
-    """`specs` are the file's inputs and outputs."""
+    """`specs` are the file's inputs and outputs, and `metric` is the user's own function."""
     scores = confirmed(scores, map(original, samples.first(_SAMPLES_TO_CONFIRM)))
-    return Budget(settings.max_drift, settings.max_kl, scores, {spec.name: spec.shape for spec in specs})
+    data = samples.samples
+    task = find_task(settings, metric, data, original(data[0]), scores, class_names(original.module))
+    if task and task.function:  # so that a mistake in it shows before the long work
+        tally = task.tally(few := samples.first(_SAMPLES_TO_CONFIRM))
+        for batch in few:
+            tally.add(batch, *[original(batch)] * 2)
+        tally.record(interval=False)
+    return Budget(
+        settings.max_drift, settings.max_kl, scores, {spec.name: spec.shape for spec in specs}, task
+    )
 
 
 def _is_doubtful(figure: Figure) -> bool:

@@ -14,7 +14,7 @@ from nnexport.drift.ties import Aligned, align
 from nnexport.graph.original import Original
 from nnexport.report.records import Figure, Metric, Output
 from nnexport.report.wording import WHOLE, limit_used
-from nnexport.tensors import BATCH, Batch, Dims, Runner
+from nnexport.tensors import BATCH, Batch, Dims
 
 _PADDING_ALLOWANCE = 2  # padded positions are seldom read, but the file must not give nonsense there
 # Scores with the budget's error flip about a third as many clear decisions as the budget's own figure.
@@ -33,16 +33,14 @@ class Scores(NamedTuple):
 
 
 def compare_outputs(
-    run: Runner,
-    cases: Iterable[tuple[Batch, Expected]],
+    cases: Iterable[tuple[Batch, Expected, Batch]],
     scores: Mapping[str, Scores],
     shapes: Mapping[str, Dims],
     limits: tuple[float, float | None],
 ) -> list[Output]:
     """`shapes` are those that the file declares for its inputs and outputs; `limits`, of error and of KL."""
     drifts = {name: _Drift(name, kind, shapes.get(name, ()), *limits) for name, kind in scores.items()}
-    for batch, expected in cases:
-        actual = run(batch)
+    for batch, expected, actual in cases:
         aligned = align(expected, actual)
         axes = {name: shapes[name].index(BATCH) for name in batch if BATCH in shapes.get(name, ())}
         inputs = {name: np.moveaxis(batch[name], axis, 0) for name, axis in axes.items()} or batch

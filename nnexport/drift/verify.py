@@ -10,7 +10,7 @@ from nnexport.drift.shapes import check_other_shapes
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
 from nnexport.report.progress import announce
-from nnexport.report.records import Check, Data, Layer, Output
+from nnexport.report.records import Check, Data, Layer, Output, TaskScore
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Runner, TensorSpec
 
@@ -26,6 +26,7 @@ class Measurement:
     warnings: list[str]
     notes: list[str] = field(default_factory=list)
     simulated: bool = False
+    task: TaskScore | None = None
 
     def failed_checks(self) -> list[str]:
         return [f"Check failed, {check.name}: {check.detail}." for check in self.checks if not check.passed]
@@ -42,7 +43,7 @@ def verify(
 ) -> Measurement:
     """`run` runs `file`, and `scratch` opens copies of it in the same way."""
     announce(f"Measuring drift on {len(split.held_out)} held-out samples")
-    outputs, max_drift = budget.measure(run, original, split.held_out), budget.max_drift
+    (outputs, task), max_drift = budget.measure_with_task(run, original, split.held_out), budget.max_drift
     checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
 
     announce("Measuring each layer's drift")
@@ -62,4 +63,6 @@ def verify(
     else:
         warnings += split.warnings
         warnings += budget.doubts(outputs, len(split.held_out)) if split.distinct > 1 else []
-    return Measurement(outputs, layers, checks, split.record(), warnings)
+    return Measurement(
+        outputs, layers, checks, split.record(), warnings + budget.task_doubts(task), task=task
+    )

@@ -15,7 +15,9 @@ import torch
 
 from nnexport.export.editing import WEIGHTED, Editor, array, is_lookup, operand, source
 from nnexport.export.layer_map import Moved
+from nnexport.export.needs import EIGHT_BIT_BLOCKS
 from nnexport.export.probes import Encoding
+from nnexport.runtimes.versions import OLDEST, Version
 
 
 class WeightFormat(NamedTuple):
@@ -129,7 +131,7 @@ class Form(ABC):
     name: str  # as the report gives it
     nominal_time: float  # as a share of float's, where it is not measured
     weight_format = INT8
-    onnxruntime = (1, 18)  # the oldest version that runs the lowering
+    onnxruntime: Version = OLDEST  # the oldest version that runs the lowering
     ops: tuple[str, ...] = ("Linear",)
     integer = True  # it computes in integers, and so may be faster than float
     calibrated = False  # it fixes the range of its input in advance
@@ -192,7 +194,7 @@ class Blockwise(Form):
     """The kernel finds a scale for each block of a row of the input."""
 
     name, nominal_time = "blockwise", 0.7
-    onnxruntime, readable = (1, 22), False
+    onnxruntime, readable = EIGHT_BIT_BLOCKS, False
 
     def lower(self, editor: Editor, node: ir.Node, weight: QuantizedWeight, moved: Moved) -> None:
         """The kernel wants unsigned weights in whole blocks, each with a scale; both are made on loading."""

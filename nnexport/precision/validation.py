@@ -10,17 +10,28 @@ import onnx_ir as ir
 
 from nnexport.drift.budget import Budget
 from nnexport.drift.expected import Expected, Reference
+from nnexport.drift.task import Task
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report import wording
+from nnexport.report.records import TaskScore
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, Runner
 
 # The search spends only these shares of the budget, because other samples will give other figures. KL gets
 # the wider margin: most of it comes from the few samples near a decision boundary.
 _DRIFT_SHARE, _KL_SHARE = 0.8, 0.6
+_LOSS_SHARE = 0.5
 _ENOUGH = 24  # samples; with fewer, the margins widen as the standard error does
 _LARGER_SHARE = 0.9  # repeated samples are not real ones, so they bind only where the size matters
+
+
+def _keeps_score(score: TaskScore, task: Task) -> bool:
+    """Answers that changed for the better here may change for the worse elsewhere, so those count too."""
+    assert task.max_loss is not None
+    counts_answers = task.labels is not None and task.metric != "top5"
+    changed = 100 * (score.changed or 0) / max(score.answers, 1) if counts_answers else 0
+    return wording.severity(score.loss) <= _LOSS_SHARE * task.max_loss + 1e-9 and changed <= task.max_loss
 
 
 @dataclass
@@ -43,7 +54,10 @@ class Validation:
 
     def _within(self, run: Runner, part: Part, drift_share: float, kl_share: float) -> bool:
         """Where the interval of an error is wider than the margin, as for one value a sample, it binds."""
-        outputs = self.budget.compare(run, self._cases(part))
+        task = self.budget.task if self.budget.max_loss is not None and part is self.samples else None
+        outputs = self.budget.compare(run, self._cases(part), tally := task and task.tally(part))
+        if tally and not _keeps_score(tally.record(interval=False), tally.task):
+            return False
         figures = [figure for output in outputs for figure in output.parts]
         values = (x for output in outputs if not output.logits for x in output.parts)  # KL has a wide margin
         bounded = [x for x in values if x.metric == "error" and not x.picked and len(part) >= _ENOUGH]

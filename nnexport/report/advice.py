@@ -26,6 +26,8 @@ def advise(report: Report) -> list[Advice]:
 
 def _on_drift(report: Report) -> Iterator[Advice]:
     used = max((wording.budget_used(report, output) for output in report.outputs), default=0.0)
+    if report.task and report.settings.max_loss is not None:
+        used = max(used, wording.share_of(report.task.loss, report.settings.max_loss))
     if used < _NEAR_BUDGET:
         return
     if flags := _keep_float_flags(report):

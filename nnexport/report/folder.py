@@ -26,11 +26,10 @@ ENGINE_FILE = "model.engine"
 PROGRAM_FILE = "model.pt2"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
+LABELS_FILE = "labels.txt"
 OUTPUTS_MARK = b"Written by nnexport run"  # the zip comment of a file of outputs
 
 _WEIGHTS_FILE = f"{MODEL_FILE}.data"
-_MODEL_FILES = (MODEL_FILE, _WEIGHTS_FILE, ENGINE_FILE, PROGRAM_FILE)
-_RESULT_FILES = {*_MODEL_FILES, REPORT_FILE, PAGE_FILE}
 _FILE_BROWSER_CACHES = {".DS_Store", "Thumbs.db"}  # they appear when someone merely looks at the folder
 
 
@@ -84,7 +83,8 @@ def staged(path: str | Path) -> Iterator[Path]:
 
 def write_report(folder: str | Path, report: Report) -> None:
     """It first enters the folder's model files in `report.files`, by which a later run knows them as ours."""
-    report.files = _checksums(Path(folder))
+    names = sorted(file.name for file in files_in(folder) if file.name not in (REPORT_FILE, PAGE_FILE))
+    report.files = _checksums(Path(folder), names)
     Path(folder, REPORT_FILE).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
     Path(folder, PAGE_FILE).write_text(render(report), encoding="utf-8")
 
@@ -177,12 +177,15 @@ def _obstacle(path: Path) -> str | None:
     if not os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=os.name == "posix"):
         return "it is write-protected"
     entries = sorted(x for x in path.iterdir() if x.name not in _FILE_BROWSER_CACHES or x.is_dir())
-    foreign = [x.name for x in entries if x.name not in _RESULT_FILES or x.is_symlink() or not x.is_file()]
+    foreign = [x.name for x in entries if x.is_symlink() or not x.is_file()]
     if entries and not foreign:
         try:
             written = _written_files(path, read_report(path))
         except InputError:
-            return f"it has no {REPORT_FILE} of nnexport's, so its files may be someone else's"
+            return (
+                f"it holds {entries[0].name} and no {REPORT_FILE} of nnexport's, so its files may be "
+                "someone else's"
+            )
         foreign = [x.name for x in entries if x.name not in (REPORT_FILE, PAGE_FILE, *written)]
     if not foreign:
         return None
@@ -190,9 +193,9 @@ def _obstacle(path: Path) -> str | None:
     return f"it holds {foreign[0]}{more}, which nnexport did not write, or which has changed since"
 
 
-def _checksums(folder: Path) -> dict[str, str]:
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
     found = {}
-    for name in _MODEL_FILES:
+    for name in names:
         with suppress(OSError), (folder / name).open("rb") as file:
             found[name] = hashlib.file_digest(file, "sha256").hexdigest()
     return found
@@ -201,7 +204,8 @@ def _checksums(folder: Path) -> dict[str, str]:
 def _written_files(folder: Path, report: Report) -> set[str]:
     """The model files that are still as they were written with this report."""
     if report.files:
-        return {name for name, _ in _checksums(folder).items() & report.files.items()}
+        listed = [file.name for file in files_in(folder) if file.name in report.files]
+        return {name for name, _ in _checksums(folder, listed).items() & report.files.items()}
     if report.size is None:  # `drift` wrote it, without a model
         return set()
     # Reports from before the checksums tell only the size of the ONNX files, and whether an engine was built.

@@ -5,15 +5,18 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
+from typing import TypeVar
 
 from rich.console import Console
+from rich.progress import track
 
 from nnexport.errors import InputError
 from nnexport.report.terminal import plain
 
+T = TypeVar("T")
 Progress = Callable[[str], None]
 
 _listener: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -36,6 +39,15 @@ def announce(stage: str) -> None:
         _stage.set(None)  # a failure of the user's own callback is no bug of ours
         listener(stage)
     _stage.set(stage)
+
+
+def counted(items: Sequence[T], stage: str) -> Iterable[T]:
+    """`items`, under a progress bar if someone is listening and a terminal can show one."""
+    announce(stage)
+    console = Console(stderr=True)
+    if not (_listener.get() and console.is_terminal):
+        return items
+    return track(items, "", console=console, transient=True)
 
 
 def bug_note(error: BaseException) -> str | None:

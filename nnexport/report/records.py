@@ -32,6 +32,11 @@ class Settings(Record):
     skip: list[str] = []
     threads: int = 1
     shape_range: dict[str, Range] = {}
+    max_loss: float | None = None
+    metric: str | None = None  # a standard one, "off", or the user's function as it was named
+    preprocess: str | None = None
+    output: list[str] = []
+    min_runtime: str | None = None
 
     @property
     def lowest_precision(self) -> Precision:
@@ -50,6 +55,7 @@ class Data(Record):
     synthetic: bool
     total: int
     distinct: int | None = None
+    sample_rate: int | None = None  # of recordings, as they were prepared
     calibration: int
     search: int
     held_out: int
@@ -99,6 +105,27 @@ class Output(Record):
     parts: list[Figure] = []  # what the verdict rests on
     worst_part: str | None = None
     tied: float = 0.0  # the share of values that follow a near tie which fell the other way
+
+
+class TaskScore(Record):
+    """In percent, except for a perplexity, whose `loss` is its rise in percent."""
+
+    metric: str
+    reference: float | None
+    result: float | None
+    samples: int
+    loss: float | None
+    low: float | None  # the 95% interval of the loss
+    high: float | None
+    answers: int = 0
+    changed: int | None = None
+
+
+class Needs(Record):
+    """What it takes to load `model.onnx`."""
+
+    onnxruntime: str
+    opset: int
 
 
 class Histogram(Record):
@@ -201,6 +228,8 @@ class Report(Record):
     speed: Speed | None = None
     size: Size | None = None
     gpu: Gpu | None = None
+    needs: Needs | None = None
+    task: TaskScore | None = None
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
     size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one

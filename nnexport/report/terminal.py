@@ -54,6 +54,8 @@ def _verdict(report: Report) -> Text:
     name = plain(_tail(Path(report.model).name or report.model, 28), "bold")
     line = Text.assemble((word.ljust(_GUTTER), style), name)
     line.append(f": {report.precision} for {report.settings.target}")
+    if report.needs and report.gpu is None:
+        line.append(f", ONNX Runtime {report.needs.onnxruntime} or later")
     if labels := wording.labels(report):
         line.append(f" ({', '.join(labels)})", "yellow")
     return line
@@ -70,6 +72,7 @@ def _grid(sections: Sequence[Section]) -> Table:
 def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
     return [
         ("Problem", "red", _capped([plain(text) for text in report.problems], "problem")),
+        ("Task", "", _task(report)),
         ("Speed", "", _speed(report)),
         ("Size", "", _size(report)),
         ("Inputs", "", _inputs(report)),
@@ -86,6 +89,16 @@ def _capped(rows: list[Text], noun: str) -> list[Text]:
     if len(rows) <= _LISTED + 1:
         return rows
     return [*rows[:_LISTED], Text(f"and {wording.count(len(rows) - _LISTED, f'more {noun}')}", "dim")]
+
+
+def _task(report: Report) -> list[Text]:
+    if (score := report.task) is None:
+        return []
+    basis = f" on {wording.count(score.samples, 'held-out sample')}"
+    return [
+        plain(wording.task_change(score)).append(basis, "dim"),
+        plain(wording.task_evidence(score), "dim"),
+    ]
 
 
 def _speed(report: Report) -> list[Text]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
 
-from nnexport.report.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed
+from nnexport.report.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
 
 WHOLE = "all values"  # the part that is a whole output
 
@@ -108,7 +108,8 @@ def is_scores(output: Output) -> bool:
 def budget(report: Report) -> str:
     settings = report.settings
     judges_kl = settings.max_kl is not None and any(map(is_scores, report.outputs))
-    return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl else "")
+    loss = "" if settings.max_loss is None or report.task is None else f", loss {settings.max_loss:g}"
+    return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl else "") + loss
 
 
 def budget_items(report: Report, output: Output) -> list[Figure]:
@@ -192,6 +193,26 @@ def size_range(report: Report) -> list[str]:
     """One line, or none if the file takes every size."""
     conditions = " and ".join(report.size_conditions)
     return [f"only for {conditions}; other sizes fail"] if conditions else []
+
+
+def task_change(score: TaskScore) -> str:
+    """Such as "accuracy 91.3% -> 90.8%"."""
+    unit = "%" if score.metric in ("accuracy", "top5", "f1") else ""
+    before, after = (
+        "NaN" if x is None else f"{x:.1f}%" if unit else f"{x:.4g}" for x in (score.reference, score.result)
+    )
+    return f"{score.metric} {before} -> {after}"
+
+
+def task_evidence(score: TaskScore) -> str:
+    unit = "%" if score.metric == "perplexity" else " points"
+    loss, low, high = (
+        "NaN" if x is None else f"{round(x, 2) + 0:g}" for x in (score.loss, score.low, score.high)
+    )
+    changed = (
+        "" if score.changed is None else f"; {score.changed:,} of {count(score.answers, 'answer')} changed"
+    )
+    return f"loss {loss}{unit} (95%: {low} to {high}){changed}"
 
 
 def fixed_axes(entry: Input) -> str:

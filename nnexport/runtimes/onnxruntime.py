@@ -8,9 +8,10 @@ import onnxruntime as ort
 
 from nnexport.errors import InputError
 from nnexport.runtimes.timing import checked_threads
+from nnexport.runtimes.versions import parsed
 from nnexport.tensors import Batch, TensorSpec
 
-VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
+VERSION = parsed(ort.__version__)
 PROVIDERS = {
     "cpu": ["CPUExecutionProvider"],
     "cuda": ["CUDAExecutionProvider", "CPUExecutionProvider"],

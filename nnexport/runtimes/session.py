@@ -11,10 +11,11 @@ from nnexport.errors import InputError, first_line
 from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.report.progress import FallbackWarning, ShownWarning
 from nnexport.report.records import Gpu, Report
-from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.refusals import refused_conditions
 from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
+from nnexport.runtimes.versions import parsed, spelled
 from nnexport.tensors import Batch, TensorSpec
 
 
@@ -123,6 +124,11 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         raise
     except Exception as error:
         made_with = report.machine.versions.get("onnxruntime")
+        if report.needs and parsed(report.needs.onnxruntime) > VERSION:
+            raise InputError(
+                f"{file} needs ONNX Runtime {report.needs.onnxruntime} or later, and this is "
+                f"{spelled(VERSION)}. Upgrade it, or optimize again with --min-runtime {spelled(VERSION)}."
+            ) from error
         version = f" It was made with ONNX Runtime {made_with}." if made_with else ""
         raise InputError(f"Cannot load {file}: {first_line(error).rstrip('.')}. {remedy}{version}") from error
 

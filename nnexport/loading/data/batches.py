@@ -17,11 +17,19 @@ MAX_NESTING = 16
 _LABEL = re.compile(r"(.*_)?(labels?|targets?|y|ys|class|classes|gt)(_.*)?|idx|index|indices", re.IGNORECASE)
 
 
+class Label(NamedTuple):
+    """A sample's class as the user wrote it, if there is one, and where."""
+
+    text: str | None
+    origin: str
+
+
 class RawBatch(NamedTuple):
     """Arrays, alone or in dicts and tuples, as the user gave them. `origin` names the place in messages."""
 
     origin: str
     content: Any
+    labels: tuple[Label, ...] = ()  # one for each picture, text or recording that the batch was made from
 
 
 @dataclass
@@ -33,6 +41,8 @@ class RawData:
     notes: list[str] = field(default_factory=list)
     dtypes: dict[str, str] = field(default_factory=dict)  # known only for inputs that were made up
     synthetic: bool = False
+    warnings: list[str] = field(default_factory=list)
+    sample_rate: int | None = None  # of recordings, after resampling
 
 
 def is_batch_list(content: Any, input_count: int) -> bool:

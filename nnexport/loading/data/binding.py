@@ -6,7 +6,7 @@ named tensors back into a call.
 
 import inspect
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
@@ -42,13 +42,15 @@ class Binding:
     paths: dict[str, KeyPath]
     constants: dict[str, Any] = field(default_factory=dict)
     inner_constants: dict[KeyPath, Any] = field(default_factory=dict)  # beside tensors, inside an argument
+    select: Callable[[Any], Any] | None = None  # keeps the wanted outputs of what `forward` returns
 
     def call(self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
         values = {path: tensors[name] for name, path in self.paths.items()} | self.inner_constants
         arguments = {**self.constants, **_nest(values)}
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
-        return module(*bound.args, **bound.kwargs)
+        result = module(*bound.args, **bound.kwargs)
+        return self.select(result) if self.select else result
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:

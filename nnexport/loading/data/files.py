@@ -1,7 +1,7 @@
 """Reads a data file or folder for a model whose inputs are known. Only a .pt file imports torch."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,12 +19,19 @@ def read_batches(
 ) -> Iterator[Batch]:
     """A file's rows in order, in chunks, or a folder's files in natural order, each whole."""
     data = read_path(path, len(specs))
-    for raw in data.batches:
+    return matched_batches(data.batches, specs, batch_size if data.is_table else None)
+
+
+def matched_batches(
+    batches: Iterable[RawBatch], specs: Sequence[TensorSpec], batch_size: int | None = None
+) -> Iterator[Batch]:
+    """Without `batch_size`, each batch stays whole where the model allows it."""
+    for raw in batches:
         arrays = _match(raw, specs)
         if lacks_batch_axis(_shapes(arrays), specs):
             arrays = {name: with_batch_axis(array) for name, array in arrays.items()}
-        for batch in _cut(arrays, specs, batch_size if data.is_table else None, raw.origin):
-            check_shapes(_shapes(batch), specs, f"a batch of {raw.origin}" if data.is_table else raw.origin)
+        for batch in _cut(arrays, specs, batch_size, raw.origin):
+            check_shapes(_shapes(batch), specs, f"a batch of {raw.origin}" if batch_size else raw.origin)
             yield {s.name: _usable(batch[s.name], s, f"{s.name} in {raw.origin}") for s in specs}
 
 

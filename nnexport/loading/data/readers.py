@@ -46,22 +46,21 @@ def _data_files(folder: Path) -> list[Path]:
         raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
     if not files:
         raise InputError(
-            f"{folder} holds no {_FORMATS} file. Preprocess the samples as the model needs, "
-            "and save the arrays."
+            f"{folder} holds no pictures, no WAV files and no {_FORMATS} file. Give a folder of those."
         )
-    return sorted(files, key=_natural_order)
+    return sorted(files, key=natural_order)
 
 
-def _natural_order(file: Path) -> list[int | str]:
+def natural_order(file: Path) -> list[int | str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", file.name))]
 
 
 def _open_file(path: Path, spool: Spool) -> Any:
     if not checked_path("--data", path).exists():
-        raise InputError(f"{path} does not exist. --data takes a {_FORMATS} file, or a folder of them.")
+        raise InputError(f"{path} does not exist. --data takes {_ANYTHING}.")
     reader = READERS.get(path.suffix.lower())
     if reader is None:
-        raise InputError(f"{path} is not a {_FORMATS} file. Save the arrays that the model takes as one.")
+        raise InputError(f"{path} is of a kind that cannot be read. --data takes {_ANYTHING}.")
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Save the samples in one.")
     if not path.stat().st_size:
@@ -149,3 +148,6 @@ READERS: dict[str, Callable[[Path, Spool], Any]] = {
     ".pth": _open_pt,
 }
 _FORMATS = ".npz, .npy, .pt or .safetensors"  # as messages name them
+_ANYTHING = (
+    f"a {_FORMATS} file; a folder of those, of pictures or of WAV files; or .txt, .csv, .tsv or .jsonl"
+)

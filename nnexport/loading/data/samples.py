@@ -11,7 +11,7 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array, Shape, cast, chunks, count_rows, read_rows
-from nnexport.loading.data.batches import RawData, leaves, listed_keys, not_finite
+from nnexport.loading.data.batches import RawBatch, RawData, leaves, listed_keys, not_finite
 from nnexport.loading.data.binding import Forward
 from nnexport.loading.data.layout import BatchLayout, find_layout
 from nnexport.loading.data.readers import read_path
@@ -39,6 +39,8 @@ class Samples:
         self.batch_axes = dict(layout.axes) if layout.independent else {}
         self.specs = [spec._replace(dtype=layout.dtypes[spec.name]) for spec in specs] or None
         self.synthetic = data.synthetic
+        self.warnings, self.sample_rate = data.warnings, data.sample_rate
+        self.given: list[RawBatch] = []  # with whatever forward does not take, such as labels
         self.origins: list[str] = []
         self.batches: list[dict[str, Array]] = []
         self.starts = [0]  # the index of each batch's first sample, then the total
@@ -62,6 +64,7 @@ class Samples:
             count, rest = divmod(rows, layout.step)
             left_over += rest
             if count:
+                self.given.append(raw)
                 self.origins.append(raw.origin)
                 self.batches.append(arrays)
                 self.starts.append(self.starts[-1] + count)
@@ -101,6 +104,8 @@ class Samples:
 
     def place(self, index: int) -> str:
         batch, row = self.locate(index)
+        if self.given[batch].labels and self.layout.axes:
+            return self.given[batch].labels[min(row, len(self.given[batch].labels) - 1)].origin
         return f"sample {row} of {self.origins[batch]}" if self.layout.axes else self.origins[batch]
 
     def cast(self, values: np.ndarray, name: str, batch: int) -> np.ndarray:
@@ -129,6 +134,8 @@ def _declared_inputs(
 
 
 def _read(data: Any, input_count: int) -> RawData:
+    if isinstance(data, RawData):
+        return data
     if isinstance(data, str | os.PathLike):
         return read_path(Path(data), input_count)
     raw = read_python(data, input_count)

@@ -38,15 +38,20 @@ class Part:
         return len(self.indices)
 
     def __iter__(self) -> Iterator[Batch]:
+        for group in self.groups():
+            batch = self.samples.stack(group)
+            for axis, size in self.sizes.items():
+                batch = resized(batch, [axis], size)
+            yield batch
+
+    def groups(self) -> Iterator[list[int]]:
+        """The samples of each batch."""
         by_shape = defaultdict(list)
         for index in self.indices:
             by_shape[tuple(self.samples.shapes(index).values())].append(index)
         for group in by_shape.values():
             for start in range(0, len(group), self.batch_size):
-                batch = self.samples.stack(group[start : start + self.batch_size])
-                for axis, size in self.sizes.items():
-                    batch = resized(batch, [axis], size)
-                yield batch
+                yield group[start : start + self.batch_size]
 
     def sample(self) -> Batch:
         """The first one."""
@@ -68,7 +73,13 @@ class Split:
     def record(self) -> Data:
         samples = self.held_out.samples
         counts = {name: len(part) for name, part in vars(self).items() if isinstance(part, Part)}
-        return Data(synthetic=samples.synthetic, total=len(samples), distinct=self.distinct, **counts)
+        return Data(
+            synthetic=samples.synthetic,
+            total=len(samples),
+            distinct=self.distinct,
+            sample_rate=samples.sample_rate,
+            **counts,
+        )
 
 
 def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool) -> Split:
@@ -119,7 +130,7 @@ def _distinct(samples: Samples, order: Sequence[int]) -> tuple[list[int], list[s
         several = [x for x in arrays if x.size > 1]
         constant += bool(several) and all(x.min() == x.max() for x in several)
     distinct, compared = [*first.values(), *order[_MOST_COMPARED:]], min(len(order), _MOST_COMPARED)
-    warnings = []
+    warnings = list(samples.warnings)
     if len(first) < (1 - _USUAL_SHARE) * compared:
         warnings.append(
             f"The samples are repeated: only {len(distinct):,} of {len(order):,} "

@@ -3,15 +3,17 @@
 import difflib
 import importlib.util
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nnexport.errors import InputError
+from nnexport.errors import InputError, first_line
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.source import Source
 from nnexport.paths import checked_path, files_in, unchanged
@@ -74,7 +76,86 @@ def load_pretrained(name: str) -> Source:
     notes = [f"Loaded as {model_class.__name__}, the class that config.json names."]
     if unused := sorted(info["unexpected_keys"]):
         notes.append(f"Left out what is not part of the model: {listed(unused, 4)}.")
-    return Source(model, Path(name).resolve().name if is_folder else Path(name).name, notes=notes)
+    if stack := repository_file(name, "modules.json"):
+        from nnexport.loading.model.sentences import add_sentence_embedding
+
+        with explained(f"Cannot load the sentence-transformers layers of {name}", remedy):
+            notes.append(add_sentence_embedding(model, stack, partial(repository_file, name)))
+    title = Path(name).resolve().name if is_folder else Path(name).name
+    return Source(model, title, notes=notes, pretrained=name)
+
+
+def repository_file(name: str, file: str) -> Path | None:
+    """None if the model's folder or repository has no such file."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    import huggingface_hub as hub
+
+    if (cached := hub.try_to_load_from_cache(name, file)) is not None:
+        return Path(cached) if isinstance(cached, str) else None
+    with explained(f"Cannot download {file} of {name}", "Check the connection."):
+        try:
+            return Path(hub.hf_hub_download(name, file))
+        except hub.errors.EntryNotFoundError:
+            return None
+
+
+def save_companions(source: Source, folder: Path, needed: bool) -> list[str]:
+    """Write the model's configuration, tokenizer and processor under their usual names; returns notes.
+
+    A module that was built in Python names its repository too, which is asked only if its files are `needed`.
+    """
+    model: Any = source.module
+    if not _is_pretrained(model):
+        return []
+    import transformers
+
+    name, notes = source.pretrained or (model.name_or_path if needed else None), []
+    with _quiet(transformers):
+        model.config.to_json_file(folder / "config.json")
+        for what, markers, save in _COMPANIONS if name else ():
+            try:
+                if any(repository_file(str(name), marker) for marker in markers):
+                    save(transformers, str(name), model, folder)
+            except Exception as error:  # the model can be exported without it
+                notes.append(f"Left out the {what}, which does not load: {first_line(error, 160)}")
+    return notes
+
+
+def _save_tokenizer(transformers: Any, name: str, model: Any, folder: Path) -> None:
+    """It records the longest text that the model takes, and which inputs it makes."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    limits = [tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None)]
+    if table := getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None):
+        first = getattr(table, "padding_idx", None)  # RoBERTa counts its positions from after the padding
+        limits.append(None if first is None else table.num_embeddings - first - 1)
+    if settings := repository_file(name, "sentence_bert_config.json"):
+        limits.append(json.loads(settings.read_bytes()).get("max_seq_length"))
+    tokenizer.model_max_length = min(limit for limit in limits if limit and limit > 0)
+    for option in ("model_max_length", "model_input_names", "padding_side", "truncation_side"):
+        tokenizer.init_kwargs[option] = getattr(tokenizer, option)
+    tokenizer.save_pretrained(folder)
+
+
+def _save_processor(transformers: Any, name: str, _model: Any, folder: Path) -> None:
+    stored = repository_file(name, "preprocessor_config.json")
+    is_audio = stored is not None and "sampling_rate" in json.loads(stored.read_bytes())
+    loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
+    loader.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
+
+
+_COMPANIONS = (
+    ("tokenizer", ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json"), _save_tokenizer),
+    ("processor", ("preprocessor_config.json", "processor_config.json"), _save_processor),
+)
+
+
+def class_names(model: Any) -> list[str] | None:
+    """The names of a transformers classifier's classes, unless they are its placeholders."""
+    names = getattr(model.config, "id2label", None) if _is_pretrained(model) else None
+    if not names or set(names) != set(range(len(names))) or names[0] == "LABEL_0":
+        return None
+    return [str(names[n]) for n in range(len(names))]
 
 
 def adapt(model: torch.nn.Module) -> list[TensorSpec] | None:

@@ -36,6 +36,7 @@ class Source:
     declared: list[TensorSpec] | None = None  # the inputs, where the file itself fixes them
     hints: list[TensorSpec] | None = None  # likely inputs, for when the user gives none
     notes: list[str] = field(default_factory=list)  # what was assumed or converted
+    pretrained: str | None = None  # the Hugging Face name or folder that it was loaded from
     given: nn.Module | None = None  # what `module` is a copy of, until the two have been compared
 
 

@@ -1,12 +1,8 @@
 """`--code`: import the user's file, and build a model from it."""
 
-import importlib
-import importlib.util
 import inspect
-import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from nnexport.errors import InputError
+from nnexport.loading.importing import import_location, split_name
 from nnexport.loading.messages import explained, listed
 
 
@@ -69,16 +66,8 @@ class UserCode:
 
 def import_code(spec: str) -> UserCode:
     """Import `FILE.py[:NAME]` or `package.module[:NAME]`."""
-    location, colon, factory = spec.rpartition(":")
-    if not colon or not all(part.isidentifier() for part in factory.split(".")) or factory.endswith(".py"):
-        location, factory = spec, ""
-    is_file = location.endswith(".py") or os.sep in location
-    path = Path(os.path.expanduser(location))
-    if is_file and not os.path.isfile(path):
-        raise InputError(f"--code {location}: there is no such file.")
-    remedy = 'It must import cleanly; keep training and argument parsing under `if __name__ == "__main__":`.'
-    with explained(f"Cannot import {location}", remedy):
-        module, root = _import_file(path.resolve()) if is_file else _import_name(location)
+    location, factory = split_name(spec)
+    module, root = import_location("--code", location)
     return UserCode(location, module, factory or None, root)
 
 
@@ -89,49 +78,3 @@ def find_attribute(owner: object, dotted: str) -> Any:
     for name in rest:
         value = getattr(value, name, None) if inspect.isclass(value) else None
     return value
-
-
-def _import_name(name: str) -> tuple[ModuleType, Path]:
-    with _searching(Path.cwd()):
-        module = importlib.import_module(name)
-    if not module.__file__:
-        raise InputError(f"--code {name} is a folder. Give the Python file that defines the model.")
-    file = Path(module.__file__).resolve()
-    return module, file.parents[name.count(".") + (file.stem == "__init__")]
-
-
-def _import_file(path: Path) -> tuple[ModuleType, Path]:
-    root = path.parent
-    while (root / "__init__.py").is_file() and root != root.parent:
-        root = root.parent
-    name = ".".join(path.relative_to(root).with_suffix("").parts)
-    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
-        name += "_"  # another model.py is already imported
-    if name in sys.modules:
-        return sys.modules[name], root
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise InputError(f"--code {path}: give a Python file, ending in .py.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        with _searching(root, path.parent, Path.cwd()):
-            spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module, root
-
-
-@contextmanager
-def _searching(*folders: Path) -> Iterator[None]:
-    """Search `folders` first, as `python file.py` would, and last from then on, for imports in forward."""
-    added = [str(folder) for folder in dict.fromkeys(folders)]
-    sys.path[:0] = added
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for folder in added:
-            sys.path.remove(folder)
-            if folder not in sys.path:
-                sys.path.append(folder)

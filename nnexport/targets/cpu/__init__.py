@@ -21,6 +21,7 @@ from nnexport.report.progress import announce
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.runtimes.session import run_checked
+from nnexport.runtimes.versions import Version, parsed
 from nnexport.targets.cpu import fusions, layouts
 from nnexport.targets.cpu.convolutions import lower_convolutions
 from nnexport.targets.cpu.recurrences import drop_zero_states, lower_recurrences
@@ -31,6 +32,7 @@ ATTENTION = "attention as one node"
 NORMS = "additions kept apart from LayerNorm"
 STEM = "the stem on 2x2 blocks of pixels"
 FUSIONS = (ATTENTION, NORMS, STEM)
+_WITH_ATTENTION = (1, 24)  # the first with all the kernels of opset 23, which that node belongs to
 
 
 class Cpu(Target):
@@ -40,7 +42,7 @@ class Cpu(Target):
 
     @property
     def kernels(self) -> Kernels:
-        forms = tuple(form for form in FORMS if form.onnxruntime <= VERSION)
+        forms = tuple(form for form in FORMS if form.onnxruntime <= self._runtime)
         return Kernels(
             partial(lower, using=self._fusions), forms, layouts.neighbours, signed=False, timed=True
         )
@@ -62,12 +64,18 @@ class Cpu(Target):
 
     @property
     def _fusions(self) -> set[str]:
-        return set() if "fuse_kernels" in self.settings.skip else set(FUSIONS)
+        too_new = {ATTENTION} if self._runtime < _WITH_ATTENTION else set()
+        return set() if "fuse_kernels" in self.settings.skip else set(FUSIONS) - too_new
+
+    @property
+    def _runtime(self) -> Version:
+        """The oldest ONNX Runtime that has to run the file."""
+        return min(VERSION, parsed(self.settings.min_runtime)) if self.settings.min_runtime else VERSION
 
     def _faster_fusions(
         self, exported: Exported, plan: Plan, stopwatch: Stopwatch
     ) -> tuple[set[str], list[Outcome]]:
-        """All but those that are clearly slower on this CPU."""
+        """All but those that are clearly slower on this CPU. One that needs a newer runtime has to be faster."""
         using = self._fusions
         outcomes: list[Outcome] = []
         for name, nodes in _nodes_to_fuse(exported.model.graph, plan).items():
@@ -75,10 +83,13 @@ class Cpu(Target):
                 continue
             if "tune_speed" not in self.settings.skip:
                 announce(f"Timing {name}")
-                if stopwatch.speedup(lower(exported, plan, using - {name}), lower(exported, plan, using)) < 1:
+                speedup = stopwatch.speedup(
+                    lower(exported, plan, using - {name}), lower(exported, plan, using)
+                )
+                if speedup < 1 or (speedup == 1 and name == ATTENTION):
                     using.remove(name)
             layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))
-            slower = f"{name} is slower on this CPU"
+            slower = f"{name} is {'no faster' if name == ATTENTION else 'slower'} on this CPU"
             outcomes.append(Applied(layers, name) if name in using else Refused(layers, slower))
         return using, outcomes
 

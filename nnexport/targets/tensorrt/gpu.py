@@ -116,9 +116,11 @@ def _on_gpu(
         found = replace(found, warnings=[*found.warnings, warning])
     if not samples:
         return found
+    outputs, task = budget.measure_with_task(run, original, samples)
     return replace(
         found,
-        outputs=budget.measure(run, original, samples),
+        outputs=outputs,
+        task=task,
         data=found.data.model_copy(update={"held_out": len(samples)}),
         notes=["The outputs were measured on the GPU. The layers' figures are simulated on the CPU."],
         simulated=False,

@@ -1,0 +1,129 @@
+"""Each sample's label, where the data has labels, as the number of one of the model's classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnexport.errors import InputError
+from nnexport.loading.data.arrays import Array, is_numeric, read
+from nnexport.loading.data.batches import KeyPath, Label, arrays_in, flat_name, is_label, listed_keys
+from nnexport.loading.data.samples import Samples
+from nnexport.loading.messages import listed, shown
+
+_NUMBER = re.compile(r"(?:label_)?(\d{1,9})(?:[.,]0*)?")
+_WORDNET_ID = re.compile(r"n\d{8}")
+_NOT_LABELS = re.compile(r"idx|index|indices|.*mask.*", re.IGNORECASE)
+
+
+@dataclass
+class Labels:
+    """`labels[index]` has a row for each of a sample's rows: one, unless a sample is a whole batch."""
+
+    samples: Samples
+    arrays: list[Array]  # one for each batch
+    names: list[str] | None = None  # of the classes, where they follow from the data
+    note: str | None = None
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        (batch, row), layout = self.samples.locate(index), self.samples.layout
+        if not self.arrays[batch].ndim or (layout.adds_axis and not self.samples.given[batch].labels):
+            return read(self.arrays[batch])[None]
+        return (
+            read(self.arrays[batch], 0, row, row + layout.step) if layout.axes else read(self.arrays[batch])
+        )
+
+
+def written_labels(samples: Samples) -> list[Label]:
+    """Subfolders' names, or a table's column."""
+    found = [label for raw in samples.given for label in raw.labels]
+    return found if any(label.text for label in found) else []
+
+
+def stored_labels(samples: Samples) -> Labels | None:
+    """The one array of each batch that forward does not take, and that is named or placed like labels."""
+    layout = samples.layout
+    paths = [path for path in arrays_in(layout.raw.content) if path not in layout.match.routes.values()]
+    paths = [path for path in paths if path and _looks_like_labels(path)]
+    paths = [path for path in paths if flat_name(path).lower() in ("label", "labels")] or paths
+    if len(paths) != 1:
+        return None
+    arrays = [arrays_in(raw.content).get(paths[0]) for raw in samples.given]
+    for array, start, stop in zip(arrays, samples.starts, samples.starts[1:], strict=False):
+        if array is None or not is_numeric(array.dtype):
+            return None
+        if layout.axes and not layout.adds_axis and (array.shape or (1,))[0] // layout.step != stop - start:
+            return None
+    note = f"The task's score takes {listed_keys(paths, '`')} of the data for the labels."
+    return Labels(samples, [array for array in arrays if array is not None], note=note)
+
+
+def _looks_like_labels(path: KeyPath) -> bool:
+    name = flat_name(path)
+    return not _NOT_LABELS.fullmatch(name) and (is_label(name) or bool(re.fullmatch(r"(arr_)?\d+", name)))
+
+
+def numbered(samples: Samples, classes: int, names: Sequence[str] | None) -> Labels:
+    """Written labels are the model's `names` for its classes, or their numbers."""
+    first = {label.text or "": label for label in reversed(written_labels(samples))}
+    if "" in first:
+        raise InputError(
+            f"There is no label at {first[''].origin}. Give every sample one, or add --metric off."
+        )
+    known = _by_name(names or ())
+    numbers = {text: known.get(_plain(text)) for text in first}
+    if None in numbers.values():
+        numbers = {
+            text: _number(text, classes) if n is None or _NUMBER.fullmatch(text) else n
+            for text, n in numbers.items()
+        }
+    unknown = sorted(text for text, number in numbers.items() if number is None)
+    in_order = len(unknown) == len(first) == classes and (not names or all(map(_WORDNET_ID.fullmatch, first)))
+    if in_order:
+        numbers = {text: n for n, text in enumerate(unknown)}
+    elif unknown:
+        choices = f"{listed(names, 6)}; or their numbers" if names else f"the numbers from 0 to {classes - 1}"
+        raise InputError(
+            f"The label '{shown(unknown[0])}' at {first[unknown[0]].origin} is none of the model's "
+            f"{classes:,} classes, which are {choices}. Rename it, or add --metric off to do without the "
+            "task's score."
+        )
+    note = (
+        f"The classes are numbered in sorted order, as torchvision's ImageFolder does: {listed(unknown, 4)}."
+    )
+    arrays: list[Any] = [np.array([numbers[x.text or ""] for x in raw.labels]) for raw in samples.given]
+    return Labels(samples, arrays, *((unknown, note) if in_order else ()))
+
+
+def as_written(samples: Samples) -> Labels:
+    """For the user's own metric, where the model is no classifier: numbers if they all are, or else text."""
+    texts = [np.array([label.text or "" for label in raw.labels]) for raw in samples.given]
+    try:
+        return Labels(samples, [each.astype(float) for each in texts])
+    except ValueError:
+        return Labels(samples, list(texts))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+
+
+def _by_name(names: Sequence[str]) -> dict[str, int]:
+    """ImageNet's names list synonyms, as in "tench, Tinca tinca". A name that two classes share is none."""
+    found: list[dict[str, set[int]]] = [defaultdict(set), defaultdict(set)]
+    for number, name in enumerate(names):
+        found[1][_plain(name)].add(number)
+        for synonym in name.split(","):
+            found[0][_plain(synonym)].add(number)
+    return {key: min(numbers) for key, numbers in (found[0] | found[1]).items() if len(numbers) == 1}
+
+
+def _number(text: str, classes: int) -> int | None:
+    digits = _NUMBER.fullmatch(text.casefold())
+    number = (
+        int(digits[1]) if digits else {"false": 0, "true": 1}.get(text.casefold()) if classes == 2 else None
+    )
+    return number if number is not None and number < classes else None
