@@ -75,7 +75,7 @@ class Cpu(Target):
     def _faster_fusions(
         self, exported: Exported, plan: Plan, stopwatch: Stopwatch
     ) -> tuple[set[str], list[Outcome]]:
-        """All but those that are clearly slower on this CPU. One that needs a newer runtime has to be faster."""
+        """All but those that are clearly slower here. One that needs a newer runtime has to be faster."""
         using = self._fusions
         outcomes: list[Outcome] = []
         for name, nodes in _nodes_to_fuse(exported.model.graph, plan).items():

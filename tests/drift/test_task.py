@@ -1,0 +1,147 @@
+"""The task's score, held to computations of its own."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import f1_score
+from torch import nn
+
+from nnexport import InputError
+from nnexport.drift.budget import make_budget
+from nnexport.drift.outputs import Scores
+from nnexport.graph.original import Original
+from nnexport.loading.data.batches import Label, RawBatch, RawData
+from nnexport.loading.data.labels import numbered
+from nnexport.loading.data.samples import load_samples
+from nnexport.loading.data.split import Part
+from nnexport.loading.model import load_model
+from nnexport.report.records import Settings
+from nnexport.settings import with_task
+
+X = torch.randn(120, 8, generator=torch.Generator().manual_seed(0))
+LABELS = (X + X.roll(1, 0)).argmax(1)
+
+
+def moved(y):
+    return y + 0.7 * np.sin(40 * y)
+
+
+def scored(data, model=None, axis=1, **options):
+    source = load_model(model or nn.Identity())
+    samples = load_samples(source, data)
+    original, part = Original(source.module, samples.binding), Part(samples, range(len(samples))[::-1], 7)
+    settings, function = with_task(
+        Settings(), **{"max_loss": None, "metric": None, "preprocess": None} | options
+    )
+    budget = make_budget(settings, {"output": Scores("", axis)}, [], original, part, function)
+    outputs, score = budget.measure_with_task(
+        lambda x: {"output": moved(original(x)["output"])}, original, part
+    )
+    return (
+        score,
+        [text for text in budget.problems(outputs, score) if "task" in text],
+        budget.task_doubts(score),
+    )
+
+
+def accuracy(y, labels):
+    return (y.argmax(1) == labels).mean()
+
+
+def macro_f1(y, labels):
+    return f1_score(labels, y.argmax(1), average="macro")
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        (None, accuracy),
+        ("Top-5", lambda y, labels: (np.argsort(-y)[:, :5] == labels[:, None]).any(1).mean()),
+        ("f1", macro_f1),
+        (accuracy, accuracy),
+        (lambda y_true, y_score: 100 * macro_f1(y_score, y_true), macro_f1),
+        (lambda y: (y.max(1) > 1).mean(), lambda y, _: (y.max(1) > 1).mean()),
+    ],
+)
+def test_scores_are_in_percent_with_an_interval_and_the_changed_answers(metric, expected):
+    score, _, _ = scored({"input": X, "labels": LABELS}, metric=metric)
+    before, after = X.numpy(), moved(X.numpy())
+    assert [score.reference, score.result] == pytest.approx(
+        [100 * expected(y, LABELS.numpy()) for y in (before, after)]
+    )
+    assert score.low < score.loss == pytest.approx(score.reference - score.result) and score.loss < score.high
+    assert (score.samples, score.changed) == (120, (before.argmax(1) != after.argmax(1)).sum())
+
+
+def test_labels_follow_their_samples_through_a_loader():
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, LABELS), 32)
+    assert scored(loader)[0].reference == pytest.approx(100 * accuracy(X.numpy(), LABELS.numpy()))
+
+
+def test_perplexity_needs_no_labels():
+    model, ids = nn.Embedding(20, 20), torch.randint(20, (30, 9))
+    score, _, _ = scored(ids, model, axis=2, metric="perplexity")
+    logits = model(ids).detach()[:, :-1].flatten(0, 1)
+    both = [
+        F.cross_entropy(torch.as_tensor(y), ids[:, 1:].flatten()).exp()
+        for y in (logits, moved(logits.numpy()))
+    ]
+    assert [score.reference, score.result] == pytest.approx(both, 1e-4)
+    assert score.loss == pytest.approx(100 * (both[1] / both[0] - 1), abs=0.01)
+
+
+def test_max_loss_fails_above_it_and_doubts_where_the_samples_cannot_tell():
+    data = {"input": X, "label": X.argmax(1)}
+    score, _, _ = scored(data)
+    assert "--max-loss is 1." in scored(data, max_loss=1)[1][0]
+    _, problems, doubts = scored(data, max_loss=score.loss + 0.1)
+    assert not problems and "Too few samples (120 held out)" in doubts[0]
+    assert scored(data, max_loss=90)[1:] == ([], [])
+
+
+@pytest.mark.parametrize("labels", [{}, {"labels": X[:, 0]}, {"labels": LABELS + 5}, {"labels": LABELS[:9]}])
+def test_without_class_labels_there_is_no_score_unless_one_is_asked_for(labels):
+    assert scored({"input": X} | labels)[0] is None
+    with pytest.raises(InputError, match="The task's score, which --max-loss and --metric ask for, needs"):
+        scored({"input": X} | labels, max_loss=1)
+
+
+def numbers(written, names):
+    raw = RawBatch(
+        "rows", np.zeros((len(written), 3), "f"), tuple(Label(x, f"line {n}") for n, x in enumerate(written))
+    )
+    labels = numbered(load_samples(load_model(nn.Linear(3, 3)), RawData([raw])), 3, names)
+    return [int(labels[n][0]) for n in range(len(written))]
+
+
+NAMES = ["tench, Tinca tinca", "great white shark, white shark", "HEN"]
+
+
+@pytest.mark.parametrize(
+    ("written", "names"),
+    [
+        (["hen", "Tench", "great_white_shark"], NAMES),
+        (["2", "000", "1.0"], NAMES),
+        (["n03", "n01", "n02"], None),
+        (["n01514859", "n01440764", "n01484850"], NAMES),
+        (["3", "1", "2"], ["1", "2", "3"]),
+        (["LABEL_2", "0", "1"], None),
+    ],
+)
+def test_labels_are_names_or_numbers(written, names):
+    assert numbers(written, names) == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("written", "names", "cause"),
+    [
+        (["hen", "cat", "tench"], NAMES, "The label 'cat' at line 1"),
+        (["1", "2", "3"], None, "The label '3' at line 2"),
+        (["cat", "dog"], None, "The label 'cat' at line 0"),
+        (["1", ""], None, "no label at line 1"),
+    ],
+)
+def test_an_unknown_label_is_named(written, names, cause):
+    with pytest.raises(InputError, match=cause):
+        numbers(written, names)

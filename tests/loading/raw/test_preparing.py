@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from nnexport import InputError
+from nnexport.loading.raw import preparing
+from nnexport.loading.raw.items import find_items
+from nnexport.loading.raw.preparing import find_preparer
+
+PIXELS = np.repeat(np.arange(24, dtype=np.uint8).reshape(4, 6, 1) * 10, 3, 2)
+
+
+def save(path, picture=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (picture or Image.fromarray(PIXELS)).save(path, **options)
+
+
+def prepared(folder, function):
+    preparer = find_preparer(folder, function, None)
+    return [batch.content[0] for batch in preparer.prepared(preparer.items.items)], preparer
+
+
+def test_grey_cmyk_deep_and_rotated_pictures_come_out_alike(tmp_path):
+    upright, exif = Image.fromarray(PIXELS), Image.Exif()
+    exif[274] = 6
+    save(tmp_path / "a.PNG")
+    save(tmp_path / "b.png", upright.convert("L"))
+    save(tmp_path / "c.tif", upright.convert("CMYK"))
+    save(tmp_path / "d.png", upright.convert("RGBA"))
+    save(tmp_path / "e.png", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257))
+    save(tmp_path / "f.png", upright.rotate(90, expand=True), exif=exif)
+    for stray in ("notes.txt", "Thumbs.db", "._a.png"):
+        (tmp_path / stray).write_text("no picture")
+    arrays, _ = prepared(tmp_path, np.asarray)
+    assert len(arrays) == 6 and all(np.array_equal(x, PIXELS) for x in arrays)
+
+
+@pytest.mark.parametrize("inside", ["", "pets/", "train/"])
+def test_subfolders_are_labels(tmp_path, inside):
+    for name in ("cat/10.png", "cat/2.png", "dog/more/1.png"):
+        save(tmp_path / (inside + name))
+    found = [(item.source.name, item.label) for item in find_items(tmp_path).items]
+    assert found == [("2.png", "cat"), ("10.png", "cat"), ("1.png", "dog")]
+
+
+@pytest.mark.parametrize("name", ["cut.jpg", "cut.wav"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"RIFF, and no more")
+    with pytest.raises(InputError, match=f"Cannot read the .*{name}"):
+        prepared(tmp_path, np.asarray)
+
+
+def test_recordings_become_mono_at_the_commonest_rate(tmp_path):
+    def tone(rate):
+        return 0.5 * np.sin(2 * np.pi * 200 * np.arange(rate // 10) / rate)
+
+    soundfile.write(tmp_path / "a.wav", tone(8000), 8000, "PCM_16")
+    soundfile.write(tmp_path / "b.WAV", np.stack([tone(8000)] * 2, 1), 8000, "FLOAT", format="WAV")
+    soundfile.write(tmp_path / "c.wav", tone(44100), 44100, "PCM_24")
+    arrays, preparer = prepared(tmp_path, lambda waveform, rate: waveform * (rate == 8000))
+    assert all(x.dtype == np.float32 and np.abs(x - tone(8000))[20:-20].max() < 0.01 for x in arrays)
+    assert len(arrays) == 3 and "1 of 3 recordings were resampled to 8,000 Hz" in preparer.warnings[0]
+
+
+def test_a_large_folder_is_sampled_evenly_and_the_rest_is_never_opened(tmp_path, monkeypatch):
+    monkeypatch.setitem(preparing._MOST, "picture", 6)
+    for n in range(30):
+        save(tmp_path / f"{n // 10}/{n}.png")
+    (tmp_path / "0/1.png").write_text("damaged")
+    data = find_preparer(tmp_path, np.asarray, None).sampled()
+    assert sorted(batch.labels[0].text for batch in data.batches) == list("001122")
+    assert "Used 6 of the 30 pictures" in data.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (None, "holds pictures, and the model brings no processor.*--preprocess"),
+        (lambda picture: 1 / 0, r"--preprocess fails on .*a.png \(ZeroDivisionError"),
+        (lambda picture: picture, "returns no array for .*a.png"),
+        ("missing.py:f", "--preprocess missing.py: there is no such file"),
+        ("json:nothing", "json has no function named nothing"),
+        ("prep.py", "takes a function as FILE.py:NAME"),
+    ],
+)
+def test_a_missing_or_failing_function_is_explained(tmp_path, function, cause):
+    save(tmp_path / "a.png")
+    with pytest.raises(InputError, match=cause):
+        find_preparer(tmp_path, function, lambda: tmp_path).sampled()
