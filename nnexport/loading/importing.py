@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import explained
+from nnexport.loading.messages import failure
 
 
 def split_name(spec: str) -> tuple[str, str]:
@@ -28,9 +28,22 @@ def import_location(flag: str, location: str) -> tuple[ModuleType, Path]:
     path = Path(os.path.expanduser(location))
     if is_file and not os.path.isfile(path):
         raise InputError(f"{flag} {location}: there is no such file.")
-    remedy = 'It must import cleanly; keep training and argument parsing under `if __name__ == "__main__":`.'
-    with explained(f"Cannot import {location}", remedy):
+    try:
         return _import_file(flag, path.resolve()) if is_file else _import_name(flag, location)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise failure(f"Cannot import {location}", error, _import_remedy(error)) from error
+
+
+def _import_remedy(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return "Install that package or, if it is your own code, run nnexport from the folder that holds it."
+    if isinstance(error, ImportError) and "relative import" in str(error):
+        return "Run nnexport from the folder above its package, and name it with dots: package.module:NAME."
+    if isinstance(error, SyntaxError | ImportError | NameError):
+        return "Python itself cannot import it here: correct that line, or the package that it needs."
+    return 'Importing runs that line: keep training and argument parsing under `if __name__ == "__main__":`.'
 
 
 def import_function(flag: str, given: Any) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -11,8 +11,9 @@ from typing import Any
 from torch import nn
 
 from nnexport.errors import InputError
+from nnexport.loading.devices import on_cpu
 from nnexport.loading.importing import import_location, split_name
-from nnexport.loading.messages import explained, listed
+from nnexport.loading.messages import listed
 
 
 @dataclass
@@ -45,29 +46,30 @@ class UserCode:
             if isinstance(value, type) and issubclass(value, nn.Module) and self.owns(value.__module__)
         ]
 
-    def build(self, args: Mapping[str, Any]) -> nn.Module:
-        """Call the class or factory named after the colon."""
+    def classes(self) -> list[type]:
+        """Those that this file and the factory's own file define or import, other than libraries'."""
+        home = inspect.getmodule(self.find_factory()) or self.module
+        found = (value for module in (home, self.module) for value in vars(module).values())
+        return list(dict.fromkeys(x for x in found if isinstance(x, type) and self.owns(x.__module__)))
+
+    def find_factory(self) -> Callable[..., Any]:
+        """The class or function named after the colon."""
         name = self.factory or ""
         factory = find_attribute(self.module, name) or getattr(self.module, name, None)
         if factory is None:
             choices = f" It defines {listed(self.model_classes(), 4)}." if self.model_classes() else ""
             raise InputError(f"{self.location} has nothing named {self.factory}.{choices}")
-        if isinstance(factory, nn.Module):
-            raise InputError(f"{self.factory} is a model already built. Name a class or a function instead.")
-        remedy = """Give its keyword arguments as JSON, such as --args '{"classes": 10}'."""
-        with explained(f"Cannot build {self.factory} from {self.location}", remedy):
-            model = factory(**args)
-        if not isinstance(model, nn.Module):
-            raise InputError(
-                f"{self.factory} returned a {type(model).__name__}. It must return the torch.nn.Module alone."
-            )
-        return model
+        if isinstance(factory, nn.Module) or not callable(factory):
+            what = "a model already built" if callable(factory) else f"a {type(factory).__name__}"
+            raise InputError(f"{self.factory} is {what}. Name a class or a function instead.")
+        return factory
 
 
 def import_code(spec: str) -> UserCode:
     """Import `FILE.py[:NAME]` or `package.module[:NAME]`."""
     location, factory = split_name(spec)
-    module, root = import_location("--code", location)
+    with on_cpu():
+        module, root = import_location("--code", location)
     return UserCode(location, module, factory or None, root)
 
 
