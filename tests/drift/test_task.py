@@ -84,7 +84,7 @@ def test_perplexity_needs_no_labels():
     score, _, _ = scored(ids, model, axis=2, metric="perplexity")
     logits = model(ids).detach()[:, :-1].flatten(0, 1)
     both = [
-        F.cross_entropy(torch.as_tensor(y), ids[:, 1:].flatten()).exp()
+        F.cross_entropy(torch.as_tensor(y), ids[:, 1:].flatten()).exp().item()
         for y in (logits, moved(logits.numpy()))
     ]
     assert [score.reference, score.result] == pytest.approx(both, 1e-4)

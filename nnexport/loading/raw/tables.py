@@ -79,6 +79,8 @@ def _json_table(path: Path, lines: Sequence[tuple[int, str]]) -> tuple[list[str]
 def _csv_table(path: Path, content: str) -> tuple[list[str] | None, list[_Record]]:
     """The separator is the one that gives a header with a known name, or else rows of one width."""
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    if not any(_records(content, usual)):
+        return None, []
     tables = [_with_header(list(_records(content, x))) for x in dict.fromkeys((usual, *"\t;,|"))]
 
     def merit(table: tuple[list[str] | None, list[_Record]]) -> tuple[bool, int, float]:
@@ -89,9 +91,7 @@ def _csv_table(path: Path, content: str) -> tuple[list[str] | None, list[_Record
 
     header, records = max(tables, key=merit)
     if header is None and not merit((header, records))[2]:
-        if usual == "\t" and any(cells[1:] for _, cells in records):
-            header = None  # some rows have a label and some do not, which is reported below
-        else:
+        if usual != "\t" or not any(cells[1:] for _, cells in records):  # else some rows lack their label
             records = list(_records(content, "\0"))
     elif header is not None and len(header) == 1:  # in a lone column, a comma is part of the text
         header, records = _with_header(list(_records(content, "\0")))

@@ -37,7 +37,8 @@ def read(tmp_path, content, suffix=".csv"):
         (TABS, ".csv"),
         ("sentence|label\n" + TABS.replace("\t", "|"), ".tsv"),
         (
-            '{"text": "a fine, warm film", "label": 1}\n\n{"Label": "0", "text": "he said \\"dull\\"", "x": []}\n'
+            '{"text": "a fine, warm film", "label": 1}\n\n'
+            '{"Label": "0", "text": "he said \\"dull\\"", "x": []}\n'
             '{"text": "tr\\u00e8s bien; oui", "label": 1}\r\n{"text": "not for me", "label": 0}',
             ".jsonl",
         ),
