@@ -130,8 +130,9 @@ def _build_and_measure(
     folder: Path,
 ) -> Report:
     source = companions.source
-    graph, exported, settings, kernels = prepared.graph, prepared.exported, target.settings, target.kernels
-    profile = target.profile(graph, samples)
+    graph, settings, kernels = prepared.graph, target.settings, target.kernels
+    exported = target.adapted(prepared.exported)
+    profile = target.profile(graph, exported, samples)
     split = _split(samples, graph, settings)
     specs = [*graph.inputs, *graph.output_specs()]
     budget = make_budget(

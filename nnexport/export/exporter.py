@@ -21,7 +21,7 @@ from nnexport.graph.graph import Graph, owners, taps
 from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.tensors import TensorSpec
 
-OPSET = 20  # the newest that TensorRT reads
+OPSET = 20
 
 
 @dataclass

@@ -25,7 +25,8 @@ def runtime_needs(file: Path, min_runtime: str | None) -> tuple[Needs, list[str]
     model = ir.load(file)
     opset = model.opset_imports[""]
     nodes = ir.traversal.RecursiveGraphIterator(model.graph)
-    found = [(OPSETS[opset], f"opset {opset}"), *(need for node in nodes for need in _needs(node, opset))]
+    listed = max(opset, min(OPSETS))  # an older opset needs no more than this one
+    found = [(OPSETS[listed], f"opset {opset}"), *(need for node in nodes for need in _needs(node, listed))]
     version, cause = max(found, key=lambda need: need[0])
     problem = (
         f"The model needs ONNX Runtime {spelled(version)} for its {cause}, and --min-runtime is "

@@ -40,7 +40,9 @@ def attention(editor: Editor, node: ir.Node, masks: "Masks") -> ir.Value:
     assert query.shape is not None and query.dtype is not None
     axes = list(range(len(query.shape)))
     keys = editor.op("Transpose", _repeat_heads(editor, key, query), perm=[*axes[:-2], axes[-1], axes[-2]])
-    scores = editor.op("Mul", editor.op("MatMul", query, keys), _scale(editor, node))
+    scores = editor.op("MatMul", query, keys)
+    if attribute(node, "scale") != 1:
+        scores = editor.op("Mul", scores, attention_scale(editor, node))
     bias, live = masks.of(node)
     if attribute(node, "is_causal"):
         bias = masks.causal(query, key)
@@ -49,7 +51,7 @@ def attention(editor: Editor, node: ir.Node, masks: "Masks") -> ir.Value:
     return result if live is None else editor.op("Mul", result, live)
 
 
-def _scale(editor: Editor, node: ir.Node) -> np.ndarray | ir.Value:
+def attention_scale(editor: Editor, node: ir.Node) -> np.ndarray | ir.Value:
     query = source(node)
     assert query.shape is not None and query.dtype is not None
     width = query.shape[-1]

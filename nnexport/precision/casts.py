@@ -1,6 +1,6 @@
 """Turn chosen nodes of a standard ONNX model to fp16, with casts where the precisions meet."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 import numpy as np
 import onnx
@@ -10,6 +10,8 @@ from nnexport.export.editing import Editor, array, attribute, source
 from nnexport.export.exporter import OPSET
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+MASKED = -30000.0  # what a score that a mask hides becomes in fp16: two masks still sum to a finite number
+QDQ = ("QuantizeLinear", "DequantizeLinear")
 _ANY_TYPE = {"Shape", "Size", "Cast"}  # these read fp16 as well as fp32
 # The input at which a weight makes a node's result an activation, even in a model without float inputs.
 _WEIGHT_AT = {"Gather": 0, "Transpose": 0} | dict.fromkeys(
@@ -28,10 +30,23 @@ def activation_nodes(model: ir.Model) -> list[ir.Node]:
     for node in model.graph:
         weight = node.inputs[_WEIGHT_AT[node.op_type]] if node.op_type in _WEIGHT_AT else None
         results = [value for value in node.outputs if value.dtype == _FLOAT]
-        if results and (array(weight) is not None or active.intersection(node.inputs)):
+        if node.op_type in QDQ or (
+            results and (array(weight) is not None or active.intersection(node.inputs))
+        ):
             active.update(results)
             found += [node] * (node.op_type not in _ANY_TYPE)
     return found
+
+
+def int8_groups(model: ir.Model) -> dict[ir.Node, set[ir.Node]]:
+    """Each int8 layer with its Q and DQ nodes. They share a type, or a Cast would end their fusion."""
+    groups: dict[ir.Node, set[ir.Node]] = {}
+    for node in model.graph:
+        if node.op_type in QDQ:
+            linked = (node, *node.outputs[0].consumers())
+            group = set().union(*(groups.get(member, {member}) for member in linked))
+            groups |= dict.fromkeys(group, group)
+    return groups
 
 
 def has_fp16_kernel(node: ir.Node) -> bool:
@@ -54,6 +69,8 @@ def floats(node: ir.Node) -> Iterator[ir.Value]:
 
 def _data_inputs(node: ir.Node) -> list[int]:
     """The positions of the inputs that have the result's type. The scales of a Resize, for one, do not."""
+    if node.op_type in QDQ:
+        return [0, 1] if node.op_type == QDQ[0] else [1]
     schema = onnx.defs.get_schema(node.op_type, OPSET)
     result, formal = schema.outputs[0], schema.inputs
     if "tensor(float16)" not in result.types:
@@ -63,10 +80,13 @@ def _data_inputs(node: ir.Node) -> list[int]:
     return [n for n, x, kind in typed if x is not None and x.dtype == _FLOAT and kind in same]
 
 
-def to_fp16(model: ir.Model, nodes: Collection[ir.Node]) -> ir.Model:
-    """A copy with `nodes` in fp16. Values keep their names, so the layer map stays true."""
+def to_fp16(model: ir.Model, nodes: Collection[ir.Node], masks: Container[str] = ()) -> ir.Model:
+    """A copy with `nodes` in fp16. Values keep their names, so the layer map stays true.
+
+    Where one of the values named in `masks` is cast down, it is first raised to at least `MASKED`.
+    """
     editor, wanted = Editor(model.clone()), set(nodes)
-    conversion = _Conversion(editor)
+    conversion = _Conversion(editor, masks)
     for original, node in zip(model.graph, list(editor.model.graph), strict=True):
         editor.anchor = node
         conversion.convert(node, _data_inputs(original) if original in wanted else [])
@@ -76,13 +96,16 @@ def to_fp16(model: ir.Model, nodes: Collection[ir.Node]) -> ir.Model:
 
 
 class _Conversion:
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
+    def __init__(self, editor: Editor, masks: Container[str]) -> None:
+        self._editor, self._masks = editor, masks
         self._in_fp16: set[ir.Value] = set()
         self._casts: dict[ir.Value, ir.Value] = {}  # each value is cast once, however many read it
 
     def convert(self, node: ir.Node, fp16_inputs: list[int]) -> None:
         """With no `fp16_inputs`, the node stays in fp32, and so does all that its body reads."""
+        if fp16_inputs and node.op_type in QDQ and (scale := array(node.inputs[1])) is not None:
+            least = np.finfo(np.float16).smallest_subnormal  # an unused channel's scale must stay positive
+            node.replace_input_with(1, self._editor.constant(np.maximum(scale, least, dtype=np.float32)))
         for reader in (node, *_body(node)):
             for index, value in enumerate(reader.inputs):
                 if value is not None and reader.op_type not in _ANY_TYPE:
@@ -105,11 +128,14 @@ class _Conversion:
         if half == (value in self._in_fp16):
             return value
         if value not in self._casts:
+            is_mask = half and str(value.name) in self._masks
             if (known := array(value)) is not None:
+                known = np.maximum(known, np.float32(MASKED)) if is_mask else known
                 self._casts[value] = self._editor.constant(known.astype(np.float16, order="C"))
             else:
                 dtype = _HALF if half else _FLOAT
-                cast = self._casts[value] = self._editor.op("Cast", value, to=dtype)
+                bounded = self._editor.op("Max", value, np.float32(MASKED)) if is_mask else value
+                cast = self._casts[value] = self._editor.op("Cast", bounded, to=dtype)
                 cast.type, cast.shape = ir.TensorType(dtype), value.shape
         return self._casts[value]
 

@@ -10,7 +10,7 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
-from nnexport.precision.fp16 import convert_to_fp16
+from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import quantize
 from nnexport.report.records import Settings
@@ -36,7 +36,9 @@ def choose_precisions(
     split = _with_larger_samples(split, graph, exported, scratch)
     if settings.lowest_precision == "fp16":
         return convert_to_fp16(exported, graph.original, split, budget, settings, scratch)
-    chosen = quantize(graph, exported, split, budget, settings, kernels, scratch)
+    chosen = quantize(graph, exported, split, for_int8(budget, kernels), settings, kernels, scratch)
+    if kernels.fp16 and chosen.plan.weights:
+        chosen = fp16_between_layers(chosen, kernels, graph.original, split, budget, settings, scratch)
     if not (larger := split.calibration.larger) or chosen.precision != "int8":
         return chosen
     groups = axes.named_axes(graph.inputs).items()

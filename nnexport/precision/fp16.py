@@ -1,6 +1,7 @@
 """Choose the nodes that run in fp16: all that neither overflow nor break the budget."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -9,15 +10,24 @@ from onnx_ir.passes import common
 from nnexport.drift.budget import Budget
 from nnexport.drift.metrics import Tally
 from nnexport.export import standard
-from nnexport.export.editing import RECURRENT, SEEN, array, instrumented, operand
+from nnexport.export.editing import RECURRENT, SEEN, WEIGHTED, array, attribute, instrumented, operand, source
 from nnexport.export.exporter import Exported, origin
 from nnexport.export.layer_map import attach_layer_map
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.outcome import Applied, Refused
 from nnexport.loading.data.split import Split
-from nnexport.precision.casts import activation_nodes, floats, has_fp16_kernel, to_fp16
-from nnexport.precision.plan import Fp16Model, LayerPrecision, Precisions
+from nnexport.precision.casts import (
+    MASKED,
+    QDQ,
+    activation_nodes,
+    floats,
+    has_fp16_kernel,
+    int8_groups,
+    to_fp16,
+)
+from nnexport.precision.forms import INT8
+from nnexport.precision.plan import Fp16Model, Kernels, LayerPrecision, Precisions
 from nnexport.precision.search import fewest_steps
 from nnexport.precision.simulation import Simulator
 from nnexport.precision.validation import Validation
@@ -34,6 +44,8 @@ _ACCUMULATING = {"CumSum", "ReduceL1", "ReduceL2", "ReduceLogSumExp", "ReducePro
 # They turn an operand that was rounded to zero into infinity, as in 1 / sqrt(variance + 1e-12).
 _STEEP_AT_ZERO = {"Sqrt": 0, "Reciprocal": 0, "Log": 0, "Pow": 0, "Div": 1}
 _BUDGET = "fp16 spends too much of the drift budget here"
+_UNSEEN = "the simulation cannot show what fp16 loses from step to step"
+_INT8_SHARE = 0.95
 _SENSITIVITY_SAMPLES = 4
 _BLAME = 0.5  # the share of a node's sensitivity that goes to the nodes whose rounded results it reads
 
@@ -41,41 +53,137 @@ _BLAME = 0.5  # the share of a node's sensitivity that goes to the nodes whose r
 def convert_to_fp16(
     exported: Exported, original: Original, split: Split, budget: Budget, settings: Settings, scratch: Scratch
 ) -> Precisions:
-    """Inputs and outputs stay fp32."""
-    model = _in_standard_onnx(exported)
-    nodes = activation_nodes(model)
+    """Inputs and outputs stay fp32. Attention is decomposed first, since its scores can overflow."""
+    model = standard.lowered(exported.model)
+    attach_layer_map(exported, model, {})
+    return _converted(exported, model, Validation(budget, original, split.search, scratch), split, settings)
+
+
+def for_int8(budget: Budget, kernels: Kernels) -> Budget:
+    """What int8 may spend. Any rounding in front of a Q changes some integers, so fp16 needs some room."""
+    if not kernels.fp16:
+        return budget
+    max_kl = budget.max_kl and budget.max_kl * _INT8_SHARE**2  # KL grows as the error's square
+    return replace(budget, max_drift=budget.max_drift * _INT8_SHARE, max_kl=max_kl)
+
+
+def fp16_between_layers(
+    int8: Precisions,
+    kernels: Kernels,
+    original: Original,
+    split: Split,
+    budget: Budget,
+    settings: Settings,
+    scratch: Scratch,
+) -> Precisions:
+    """The int8 model with its scales, and all that is not int8, in fp16."""
+    exported, validation = int8.exported, Validation(budget, original, split.search, scratch)
+    rest = _converted(exported, kernels.lower(exported, int8.plan), validation, split, settings)
+    weighted = {
+        x for node in exported.model.graph if node.op_type in WEIGHTED for x in exported.owners_of(node)
+    }
+    layers = dict(rest.layers)  # only a layer with a weight is int8 in the file
+    for call in weighted.intersection(int8.layers):
+        how, other = int8.layers[call], rest.layers.get(call)
+        in_fp16 = how.precision == "fp32" and other and other.precision == "fp16"
+        layers[call] = how._replace(precision="fp16") if in_fp16 else how
+    whole = {call.name for call, how in layers.items() if how.precision == "int8"}
+    passes = [entry for entry in rest.passes if not (entry.applied and whole.issuperset(entry.layers))]
+    return replace(int8, fp16=rest.fp16, layers=layers, passes=int8.passes + passes)
+
+
+def _converted(
+    exported: Exported, model: ir.Model, validation: Validation, split: Split, settings: Settings
+) -> Precisions:
+    """`model` is `exported` in standard ONNX, with or without Q/DQ."""
+    model = common.ShapeInferencePass(check_type=False, strict_mode=False)(model).model
+    validation.scratch = Simulator.inside(validation.scratch)
+    nodes, groups = activation_nodes(model), int8_groups(model)
     announce("Finding what would overflow in fp16")
-    largest = _largest_values(model, nodes, split.calibration or split.search, scratch)
+    ranges = _Ranges(model, nodes, split.calibration or split.search, validation.scratch)
     kept: dict[ir.Node, str] = {}
     for node in nodes:
         pattern = kept_float(exported, exported.owners_of(node), settings.keep_float)
-        if reason := pattern or _obstacle(node, largest, kept):
-            kept[node] = reason
-    if "fit_budget" not in settings.skip:
-        validation = Validation(budget, original, split.search, Simulator.inside(scratch))
-        kept |= dict.fromkeys(_over_budget(model, [n for n in nodes if n not in kept], validation), _BUDGET)
-    return _precisions(exported, model, [node for node in nodes if node not in kept], kept)
+        unseen = _UNSEEN if groups and node.op_type in RECURRENT else None
+        if reason := pattern or unseen or _obstacle(node, ranges.of(node), kept):
+            kept |= dict.fromkeys(groups.get(node, [node]), reason)
+
+    def in_fp16(without: Iterable[ir.Node]) -> list[ir.Node]:
+        left_out = {member for node in without for member in groups.get(node, [node])}
+        return [node for node in nodes if node not in kept and node not in left_out]
+
+    def rounded(without: Iterable[ir.Node]) -> ir.Model:
+        return to_fp16(model, in_fp16(without), ranges.masks)
+
+    costly = [] if "fit_budget" in settings.skip else _over_budget(model, in_fp16(()), rounded, validation)
+    half = in_fp16(costly)
+    left = set(nodes).difference(half)
+    whole = set(map(origin, half)) - set(map(origin, left))
+    masking = {origin(node) for node in half if any(str(x.name) in ranges.masks for x in floats(node))}
+    result = Fp16Model(rounded(costly), whole, whole & masking)
+    return _precisions(exported, result, half, {n: kept.get(n, _BUDGET) for n in nodes if n in left})
 
 
-def _in_standard_onnx(exported: Exported) -> ir.Model:
-    """Attention is decomposed first, because its scores are among the values that overflow."""
-    model = standard.lowered(exported.model)
-    attach_layer_map(exported, model, {})
-    return common.ShapeInferencePass(check_type=False, strict_mode=False)(model).model
+class _Ranges:
+    """The greatest finite magnitude of each value that would become fp16 with `nodes`.
+
+    A mask hides a score by making it huge and negative. On the way to a softmax such numbers do not count,
+    provided that each row keeps a visible score: how far below it the others lie then changes nothing.
+    """
+
+    def __init__(
+        self, model: ir.Model, nodes: Sequence[ir.Node], batches: Iterable[Batch], scratch: Scratch
+    ) -> None:
+        active = set(nodes)
+        chains = {node: _masking_nodes(node, active) for node in nodes if node.op_type == "Softmax"}
+        on_the_way = {str(x.name) for chain in chains.values() for node in chain for x in floats(node)}
+        self._largest: dict[str, float] = {}
+        self._visible: dict[str, float] = {}
+
+        def add(name: str, x: np.ndarray) -> None:
+            self._largest[name] = max(self._largest.get(name, 0), _magnitude(x))
+            if name in on_the_way:
+                self._visible[name] = max(self._visible.get(name, 0), _magnitude(x[x > MASKED]))
+
+        constants = {str(value.name): _constant(value) for node in nodes for value in floats(node)}
+        varying = [name for name, known in constants.items() if known is None]
+        for name, known in constants.items():
+            add(name, np.zeros(0) if known is None else known)
+        run = scratch.open(instrumented(model, varying, cut=False))
+        for batch in batches:
+            seen = run(batch)
+            for name in varying:
+                add(name, seen[name + SEEN])
+            for node in list(chains):
+                scores = seen.get(f"{source(node).name}{SEEN}")
+                if scores is None or not (scores > MASKED).any(attribute(node, "axis", -1)).all():
+                    del chains[node]
+        self._masking = {node for chain in chains.values() for node in chain}
+        names = {str(x.name) for node in self._masking for x in floats(node)}
+        self.masks = {name for name in names if self._largest[name] > self._visible[name]}
+
+    def of(self, node: ir.Node) -> Mapping[str, float]:
+        return self._visible if node in self._masking else self._largest
 
 
-def _largest_values(
-    model: ir.Model, nodes: Sequence[ir.Node], batches: Iterable[Batch], scratch: Scratch
-) -> dict[str, float]:
-    """The greatest finite magnitude of each value that would become fp16 with `nodes`."""
-    constants = {str(value.name): array(value) for node in nodes for value in floats(node)}
-    largest = {name: 0.0 if known is None else _magnitude(known) for name, known in constants.items()}
-    varying = [name for name, known in constants.items() if known is None]
-    run = scratch.open(instrumented(model, varying, cut=False))
-    for batch in batches:
-        seen = run(batch)
-        largest.update((name, max(largest[name], _magnitude(seen[name + SEEN]))) for name in varying)
-    return largest
+def _masking_nodes(node: ir.Node, active: Container[ir.Node]) -> list[ir.Node]:
+    """A softmax, and the additions and selections in front of it whose results nothing else reads."""
+    found = [node]
+    for x in floats(node):
+        maker = x.producer()
+        alone = len(x.uses()) == 1 and maker in active and not x.is_graph_output()
+        if alone and maker is not None and maker is not node and maker.op_type in ("Add", "Where"):
+            found += _masking_nodes(maker, active)
+    return found
+
+
+def _constant(value: ir.Value) -> np.ndarray | None:
+    """A constant's contents. For an int8 weight, only the ends of its range, which spares expanding it."""
+    node = value.producer()
+    if node is not None and node.op_type in QDQ and source(node).is_initializer():
+        scale = array(node.inputs[1])
+        return None if scale is None else scale * INT8.largest
+    return array(value)
 
 
 def _magnitude(x: np.ndarray) -> float:
@@ -104,25 +212,25 @@ def _obstacle(node: ir.Node, largest: Mapping[str, float], kept: Container[ir.No
     return None
 
 
-def _over_budget(model: ir.Model, half: list[ir.Node], validation: Validation) -> list[ir.Node]:
-    """The fewest nodes, the most sensitive first, that have to return to fp32."""
+def _over_budget(
+    model: ir.Model, half: list[ir.Node], rounded: Callable[[list[ir.Node]], ir.Model], validation: Validation
+) -> list[ir.Node]:
+    """The fewest nodes, the most sensitive first, that `rounded` has to leave in fp32."""
     announce("Checking the drift budget")
-    if not half or validation.fits(to_fp16(model, half)):
+    if not half or validation.fits(rounded([])):
         return []
     announce("Searching for what has to stay in fp32")
-    ranked = _by_sensitivity(model, half, validation.samples.first(_SENSITIVITY_SAMPLES), validation.scratch)
-    return ranked[: fewest_steps(len(ranked), lambda n: validation.fits(to_fp16(model, ranked[n:])))]
+    errors = _errors(model, rounded([]), validation.samples.first(_SENSITIVITY_SAMPLES), validation.scratch)
+    ranked = _by_sensitivity(model, half, errors)
+    return ranked[: fewest_steps(len(ranked), lambda n: validation.fits(rounded(ranked[:n])))]
 
 
-def _by_sensitivity(
-    model: ir.Model, half: Sequence[ir.Node], batches: Iterable[Batch], simulator: Scratch
-) -> list[ir.Node]:
+def _by_sensitivity(model: ir.Model, half: Sequence[ir.Node], errors: Mapping[str, float]) -> list[ir.Node]:
     """A node's sensitivity is the error that its result has beyond that of its inputs.
 
     Where large values cancel, the error shows at the subtraction but was made before it, so sensitivity also
     flows backwards.
     """
-    errors = _errors(model, half, batches, simulator)
 
     def worst(values: Iterable[ir.Value | None]) -> float:
         return max((errors.get(str(value.name), 0.0) for value in values if value is not None), default=0.0)
@@ -130,17 +238,16 @@ def _by_sensitivity(
     sensitivity: dict[ir.Node, float] = {}
     for node in reversed(model.graph):
         later = (sensitivity.get(user, 0.0) for value in node.outputs for user in value.consumers())
-        sensitivity[node] = max(worst(node.outputs) - worst(node.inputs), _BLAME * max(later, default=0.0))
+        own = 0 if node.op_type in QDQ else worst(node.outputs) - worst(node.inputs)  # that error is int8's
+        sensitivity[node] = max(own, _BLAME * max(later, default=0.0))
     return sorted(half, key=lambda node: -sensitivity[node])
 
 
 def _errors(
-    model: ir.Model, half: Sequence[ir.Node], batches: Iterable[Batch], simulator: Scratch
+    model: ir.Model, rounded: ir.Model, batches: Iterable[Batch], simulator: Scratch
 ) -> dict[str, float]:
-    names = [
-        str(y.name) for node in model.graph for y in node.outputs if y.dtype == ir.DataType.FLOAT and y.name
-    ]
-    rounded = to_fp16(model, half)
+    results = (y for node in model.graph for y in node.outputs if y.name and y.dtype == ir.DataType.FLOAT)
+    names = [str(y.name) for y in results if _constant(y) is None]
     present = ir.convenience.create_value_mapping(rounded.graph)
     tallies = {name: Tally() for name in names if name in present}
     runs = [simulator.open(instrumented(each, tallies, cut=False)) for each in (model, rounded)]
@@ -152,7 +259,7 @@ def _errors(
 
 
 def _precisions(
-    exported: Exported, model: ir.Model, half: list[ir.Node], kept: dict[ir.Node, str]
+    exported: Exported, result: Fp16Model, half: list[ir.Node], kept: dict[ir.Node, str]
 ) -> Precisions:
     """A layer counts as fp32 if any of its own operations had to stay so."""
     in_half = dict.fromkeys(call for node in half for call in exported.owners_of(node))
@@ -171,7 +278,7 @@ def _precisions(
     nothing = "Nothing could run in fp16, so the result is fp32. The layers give the reasons."
     return Precisions(
         exported,
-        fp16=Fp16Model(to_fp16(model, half), set(map(origin, half)) - set(map(origin, kept))),
+        fp16=result,
         precision="fp16" if half else "fp32",
         layers=layers,
         passes=[outcome.record("half") for outcome in outcomes],

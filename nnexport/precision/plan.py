@@ -40,6 +40,7 @@ class Kernels:
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
     transposed: bool = False  # it runs transposed convolutions in int8 too
+    fp16: bool = False  # what lies between its int8 layers is faster in fp16
 
 
 class LayerPrecision(NamedTuple):
@@ -53,6 +54,7 @@ class LayerPrecision(NamedTuple):
 class Fp16Model(NamedTuple):
     model: ir.Model  # in standard ONNX, with its layer map
     origins: set[str]  # the nodes of the torch graph that are wholly in fp16
+    masking: set[str]  # those of them that read a mask, which has to be raised into fp16's range
 
 
 @dataclass(frozen=True)

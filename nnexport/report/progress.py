@@ -30,7 +30,7 @@ class ShownWarning(UserWarning):
 
 
 class FallbackWarning(ShownWarning):
-    """A result for a GPU runs on the CPU."""
+    """A result does not run where, or as, it was made to."""
 
 
 def announce(stage: str) -> None:

@@ -1,6 +1,7 @@
 """ONNX Runtime as a runner: named arrays in, named arrays out."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ PROVIDERS = {
     "cuda": ["CUDAExecutionProvider", "CPUExecutionProvider"],
     "tensorrt": ["TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"],
 }
+_PROVIDER_OPTIONS = {"CUDAExecutionProvider": {"use_tf32": "0"}}  # the budget has seen only true fp32
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _FATAL_ONLY = 4  # errors arrive as exceptions; the log would print them a second time
 
@@ -32,11 +34,22 @@ class OrtRunner:
     """
 
     def __init__(
-        self, model: Path | bytes, *, threads: int | None = None, provider: str = "cpu", alone: bool = False
+        self,
+        model: Path | bytes,
+        *,
+        threads: int | None = None,
+        provider: str = "cpu",
+        alone: bool = False,
+        options: Mapping[str, str] | None = None,
     ) -> None:
-        providers = _providers(provider)
+        """`options` are for the provider that is named, and not for those that it falls back on."""
+        providers = checked_providers(provider)
+        settings = [dict(_PROVIDER_OPTIONS.get(name, {})) for name in providers]
+        settings[0].update(options or {})
         source = model if isinstance(model, bytes) else str(model)
-        self._session = ort.InferenceSession(source, _options(threads, alone), providers, enable_fallback=0)
+        self._session = ort.InferenceSession(
+            source, _options(threads, alone), providers, settings, enable_fallback=0
+        )
         if providers[0] not in self._session.get_providers():
             raise InputError(
                 f"ONNX Runtime could not start its {provider} provider. "
@@ -51,7 +64,7 @@ class OrtRunner:
         return dict(zip(names, self._session.run(names, batch), strict=True))
 
 
-def _providers(provider: str) -> list[str]:
+def checked_providers(provider: str) -> list[str]:
     if not isinstance(provider, str) or provider not in PROVIDERS:
         raise InputError(f"There is no provider {provider!r}. Choose from: {', '.join(PROVIDERS)}.")
     if PROVIDERS[provider][0] not in ort.get_available_providers():

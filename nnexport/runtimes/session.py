@@ -10,11 +10,11 @@ import numpy as np
 from nnexport.errors import InputError, first_line
 from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.report.progress import FallbackWarning, ShownWarning
-from nnexport.report.records import Gpu, Report
+from nnexport.report.records import Report
+from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.refusals import refused_conditions
-from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
 from nnexport.runtimes.versions import parsed, spelled
 from nnexport.tensors import Batch, TensorSpec
 
@@ -29,9 +29,9 @@ class Runtime(Protocol):
 
 
 # For each target that ships more than the ONNX file: why that cannot run here, and how to open it.
-_OPENERS: dict[str, tuple[Callable[[Path, Gpu | None], str | None], Callable[..., Runtime] | None]] = {
+_OPENERS: dict[str, tuple[Callable[[], str | None], Callable[..., Runtime] | None]] = {
     "tensorrt": (engine_obstacle, open_engine),
-    "torch-tensorrt": (lambda *_: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
+    "torch-tensorrt": (lambda: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
 }
 
 
@@ -115,11 +115,12 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         raise InputError(f"{file} is missing. {remedy}")
     if provider is None and report.settings.target in _OPENERS:
         find_obstacle, opener = _OPENERS[report.settings.target]
-        if not (obstacle := find_obstacle(Path(folder), report.gpu)) and opener:
+        if not (obstacle := find_obstacle()) and opener:
             return opener(Path(folder), report.gpu)
         warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=3)
     try:
-        return OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True)
+        options = provider_options(provider, file, [entry.spec for entry in report.inputs], report.gpu)
+        runner = OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True, options=options)
     except InputError:
         raise
     except Exception as error:
@@ -131,6 +132,14 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
             ) from error
         version = f" It was made with ONNX Runtime {made_with}." if made_with else ""
         raise InputError(f"Cannot load {file}: {first_line(error).rstrip('.')}. {remedy}{version}") from error
+    if provider in ("cuda", "tensorrt") and report.gpu is None:
+        warnings.warn(
+            f"{file} was made for a CPU. Its integer and fused kernels stay there, node by node, so it may "
+            f"be slower with the {provider} provider than without. Optimize it with --target tensorrt.",
+            FallbackWarning,
+            stacklevel=3,
+        )
+    return runner
 
 
 def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:

@@ -5,20 +5,15 @@ import threading
 import weakref
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from nnexport.errors import InputError
-from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.report.records import Engine, Gpu
 from nnexport.tensors import Batch, TensorSpec
 
-INSTALL = "pip install 'nnexport[tensorrt]'"
 FULL, RTX = "tensorrt", "tensorrt-rtx"  # the second builds engines without a GPU
-_REBUILD = "Build it again on this machine, with `nnexport optimize` or the report's trtexec line."
 
 
 class Library:
@@ -37,6 +32,7 @@ class Library:
                     errors.append(message)
 
         self.logger = Collector()
+        self.module.init_libnvinfer_plugins(self.logger, "")  # the parser and the runtime both look them up
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -71,43 +67,20 @@ def gpu_name() -> str | None:
     return None
 
 
-def engine_obstacle(folder: Path, gpu: Gpu | None) -> str | None:
-    """Why the folder's engine cannot be tried on this machine."""
-    if not Path(folder, ENGINE_FILE).is_file():
-        return "no engine has been built"
-    if gpu_name() is None:
-        return "no GPU was found through cuda-bindings"
-    return None if library(_package(gpu)) else f"{_package(gpu)} is not installed"
-
-
-def open_engine(folder: Path, gpu: Gpu | None) -> "EngineRunner":
-    found = library(_package(gpu))
-    assert found is not None
-    return EngineRunner(found, folder, gpu.engine if gpu else None)
-
-
-def _package(gpu: Gpu | None) -> str:
-    """An engine that the report does not list was built afterwards, by trtexec."""
-    return gpu.engine.library if gpu and gpu.engine else FULL
-
-
 class EngineRunner:
     """One execution context on one stream. Calls from several threads take turns."""
 
-    def __init__(self, library: Library, folder: Path, built: Engine | None) -> None:
-        graph = ir.load(folder / MODEL_FILE).graph  # an engine does not keep the names of axes
-        self.inputs = [_spec(value) for value in graph.inputs]
-        self.outputs = [_spec(value) for value in graph.outputs]
+    def __init__(self, library: Library, engine: bytes | memoryview, graph: ir.Graph) -> None:
+        """`graph` is that of the ONNX file, because an engine does not keep the names of axes."""
+        self.inputs = [spec_of(value) for value in graph.inputs]
+        self.outputs = [spec_of(value) for value in graph.outputs]
         self._library, self._lock = library, threading.Lock()
         library.errors.clear()
         self._runtime = library.module.Runtime(library.logger)
-        self._engine = self._runtime.deserialize_cuda_engine((folder / ENGINE_FILE).read_bytes())
+        self._engine = self._runtime.deserialize_cuda_engine(engine)
         self._context: Any = None if self._engine is None else self._engine.create_execution_context()
         if self._context is None:
-            origin = f" It was built by {built.library} {built.version}." if built else ""
-            raise InputError(
-                f"{library} cannot load {folder / ENGINE_FILE}: {library.first_error()}.{origin} {_REBUILD}"
-            )
+            raise InputError(f"{library} cannot load the engine: {library.first_error()}.")
         self._names = {self._engine.get_tensor_name(n) for n in range(self._engine.num_io_tensors)}
         self._stream = cuda("cudaStreamCreate")
         weakref.finalize(self, cuda, "cudaStreamDestroy", self._stream).atexit = False
@@ -203,7 +176,7 @@ def _allocator(library: Library) -> Any:
     return Allocator()
 
 
-def _spec(value: ir.Value) -> TensorSpec:
+def spec_of(value: ir.Value) -> TensorSpec:
     assert value.dtype is not None
     sizes = enumerate(value.shape or ())
     shape = tuple(size if isinstance(size, int) else size.value or f"{value.name}_{n}" for n, size in sizes)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
+from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
@@ -18,7 +19,7 @@ from nnexport.report.records import Gpu, Pass, Range, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.tensors import Runner, TensorSpec
 
-Profile = dict[str, Range]  # the sizes that a result is built for, by the name of the dynamic axis
+Profile = dict[str, Range]  # the sizes that a result is built for, by dynamic axis, or by `value_name`
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,11 @@ class Target(ABC):
     def check_available(self) -> None:
         """Refuse, before any long work, what this machine or these settings rule out."""
 
-    def profile(self, graph: Graph, samples: Samples) -> Profile:
+    def adapted(self, exported: Exported) -> Exported:
+        """The float model as the target wants it spelled. Refuses an operation that it does not have."""
+        return exported
+
+    def profile(self, graph: Graph, exported: Exported, samples: Samples) -> Profile:
         """Empty if the result takes any size. Refuses a model that the target cannot build."""
         return {}
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError, first_line
+from nnexport.export.exporter import Exported
 from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
@@ -25,11 +26,12 @@ from nnexport.report.folder import MODEL_FILE
 from nnexport.report.progress import announce
 from nnexport.report.records import Check, Output
 from nnexport.report.wording import WHOLE, severity
+from nnexport.runtimes.engines import provider_options
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save
 from nnexport.targets.cpu.layouts import neighbours
 from nnexport.targets.target import Profile, Shipped, Target
-from nnexport.targets.tensorrt.profiles import make_profile, within_profile
+from nnexport.targets.tensorrt.profiles import make_profile, shape_inputs, within_profile
 from nnexport.targets.tensorrt.qdq import lower
 from nnexport.tensors import Runner
 
@@ -37,13 +39,13 @@ _PLAIN_SAMPLES = 8
 
 
 class GpuTarget(Target):
-    def profile(self, graph: Graph, samples: Samples) -> Profile:
-        return make_profile(graph, samples, self.settings.shape_range)
+    def profile(self, graph: Graph, exported: Exported, samples: Samples) -> Profile:
+        return make_profile(graph, samples, self.settings.shape_range, shape_inputs(exported.model))
 
     @property
     def kernels(self) -> Kernels:
         """A plain ONNX Runtime session fuses Q/DQ into its integer kernels, so their limits hold here too."""
-        return Kernels(lower, (STATIC,), neighbours, signed=True, timed=False, transposed=True)
+        return Kernels(lower, (STATIC,), neighbours, signed=True, timed=False, transposed=True, fp16=True)
 
     def emulated(self, scratch: Scratch) -> Scratch:
         return Simulator.inside(scratch)
@@ -73,13 +75,14 @@ class GpuTarget(Target):
         )
         checks = [*found.checks, *self.file_checks(ir.load(shipped.file)), plain]
         found = replace(found, checks=checks, simulated=True)
+        fitting = within_profile(shipped.gpu.profile if shipped.gpu else {}, shipped.inputs, samples)
         if shipped.provider in ("cuda", "tensorrt"):
-            run = OrtRunner(shipped.file, threads=scratch.threads, provider=shipped.provider)
-            return _on_gpu(found, original, run, samples, budget)
+            options = provider_options(shipped.provider, shipped.file, shipped.inputs, shipped.gpu)
+            run = OrtRunner(shipped.file, threads=scratch.threads, provider=shipped.provider, options=options)
+            return _on_gpu(found, original, run, fitting if options else samples, budget)
         try:
             if shipped.provider is None and (engine := self.open_on_gpu(shipped, list(budget.scores))):
                 announce("Measuring drift on the GPU")
-                fitting = within_profile(shipped.gpu.profile if shipped.gpu else {}, shipped.inputs, samples)
                 return _on_gpu(found, original, engine, fitting, budget)
         except NeedsTrust as error:
             return replace(found, warnings=[*found.warnings, f"Drift was only simulated. {error}"])

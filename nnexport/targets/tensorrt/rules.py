@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import array, attribute, operand, rank, source
+from nnexport.errors import InputError
+from nnexport.export.editing import DOMAIN, array, attribute, operand, rank, source
 from nnexport.report.records import Check
+from nnexport.runtimes.engines import RESPELL, describe, is_misread
 
-_OPSETS = range(18, 21)
+_OPSETS = range(18, 25)
 _MOST_AXES = 8
 _LISTED = 3
 # Standard operators that TensorRT's parser has no importer for, of those that an export can hold.
@@ -22,9 +24,23 @@ UNSUPPORTED = frozenset(
         *("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
         *("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SplitToSequence"),
         *("AffineGrid", "Col2Im", "Compress", "DFT", "Det", "MaxUnpool", "Unique"),
+        *("SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap"),
+        *("Optional", "OptionalGetElement", "OptionalHasElement"),
+        *("Bernoulli", "Multinomial", "CenterCropPad", "MaxRoiPool", "MelWeightMatrix"),
         *("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
     }
 )
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+# The inputs that have to be known when the engine is built, by position.
+_CONSTANT = {
+    **{op: {1: "axes"} for op in ("Squeeze", "Unsqueeze", "CumSum", *(f"Reduce{x}" for x in _REDUCTIONS))},
+    "Slice": {3: "axes"},
+    "OneHot": {1: "depth"},
+    "STFT": {1: "step", 2: "window"},
+}
+_MISSING_TYPES = (ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64)
+_BYTE = ir.DataType.UINT8
+_MOST_K = 3840
 
 Fault = tuple[str, str]  # the rule, and what is wrong
 
@@ -41,19 +57,22 @@ def check_rules(model: ir.Model) -> Check:
     return Check(name="TensorRT's rules", passed=not found, detail=detail)
 
 
+def refuse_unreadable(model: ir.Model) -> None:
+    """Before any long work, and whether or not a TensorRT is installed."""
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        for _, text in () if node.domain == DOMAIN else (*_operator(node), *_restrictions(node)):
+            raise InputError(
+                f"TensorRT cannot read {describe(str(node.name or ''), node.op_type)}: it {text}.\n{RESPELL}"
+            )
+
+
 def violations(model: ir.Model) -> Iterator[Violation]:
     if (opset := model.opset_imports.get("")) not in _OPSETS:
         yield Violation("opset", f"the opset is {opset}, not {_OPSETS[0]} to {_OPSETS[-1]}")
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        for check in (_operator, _tensors, _quantizer, _weight, _residual):
+        for check in (_operator, _restrictions, _tensors, _quantizer, _weight, _residual):
             for rule, text in check(node):
                 yield Violation(rule, f"{describe(str(node.name or ''), node.op_type)} {text}")
-
-
-def describe(node_name: str, op_type: str) -> str:
-    """A node in the user's terms. Its name starts with the path of its module."""
-    layer = node_name.rpartition("/")[0]
-    return f"{op_type} in layer '{layer}'" if layer else f"{op_type} in the model's forward"
 
 
 def _operator(node: ir.Node) -> Iterator[Fault]:
@@ -63,6 +82,41 @@ def _operator(node: ir.Node) -> Iterator[Fault]:
         yield "supported operators", "is not an operator that TensorRT has"
     if node.op_type in ("LSTM", "GRU", "RNN") and attribute(node, "layout", 0):
         yield "recurrent layout", "has layout=1, which TensorRT ignores"
+
+
+def _restrictions(node: ir.Node) -> Iterator[Fault]:
+    """What the parser's documents and checkers rule out for an operator that it has."""
+    op, count = node.op_type, array(operand(node, 1))
+    if op.endswith("Pool") and set(attribute(node, "dilations", ())) - {1}:
+        yield "dilated pooling", "has a dilation"
+    if op in ("MaxPool", "LayerNormalization") and any(y.name for y in node.outputs[1:]):
+        yield "one output", "returns more than its first output"
+    if op == "Resize" and attribute(node, "antialias"):
+        yield "antialiasing", "is antialiased"
+    if op == "GridSample" and rank(source(node)) not in (4, None):
+        yield "grid rank", "samples a volume, and TensorRT 10 samples only images"
+    if is_misread(node):
+        yield "grid mode", f"has the mode '{attribute(node, 'mode')}', which TensorRT takes for 'nearest'"
+    if op == "ScatterND" and attribute(node, "reduction", "none") != "none":
+        yield "scatter reduction", "has a reduction"
+    if op == "TopK" and not attribute(node, "sorted", 1):
+        yield "sorted", "is unsorted"
+    if op == "TopK" and count is not None and count.item() > _MOST_K:
+        yield "largest K", f"picks {count.item()} values, and the limit is {_MOST_K}"
+    for index, what in _CONSTANT.get(op, {}).items():
+        if not _is_constant(operand(node, index)):
+            yield "constant operands", f"computes its {what} from the inputs"
+    types = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
+    for dtype in types.intersection(_MISSING_TYPES):
+        yield "integer types", f"computes in {dtype.name.lower()}"
+    if op not in ("QuantizeLinear", "DequantizeLinear", "Cast", "Shape", "Identity") and _BYTE in types:
+        yield "integer types", "computes in uint8, which can only be cast"
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    if value is None or (node := value.producer()) is None:
+        return value is None or value.is_initializer()
+    return node.op_type != "Shape" and all(map(_is_constant, node.inputs))
 
 
 def _tensors(node: ir.Node) -> Iterator[Fault]:

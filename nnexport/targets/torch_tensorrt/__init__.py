@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from nnexport.errors import InputError, first_line
+from nnexport.export.exporter import Exported
 from nnexport.graph import axes
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.loading.data.samples import Samples
@@ -19,12 +20,12 @@ from nnexport.report.folder import PROGRAM_FILE
 from nnexport.report.progress import announce
 from nnexport.report.records import Engine, Gpu
 from nnexport.runtimes.scratch import Stopwatch
-from nnexport.runtimes.tensorrt import INSTALL
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.targets.tensorrt.gpu import GpuTarget
 from nnexport.targets.torch_tensorrt.program import export_program
 from nnexport.tensors import Batch, Runner
 
+_INSTALL = "pip install 'nnexport[torch-tensorrt]'"
 _OTHER_TARGET = "Use --target tensorrt"
 
 
@@ -33,15 +34,15 @@ class TorchTensorRT(GpuTarget):
         if self.settings.precision == "int8":
             raise InputError(
                 f"--target torch-tensorrt compiles in fp32 or fp16. {_OTHER_TARGET} for int8, "
-                f"or add --precision fp16, which needs a GPU and: {INSTALL}"
+                f"or add --precision fp16, which needs a GPU and: {_INSTALL}"
             )
         if missing := obstacle():
             raise InputError(
-                f"--target torch-tensorrt cannot run here: {missing}. With an NVIDIA GPU: {INSTALL}\n"
+                f"--target torch-tensorrt cannot run here: {missing}. With an NVIDIA GPU: {_INSTALL}\n"
                 "--target tensorrt works without that package and without a GPU."
             )
 
-    def profile(self, graph: Graph, samples: Samples) -> Profile:
+    def profile(self, graph: Graph, exported: Exported, samples: Samples) -> Profile:
         for node in graph.nodes():
             if getattr(node.target, "namespace", None) == "nnexport":
                 layer = next(filter(None, layers_of(node)), "the model's forward")
@@ -49,7 +50,7 @@ class TorchTensorRT(GpuTarget):
                     f"Torch-TensorRT has no converter for the packed recurrence in {layer}. "
                     f"{_OTHER_TARGET}, which writes it in standard ONNX."
                 )
-        profile = super().profile(graph, samples)
+        profile = super().profile(graph, exported, samples)
         for condition in graph.conditions:  # the program has no size check, so the profile has to do its work
             names = [
                 name
@@ -68,7 +69,7 @@ class TorchTensorRT(GpuTarget):
     ) -> Built:
         self.save_onnx(graph, chosen, folder)
         announce("Compiling with Torch-TensorRT")
-        program = export_program(graph, profile, chosen.fp16.origins if chosen.fp16 else ())
+        program = export_program(graph, profile, chosen.fp16)
         _compile(move_to_device_pass(program, "cuda"), folder / PROGRAM_FILE)
         version, device = _package().__version__, torch.cuda.get_device_name()
         engine = Engine(library="torch-tensorrt", version=version, device=device)

@@ -1,6 +1,6 @@
 """The rewritten graph as a torch program for Torch-TensorRT, with bounded axes and explicit precisions."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from torch.export import Dim, ExportedProgram
 
 from nnexport.graph import axes
 from nnexport.graph.graph import Graph
+from nnexport.precision.casts import MASKED
+from nnexport.precision.plan import Fp16Model
 from nnexport.report.records import Range
 from nnexport.tensors import resized
 
 
-def export_program(graph: Graph, profile: Mapping[str, Range], half: Collection[str]) -> ExportedProgram:
-    """It takes the inputs in order and returns a tuple. The nodes named in `half` compute in fp16.
+def export_program(graph: Graph, profile: Mapping[str, Range], half: Fp16Model | None) -> ExportedProgram:
+    """It takes the inputs in order and returns a tuple. The nodes that `half` names compute in fp16.
 
     Torch-TensorRT reads an engine's profile from the program: the bounds of each size, and its example.
     """
@@ -33,7 +35,7 @@ def export_program(graph: Graph, profile: Mapping[str, Range], half: Collection[
 
 
 class _Mixed(nn.Module):
-    def __init__(self, body: fx.GraphModule, half: Collection[str]) -> None:
+    def __init__(self, body: fx.GraphModule, half: Fp16Model | None) -> None:
         super().__init__()
         self.body, self.half_nodes = body, half
 
@@ -44,18 +46,23 @@ class _Mixed(nn.Module):
 class _Casting(fx.Interpreter):
     """Gives each node its fp32 arguments in the precision that it runs in."""
 
-    def __init__(self, body: fx.GraphModule, half: Collection[str]) -> None:
+    def __init__(self, body: fx.GraphModule, half: Fp16Model | None) -> None:
         super().__init__(body)
-        self._half = half
+        self._half, self._masking = (half.origins, half.masking) if half else (set(), set())
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[tuple, dict]:
         dtype = torch.float16 if n.name in self._half else torch.float32
+        floor = MASKED if n.name in self._masking else None
 
-        def cast(argument: fx.Node) -> Any:
+        def cast(argument: Any) -> Any:
+            if not isinstance(argument, fx.Node):
+                return floor if floor and isinstance(argument, int | float) and argument < floor else argument
             value, was_fp32 = (
                 self.env[argument],
                 getattr(argument.meta.get("val"), "dtype", None) == torch.float32,
             )
-            return value.to(dtype) if was_fp32 and value.dtype != dtype else value
+            if not was_fp32 or value.dtype == dtype:
+                return value
+            return (value.clamp(min=floor) if floor else value).to(dtype)
 
-        return tuple(fx.node.map_arg(n.args, cast)), dict(fx.node.map_arg(n.kwargs, cast))
+        return tuple(fx.node.map_aggregate(n.args, cast)), dict(fx.node.map_aggregate(n.kwargs, cast))

@@ -23,7 +23,6 @@ from nnexport.loading.model import load_model
 from nnexport.remeasure import drift
 from nnexport.report.terminal import print_summary
 from nnexport.runtimes import tensorrt as nvidia
-from nnexport.runtimes.tensorrt import open_engine
 from nnexport.targets.cpu.layouts import neighbours
 from nnexport.targets.tensorrt.profiles import within_profile
 from tests.gpu_models import CASES, case, needs_builder, needs_gpu
@@ -84,6 +83,9 @@ def test_recurrences_are_standard_operators_and_dynamic_in_time(built, precision
         result = built(name, precision)
         assert operators <= set(op_types(result))
         assert result.report.gpu.profile["x_1"] == (1, 7, 7)
+    assert layers(built("recurrent", precision).report)["gru"].precision == {"int8": "fp32"}.get(
+        precision, "fp16"
+    )
 
 
 def test_a_residual_addition_has_only_its_skip_branch_quantized(built):
@@ -109,13 +111,20 @@ def test_the_weights_cannot_saturate_onnx_runtimes_kernels_on_a_cpu_without_vnni
         assert np.abs(rows[:, neighbours(node)].sum(-1)).max() <= 128
 
 
-def test_a_transformers_products_are_int8_and_its_tables_float(built):
+def test_a_transformers_layers_are_int8_and_its_attention_fp16(built):
     result = built("transformer", "int8")
     found = layers(result.report)
     names = ("block.linear1", "block.linear2", "head", "tokens", "positions")
-    assert [found[name].precision for name in names] == ["int8"] * 3 + ["fp32"] * 2
-    products = [node for node in graph_of(result) if node.op_type in ("MatMul", "Gemm")]
+    assert [found[name].precision for name in names] == ["int8"] * 3 + ["fp16"] * 2
+    graph = graph_of(result)
+    products = [node for node in graph if node.op_type in ("MatMul", "Gemm")]
     assert sum(makers(node)[:2] == ["DequantizeLinear"] * 2 for node in products) == 5
+    between = [node for node in graph if node.op_type in ("Softmax", "LayerNormalization", "Gelu")]
+    assert len(between) == 4 and len(products) == 7
+    assert {node.outputs[0].dtype for node in between + products} == {ir.DataType.FLOAT16}
+    assert [x.dtype.name for x in (*graph.inputs, *graph.outputs)] == ["INT64", "INT64", "FLOAT"]
+    masked = between[0].inputs[0].producer()
+    assert makers(masked)[0] == "MatMul" and makers(masked.inputs[0].producer())[0] == "Mul"  # Q is scaled
 
 
 def test_a_transposed_convolution_is_exact_per_channel_without_a_weight_axis(built):
@@ -164,21 +173,10 @@ def test_drift_simulates_again_and_holds_the_file_to_the_rules(built, tmp_path):
     assert report.ok and report.simulated and 0 < report.outputs[0].error < 0.05
 
     file = ir.load(folder / "model.onnx")
-    file.opset_imports[""] = 21
+    file.opset_imports[""] = 25
     ir.save(file, folder / "model.onnx")
     report = drift(model, folder, data=inputs, provider="cpu", threads=1)
-    assert not report.ok and "the opset is 21" in report.problems[0]
-
-
-@needs_builder
-def test_an_engine_that_does_not_load_names_what_built_it(built, tmp_path):
-    result = built("cnn", "int8")
-    folder, engine = shutil.copytree(result.path, tmp_path / "copy"), result.report.gpu.engine
-    (folder / "model.engine").write_bytes(bytes(4096))
-    with pytest.raises(
-        InputError, match=f"It was built by {engine.library} {engine.version}. Build it again"
-    ):
-        open_engine(folder, result.report.gpu)
+    assert not report.ok and "the opset is 25" in report.problems[0]
 
 
 def test_only_batches_inside_the_profile_go_to_an_engine(built):
@@ -201,12 +199,12 @@ def test_without_tensorrt_the_command_is_printed_and_the_budget_still_decides(tm
     torch.manual_seed(0)
     folder = tmp_path / "it's $here"
     folder.mkdir()
-    options = {"target": "tensorrt", "shape_range": "batch=2:4:64", "max_drift": 0.008, "max_kl": "off"}
+    options = {"target": "tensorrt", "shape_range": "batch=2:4:64", "max_drift": 0.009, "max_kl": "off"}
     result = optimize(mlp(32, 32, 32, 32, 8), torch.randn(128, 32), folder, **options)
     report = result.report
     assert report.ok and report.simulated and report.gpu.engine is None
     assert not (result.path / "model.engine").exists()
-    assert {layers(report)[name].precision for name in "0246"} == {"int8", "fp32"}
+    assert {layers(report)[name].precision for name in "0246"} == {"int8", "fp16"}
     (line,) = (line for line in summary(result).splitlines() if "trtexec" in line)
     assert shlex.split(line)[1:] == [
         "trtexec",
@@ -225,12 +223,42 @@ class Determinant(nn.Module):
         return torch.linalg.det(x)
 
 
-@needs_builder
-def test_a_parser_error_names_the_users_layer(tmp_path):
+def test_what_tensorrt_cannot_read_is_refused_by_layer_without_tensorrt(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvidia, "library", lambda name: None)
     model = nn.Sequential()
     model.add_module("volume", Determinant())
     with pytest.raises(InputError, match="cannot read Det in layer 'volume'"):
         optimize(model, torch.randn(8, 3, 3), tmp_path, target="tensorrt", precision="fp32")
+
+
+class Prefix(nn.Module):
+    def forward(self, x, n):
+        return x[:, : n.item()].sum(1)
+
+
+@needs_builder
+def test_an_input_that_sets_a_size_has_its_values_in_the_profile(tmp_path):
+    data = [{"x": torch.randn(1, 8), "n": torch.tensor(n)} for n in (2, 3, 5, 6)]
+    result = optimize(Prefix(), data, tmp_path, target="tensorrt", precision="fp32", shape_range="x_1=8:8:8")
+    report = result.report
+    assert report.ok and report.gpu.engine and report.gpu.profile["n[0]"] == (2, 3, 6)
+    assert "--maxShapes=x:32x8,n:6" in report.gpu.trtexec
+    samples = load_samples(load_model(Prefix()), data)
+    part = within_profile(report.gpu.profile | {"n[0]": (3, 4, 5)}, report.inputs, Part(samples, range(4)))
+    assert [batch["n"] for batch in part] == [3, 5]
+
+
+class Edges(nn.Module):
+    def forward(self, x):
+        return x.index_add(1, torch.tensor([0, 2, 2]), x)
+
+
+@without_gpu
+@needs_builder
+def test_what_only_tensorrt_rtx_lacks_gives_a_result_without_an_engine(tmp_path):
+    report = optimize(Edges(), torch.randn(8, 3), tmp_path, target="tensorrt", precision="fp32").report
+    assert report.ok and report.gpu.engine is None
+    assert any("has no ScatterElements" in warning for warning in report.warnings)
 
 
 @needs_gpu

@@ -7,10 +7,11 @@ from nnexport.targets.tensorrt.rules import UNSUPPORTED, violations
 
 SOUND = """
 <ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]>
-model (float[1,2,4,4] x, float[3,2] rows, float[5,1,1] steps) => (float[1,2,4,4] y)
+model (float[1,2,4,4] x, float[3,2] rows, float[5,1,1] steps, float[1,1,2,2,2] volume, int64[1] n)
+=> (float[1,2,4,4] y)
 <float s = {0.1}, int8 z = {0}, int8[2,2,1,1] w = {1,2,3,4}, int8[2,2] m = {1,2,3,4},
  float[2] scales = {0.1,0.2}, int8[2] zeros = {0,0}, float[2] b = {1,2}, int32[2] b32 = {1,2},
- float[1,1,1] r = {1}>
+ float[1,1,1] r = {1}, int64[1] one = {1}, int64[1] many = {3841}>
 {
     q = QuantizeLinear(x, s, z)
     dq = DequantizeLinear(q, s, z)
@@ -35,16 +36,30 @@ def check(old="", new=""):
 
 
 def test_a_sound_file_breaks_no_rule():
-    assert check() == []
+    assert check() == check('"": 20', '"": 24') == []
+    assert check("y = Relu(sum)", "axes = Neg(one) y = Unsqueeze(sum, axes)") == []
 
 
 @pytest.mark.parametrize(
     ("rule", "old", "new"),
     [
-        ("opset", '"": 20', '"": 21'),
+        ("opset", '"": 20', '"": 25'),
         ("opset", '"": 20', '"": 17'),
         ("standard operators", "Relu", "com.microsoft.Gelu"),
         ("supported operators", "Relu", "Det"),
+        ("supported operators", "Relu", "Bernoulli"),
+        ("dilated pooling", "Relu", "MaxPool<kernel_shape = [1,1], dilations = [2,1]>"),
+        ("one output", "y = Relu", "y, where = MaxPool<kernel_shape = [1,1]>"),
+        ("antialiasing", "Relu(sum)", 'Resize<antialias = 1>(sum, "", scales)'),
+        ("grid mode", "Relu(sum)", 'GridSample<mode = "linear">(sum, x)'),
+        ("grid rank", "Relu(sum)", "GridSample(volume, x)"),
+        ("scatter reduction", "Relu(sum)", 'ScatterND<reduction = "add">(sum, one, x)'),
+        ("sorted", "y = Relu(sum)", "y, where = TopK<sorted = 0>(sum, one)"),
+        ("largest K", "y = Relu(sum)", "y, where = TopK(sum, many)"),
+        ("constant operands", "Relu(sum)", "ReduceSum(sum, n)"),
+        ("constant operands", "y = Relu(sum)", "axes = Neg(n) y = Unsqueeze(sum, axes)"),
+        ("integer types", "float[5,1,1] steps", "int16[5,1,1] steps"),
+        ("integer types", "float[5,1,1] steps", "uint8[5,1,1] steps"),
         ("recurrent layout", "hidden_size = 1", "hidden_size = 1, layout = 1"),
         ("rank", "float[3,2] rows", "float[1,1,1,1,1,1,1,3,2] rows"),
         ("float64", "float[5,1,1] steps", "double[5,1,1] steps"),

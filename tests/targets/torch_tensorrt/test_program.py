@@ -35,7 +35,7 @@ def test_int8_points_to_the_other_target_before_the_model_is_read():
 
 @pytest.mark.skipif(not MISSING, reason="needs a machine that cannot run Torch-TensorRT")
 def test_what_is_missing_gives_the_install_line_before_the_model_is_read():
-    with pytest.raises(InputError, match=r"pip install 'nnexport\[tensorrt\]'"):
+    with pytest.raises(InputError, match=r"pip install 'nnexport\[torch-tensorrt\]'"):
         nnexport.optimize("absent.pt", target="torch-tensorrt", precision="fp16")
 
 
@@ -52,8 +52,8 @@ def test_the_program_has_the_profiles_bounds_and_the_chosen_precisions():
         model, samples, settings = prepared("transformer", scratch, **options)
         split, budget = split_samples(samples, 1, batched=True, lossy=True), Budget(0.1, 0.02, model.scores)
         chosen = convert_to_fp16(model.exported, model.graph.original, split, budget, settings, scratch)
-        profile = target_for(settings).profile(model.graph, samples)
-        program = export_program(model.graph, profile, chosen.fp16.origins)
+        profile = target_for(settings).profile(model.graph, model.exported, samples)
+        program = export_program(model.graph, profile, chosen.fp16)
     assert sorted(int(bounds.upper) for bounds in program.range_constraints.values()) == [24, 32]
     assert program.example_inputs[0][0].shape == (8, 10)
     linears = program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
@@ -67,7 +67,7 @@ def test_a_packed_recurrence_points_to_the_other_target():
     with workspace(1) as scratch:
         model, samples, settings = prepared("recurrent", scratch)
     with pytest.raises(InputError, match=r"in lstm\. Use --target tensorrt"):
-        target_for(settings).profile(model.graph, samples)
+        target_for(settings).profile(model.graph, model.exported, samples)
 
 
 def test_drift_unpickles_the_saved_program_only_when_it_is_trusted(tmp_path, monkeypatch):
