@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: setup demo test test-slow test-all lint
+.PHONY: setup demo test test-slow test-all lint check-gpu
 
 setup: $(VENV)/.ready
 
@@ -25,6 +25,9 @@ test-slow: setup
 	$(PYTEST) --dist worksteal -m slow
 
 test-all: test test-slow
+
+check-gpu: setup
+	$(BIN)/python -m tools.check_gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -145,7 +145,8 @@ def _off_coincidences(
     }
     for name, axis, size in _lost(graph, wanted):
         is_unmoved = example[axis[0]].shape[axis[1]] == size
-        if is_unmoved and axis in fixings and not fixings[axis].as_number and axis not in tested:
+        fixing = fixings.get(axis)  # a layer's width is no coincidence, though a packed LSTM may not check it
+        if is_unmoved and fixing and not (fixing.as_number or fixing.in_layer) and axis not in tested:
             example = _at_another_size(graph.original, wanted, example, name, size) or example
     before, after = conditions.sizes_of(graph.example), conditions.sizes_of(example)
     return {name: after[x] for name, (x, *_) in axes.named_axes(wanted).items() if after[x] != before[x]}

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from nnexport.precision.simulation import Simulator
+from nnexport.runtimes import tensorrt as nvidia
 from tests.jobs import error, layers, optimize, run_plain
 
 
@@ -81,6 +82,60 @@ def test_positions_stay_exact_beyond_the_calibrated_length_and_keep_float_holds(
     assert precisions(result) == ["fp16", "fp16", "fp32"]
     x = torch.randn(1, 6000, 16)
     assert error(model(x), in_true_fp16(result, tmp_path, x)) < 0.005
+
+
+class Masked(nn.Module):
+    """Hides the keys whose first feature is negative; with `blind`, also every key from one query."""
+
+    def __init__(self, adding, blind=False):
+        super().__init__()
+        self.adding, self.blind = adding, blind
+
+    def forward(self, x):
+        positions = torch.arange(x.shape[1])
+        hidden = (x[:, None, :, 0] < 0) & (positions > 0) | (positions[:, None] == 1) & self.blind
+        scores = x @ x.transpose(1, 2)
+        if self.adding:
+            return (scores + hidden * torch.finfo(torch.float32).min).softmax(-1) @ x
+        return scores.masked_fill(hidden, -1e9).softmax(-1) @ x
+
+
+@pytest.mark.parametrize(
+    ("adding", "blind", "precision"),
+    [(True, False, "fp16"), (True, True, "fp32"), pytest.param(False, False, "fp16", marks=pytest.mark.slow)],
+)
+def test_a_huge_mask_is_no_overflow_unless_it_hides_a_whole_row(adding, blind, precision, tmp_path):
+    model, x = three_layers(Masked(adding, blind)), torch.randn(16, 6, 16)
+    result = optimize(model, x, tmp_path, precision="fp16", skip=["fit_budget"])
+    assert result.report.ok and precisions(result) == ["fp16", precision, "fp16"]
+    assert error(model(x), in_true_fp16(result, tmp_path, x)) < 0.005
+
+
+def int8_for_tensorrt(model, x, folder, monkeypatch, **options):
+    monkeypatch.setattr(nvidia, "library", lambda name: None)
+    result = optimize(model, x, folder, target="tensorrt", **options)
+    assert result.report.ok and precisions(result) == ["int8", "fp32", "int8"]
+    for node in ir.load(result.path / "model.onnx").graph:
+        if node.op_type == "DequantizeLinear":
+            assert [reader.op_type for reader in node.outputs[0].consumers()] == ["Gemm"]  # and no Cast
+            assert (node.inputs[1].const_value.numpy() > 0).all()
+    return result
+
+
+def test_between_int8_layers_what_overflows_stays_in_fp32(tmp_path, monkeypatch):
+    model, x = three_layers(SpelledNorm()), 1000 * torch.randn(64, 16)
+    with torch.no_grad():
+        model.first.weight[0] *= 1e-9  # its scale is zero in fp16
+    result = int8_for_tensorrt(model, x, tmp_path, monkeypatch, skip=["fit_budget", "fuse_activations"])
+    assert "overflows" in layers(result.report)["middle"].precision_reason
+    assert error(model(x), in_true_fp16(result, tmp_path, x)) < 0.03
+
+
+def test_between_int8_layers_the_budget_holds_fp16_back(tmp_path, monkeypatch):
+    model, x = three_layers(Offset()), torch.randn(64, 16)
+    result = int8_for_tensorrt(model, x, tmp_path, monkeypatch)
+    assert "budget" in layers(result.report)["middle"].precision_reason
+    assert error(model(x), in_true_fp16(result, tmp_path, x)) < 0.03
 
 
 class TimeMajor(nn.Module):
