@@ -205,8 +205,8 @@ def run(names: list[str], every: list[Backend], folder: Path) -> int:
     """Print the table, and return the exit status."""
     skipped = [f"{backend.name}: {backend.obstacle}" for backend in every if backend.obstacle]
     usable, faults = [backend for backend in every if not backend.obstacle], []
-    for cells in (_HEADINGS, ["---"] * len(_HEADINGS)) if usable else ():
-        print("|", " | ".join(cells), "|")
+    if usable:
+        print("|", " | ".join(_HEADINGS), "|\n|" + " --- |" * len(_HEADINGS))
     for name in names if usable else ():
         (folder / name).mkdir()
         subject = Subject(name, folder / name)

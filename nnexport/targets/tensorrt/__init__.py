@@ -56,4 +56,7 @@ class TensorRT(GpuTarget):
         return [check_rules(model)]
 
     def open_on_gpu(self, shipped: Shipped, outputs: list[str]) -> Runner | None:
-        return None if engines.engine_obstacle() else engines.open_engine(shipped.folder, shipped.gpu)
+        try:
+            return None if engines.engine_obstacle() else engines.open_engine(shipped.folder, shipped.gpu)
+        except engines.MissingPlugin:
+            return None

@@ -107,7 +107,7 @@ def _restrictions(node: ir.Node) -> Iterator[Fault]:
         if not _is_constant(operand(node, index)):
             yield "constant operands", f"computes its {what} from the inputs"
     types = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
-    for dtype in types.intersection(_MISSING_TYPES):
+    for dtype in filter(types.__contains__, _MISSING_TYPES):
         yield "integer types", f"computes in {dtype.name.lower()}"
     if op not in ("QuantizeLinear", "DequantizeLinear", "Cast", "Shape", "Identity") and _BYTE in types:
         yield "integer types", "computes in uint8, which can only be cast"

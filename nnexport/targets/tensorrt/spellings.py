@@ -156,7 +156,7 @@ def _resize_by_products(editor: Editor, node: ir.Node) -> None:
         return
     op, cubic = editor.op, attribute(node, "cubic_coeff_a") if mode == "cubic" else None
     rows, columns = (
-        _filter(editor, *(op("Gather", both, np.int64(n)) for both in (op("Shape", x), sizes)), cubic)
+        _filter(editor, op("Gather", op("Shape", x), np.int64(n)), op("Gather", sizes, np.int64(n)), cubic)
         for n in (2, 3)
     )
     editor.replace(
