@@ -255,8 +255,8 @@ def _assumptions(layout: BatchLayout, is_table: bool, left_over: int) -> list[st
     notes = []
     if ignored := [path for path in leaves(layout.raw.content) if path not in layout.match.routes.values()]:
         notes.append(
-            f"Ignored {listed_keys(ignored, '`')}: forward does not need {'them' if ignored[1:] else 'it'}. "
-            "To feed an optional argument, name it with --input."
+            f"Did not feed {listed_keys(ignored, '`')}: forward does not need "
+            f"{'them' if ignored[1:] else 'it'}. To feed an optional argument, name it with --input."
         )
     forward = layout.match.forward
     for (argument, *_), source in layout.match.routes.items():

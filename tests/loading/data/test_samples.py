@@ -141,7 +141,7 @@ def test_labels_never_reach_the_model_unasked():
         assert_holds(samples, ids=ids)
         assert samples.notes[0].startswith("Ignored")
     note = load(text_model(), {"ids": ids, "labels": labels}).notes[0]
-    assert note.startswith("Ignored `labels`: forward does not need it.")
+    assert note.startswith("Did not feed `labels`: forward does not need it.")
     assert_holds(load(text_model(), [(ids, mask, labels)]), ids=ids, mask=mask)
     assert_holds(load(text_model(), {"ids": ids, "token_types": mask, "text": np.array(["a"] * 4)}), ids=ids)
     assert "labels" in load(text_model(), {"ids": ids, "labels": labels}, "labels=batch:int64")[0]
