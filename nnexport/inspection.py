@@ -15,6 +15,7 @@ from nnexport.graph.recurrent.standard import RECURRENCE
 from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
+from nnexport.optional import lost_stages, tolerating
 from nnexport.prepare import rewrite
 from nnexport.report.inspection import Cost, Inspection, LayerCost
 from nnexport.report.progress import announce
@@ -36,6 +37,7 @@ _WEIGHT_ARGUMENT = {
 
 
 @ordinary_torch()
+@tolerating()
 def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspection:
     """The counts are those of the untouched model on one made-up sample. `loading` goes to `load_model`."""
     announce("Loading the model")
@@ -52,7 +54,7 @@ def inspect(model: Any, *, input: Sequence[str] = (), **loading: Any) -> Inspect
         total=Cost(**{field: sum(getattr(layer, field) for layer in layers) for field in Cost.model_fields}),
         passes=rewritten.passes,
         int8_candidates=_int8_candidates(rewritten.graph),
-        notes=source.notes + samples.notes,
+        notes=source.notes + samples.notes + lost_stages(),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from nnexport.drift.baseline import compare_with_stock
+from nnexport.drift.baseline import Comparison, compare_with_stock
 from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.graph import structure
@@ -22,6 +22,7 @@ from nnexport.graph.restore import restored
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.data.split import Split, split_samples
 from nnexport.loading.model import Source, load_model
+from nnexport.optional import lost_stages, optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
@@ -123,12 +124,14 @@ def _build_and_measure(
 
     shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
     measured = target.measure(graph.original, shipped, split, budget, scratch)
-    stock = compare_with_stock(
-        shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
-    )
+    stock = Comparison(None, None, [])
+    with optional("the comparison with the stock export"):
+        stock = compare_with_stock(
+            shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
+        )
 
     problems = [*budget.problems(measured.outputs), *measured.failed_checks()]
-    slow = stock.warnings(settings.lowest_precision, chosen.precision)
+    slow = lost_stages() or stock.warnings(settings.lowest_precision, chosen.precision)
     report = Report(
         model=source.name,
         ok=not problems,

@@ -21,9 +21,11 @@ from nnexport.graph import axes, conditions, loops
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.graph.outcome import Outcome
 from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.samples import Samples
-from nnexport.passes.sequence import apply_passes, skippable
+from nnexport.optional import optional
+from nnexport.passes.sequence import apply_passes
 from nnexport.report.progress import announce
 from nnexport.report.records import Pass, Settings
 from nnexport.runtimes.onnxruntime import OrtRunner
@@ -70,8 +72,10 @@ def rewrite(
         graph, program = capture(original, _example(original, samples, sample, wanted, settings.skip), wanted)
         graph.sample = sample
         scores = find_scores(graph, settings.kl_forced)
-        with skippable("pack_gates"):
-            graph, rolled = (graph, []) if "pack_gates" in settings.skip else roll_loops(graph)
+        rolled: list[Outcome] = []
+        if "pack_gates" not in settings.skip:
+            with optional("the rolling of loops"), graph.all_or_nothing():
+                graph, rolled = roll_loops(graph)
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)
         if faults := _fixed_at_another_size(graph, wanted, sample):
             not_rolled += [entry for entry in passes if entry.name == "pack_gates" and not entry.applied]

@@ -201,6 +201,34 @@ def masks_taken_as_given() -> Iterator[None]:
         transformer._detect_is_causal_mask = detect
 
 
+@contextmanager
+def distributions_unchecked() -> Iterator[None]:
+    """torch.distributions test their arguments' values, which cannot be traced and changes no result."""
+    kind: Any = torch.distributions.Distribution
+    build, check = kind.__init__, kind._validate_sample
+
+    def unchecked(self: Any, batch_shape: Any = (), event_shape: Any = (), validate_args: Any = None) -> None:
+        build(self, torch.Size(batch_shape), torch.Size(event_shape), False)
+
+    kind.__init__, kind._validate_sample = unchecked, lambda *_: None
+    try:
+        yield
+    finally:
+        kind.__init__, kind._validate_sample = build, check
+
+
+@contextmanager
+def in_onnx_export(answer: bool) -> Iterator[None]:
+    """What `torch.onnx.is_in_onnx_export` says, under whatever name the model has imported it."""
+    from torch.onnx._internal.exporter import _flags
+
+    before, _flags._is_onnx_exporting = _flags._is_onnx_exporting, answer
+    try:
+        yield
+    finally:
+        _flags._is_onnx_exporting = before
+
+
 def watching_operations(listener: Any) -> Any:
     """A context in which `listener(operation, args, result)` hears of every ATen kernel that runs."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from nnexport.errors import InputError
+from nnexport.optional import tolerating
 from nnexport.report.progress import Progress, announcing_to
 from nnexport.runtimes.scratch import Scratch
 
@@ -41,6 +42,7 @@ def workspace(threads: int, progress: Progress | None = None) -> Iterator[Scratc
     """Everything is as it was afterwards, torch's random state included."""
     with ExitStack() as stack:
         stack.enter_context(announcing_to(progress))
+        stack.enter_context(tolerating())
         stack.enter_context(ordinary_torch())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.random.fork_rng(devices=[]))

@@ -6,6 +6,7 @@ import torch
 from onnxscript._framework_apis import torch_2_11 as exporter_api
 from torch._export import utils as export_utils
 
+from nnexport import optional
 from nnexport.drift import baseline
 
 
@@ -17,6 +18,24 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_stage_may_fail():
+    """A user loses only the stage. Here its bug fails the test, unless that asks for `stages_may_fail`."""
+
+    def fail(_warnings, _stage, error):
+        raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        warn = optional._warn
+        patch.setattr(optional, "_warn", fail)
+        yield warn
+
+
+@pytest.fixture
+def stages_may_fail(no_stage_may_fail, monkeypatch):
+    monkeypatch.setattr(optional, "_warn", no_stage_may_fail)
 
 
 @pytest.fixture(autouse=True, scope="session")

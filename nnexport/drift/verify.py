@@ -9,6 +9,7 @@ from nnexport.drift.layers import measure_layers
 from nnexport.drift.shapes import check_other_shapes
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
+from nnexport.optional import optional
 from nnexport.report.progress import announce
 from nnexport.report.records import Check, Data, Layer, Output
 from nnexport.runtimes.scratch import Scratch
@@ -46,13 +47,16 @@ def verify(
     checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
 
     announce("Measuring each layer's drift")
-    layers, disagreement = measure_layers(original, file, run, split.layers, scratch)
+    layers, disagreement, checked = list[Layer](), 0.0, False
+    with optional("the measurement of each layer's drift"):
+        layers, disagreement = measure_layers(original, file, run, split.layers, scratch)
+        checked = True
     # Exposing inner tensors changes fusion, and after that a rounding here or there. A difference well below
     # the drift itself leaves the layers' figures true of the shipped file.
     drift = max((output.error or 0 for output in outputs), default=0)
     detail = f"its outputs differ from the shipped file's by {disagreement:.2g}"
     passed = not disagreement > max(2 * drift, max_drift, 1e-4)
-    checks.append(Check(name="instrumented copy", passed=passed, detail=detail))
+    checks += [Check(name="instrumented copy", passed=passed, detail=detail)] if checked else []
 
     warnings = []
     if not disagreement <= max(drift, 1e-4):

@@ -4,10 +4,12 @@ import contextlib
 import operator
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
@@ -15,6 +17,7 @@ from torch.export import ExportedProgram
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes, conditions, markers
+from nnexport.graph.decompositions import DECOMPOSITIONS
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
@@ -45,12 +48,36 @@ class _Flat(nn.Module):
     def __init__(self, original: Original, names: Sequence[str]) -> None:
         super().__init__()
         self.model, self.binding, self.names = original.module, original.binding, names
-        self.builtins = Builtins()
+        self.builtins, self.export_branch = Builtins(), original.export_branch
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
-        with Substitutes(), self.builtins, torch_private.masks_taken_as_given():
+        with (
+            Substitutes(),
+            self.builtins,
+            torch_private.masks_taken_as_given(),
+            torch_private.distributions_unchecked(),
+            torch_private.in_onnx_export(self.export_branch),
+            _assignable_weights(),
+            Snapshot(self.model),  # torch.export refuses a model whose attributes have changed
+        ):
             return self.builtins.outputs(self.binding.call(self.model, copies))
+
+
+@contextlib.contextmanager
+def _assignable_weights() -> Iterator[None]:
+    """`layer.weight = dropout(raw)` assigns a Parameter when the model runs, and a plain tensor in a trace."""
+    assign = nn.Module.__setattr__
+
+    def lenient(module: nn.Module, name: str, value: Any) -> None:
+        tables = torch_private.member_tables(module) if isinstance(value, torch.Tensor) else ()
+        if table := next((table for table in tables if name in table), None):
+            table[name] = value
+        else:
+            assign(module, name, value)
+
+    with mock.patch.object(nn.Module, "__setattr__", lenient):
+        yield
 
 
 def capture(
@@ -60,9 +87,35 @@ def capture(
 
     Returns the graph that passes edit, and the untouched program that is the baseline for speed and size.
     """
-    outputs = list(original(example))
-    if not outputs:
+    expected = original(example)
+    if not expected:
         raise InputError("The model returns no tensor, so there is nothing to export or compare.")
+    if original.export_branch and not _export_branch_agrees(original, example, expected):
+        original.export_branch = False
+    return _traced(original, example, wanted, list(expected))
+
+
+def _export_branch_agrees(original: Original, example: Batch, expected: Batch) -> bool:
+    """Under `is_in_onnx_export()` a model may also leave out its last steps, or return placeholders."""
+    with torch_private.in_onnx_export(True):
+        found = Original(original.module, original.binding).attempt(example)
+    return (
+        found is not None
+        and list(found) == list(expected)
+        and all(
+            found[name].shape == y.shape and np.allclose(found[name], y, 1e-3, 1e-4 * _scale(y))
+            for name, y in expected.items()
+        )
+    )
+
+
+def _scale(y: np.ndarray) -> float:
+    return float(np.abs(y[np.isfinite(y)]).max(initial=0))
+
+
+def _traced(
+    original: Original, example: Batch, wanted: Sequence[TensorSpec], outputs: list[str]
+) -> tuple[Graph, ExportedProgram]:
     events: list[Event] = []
     anchor: list[torch.Tensor] = []
 
@@ -93,7 +146,7 @@ def capture(
             conditions.branches() as taken,
         ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
-            program = program.run_decompositions({})  # removes in-place operations, and keeps `linear` whole
+            program = program.run_decompositions(dict(DECOMPOSITIONS))  # removes in-place operations too
     except Exception as error:
         raise _cannot_capture(error) from error
     _read_events(program.graph_module, events)

@@ -1,5 +1,6 @@
 """The captured model, and the few ways in which passes may edit it."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,6 +46,25 @@ class Graph:
         for node in self.module.graph.nodes:
             if node.op == "call_function" and (not targets or node.target in targets):
                 yield node
+
+    def copy(self) -> "Graph":
+        """A copy to edit. It shares the weights' memory."""
+        body = fx.Graph()
+        body.output(body.graph_copy(self.module.graph, {}))
+        module, layers = fx.GraphModule(self.module, body), copy.deepcopy(self.layers)
+        parts = {name: copy.copy(getattr(self, name)) for name in ("inputs", "fixed", "conditions")}
+        used = {key: name for key, name in self._attributes.items() if hasattr(module, name)}
+        return dataclasses.replace(self, module=module, layers=layers, _attributes=used, **parts)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, the graph is as it was before."""
+        before = self.copy()
+        try:
+            yield
+        except Exception:
+            vars(self).update(vars(before))
+            raise
 
     def results(self) -> list[fx.Node]:
         return list(cast(Sequence[fx.Node], self.module.graph.output_node().args[0]))

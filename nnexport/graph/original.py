@@ -25,6 +25,9 @@ Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
 class Original:
     module: nn.Module
     binding: Binding
+    export_branch: bool = (
+        True  # what `torch.onnx.is_in_onnx_export()` says in a trace; never in the reference
+    )
     _read_only: set[tuple] = field(default_factory=set)  # the input shapes at which `forward` writes nothing
 
     def call(self, batch: Batch) -> Any:

@@ -1,5 +1,6 @@
 """During capture, substitute equal operations for those that would fix an axis or export as a loop."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ class Substitutes(TorchFunctionMode):
         if not torch.compiler.is_dynamo_compiling():  # inside torch.cond
             if func is F.embedding_bag:
                 result = _bags(*args, **kwargs)
+            elif func in (torch.istft, Tensor.istft):
+                result = _istft(*args, **kwargs)
             elif pool := _POOL.fullmatch(getattr(func, "__name__", "")):
                 substitute = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
                 result = substitute(pool[2], int(pool[3]), *args, **kwargs)
@@ -130,16 +133,74 @@ def _bags(
     per_sample_weights: Tensor | None = None,
     padding_idx: int | None = None,
     max_norm: float | None = None,
+    include_last_offset: bool = False,
     **_: Any,
 ) -> Tensor | None:
-    """Bags of one length are a lookup and a reduction. The exporter would loop over them."""
-    if input.ndim != 2 or max_norm is not None or (mode == "max" and padding_idx is not None):
+    """Bags are a lookup and a reduction. The exporter would loop over them."""
+    if max_norm is not None:
         return None
     rows = F.embedding(input, weight)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(-1)
-    if padding_idx is None:
+    counted = None if padding_idx is None else input != padding_idx % len(weight)
+    if input.ndim == 1 and offsets is not None:
+        return _ragged_bags(rows, offsets.long(), mode, counted, include_last_offset)
+    if counted is None:
         return getattr(rows, "amax" if mode == "max" else mode)(1)
-    counted = (input != padding_idx % len(weight)).unsqueeze(-1).to(rows.dtype)
+    counted = counted.unsqueeze(-1)
+    if mode == "max":
+        return torch.where(counted.any(1), torch.where(counted, rows, -math.inf).amax(1), 0)
     total = (rows * counted).sum(1)
     return total if mode == "sum" else total / counted.sum(1).clamp(min=1)
+
+
+def _ragged_bags(rows: Tensor, offsets: Tensor, mode: str, counted: Tensor | None, has_end: bool) -> Tensor:
+    """A row's bag is the number of offsets up to its position. Bag 0 is a spare one, for the padding."""
+    starts = offsets.new_zeros(rows.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
+    bag = starts.cumsum(0)[:-1]
+    bag = (bag if counted is None else bag * counted).unsqueeze(1).expand_as(rows)
+    bags = rows.new_zeros(offsets.shape[0] + 1, rows.shape[1])
+    if mode == "sum":
+        bags = bags.scatter_add(0, bag, rows)
+    else:
+        bags = bags.scatter_reduce(0, bag, rows, "amax" if mode == "max" else mode, include_self=False)
+    return bags[1:-1] if has_end else bags[1:]
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Tensor | None:
+    """Transforming each frame and adding up the overlaps is one transposed convolution."""
+    if return_complex:
+        return None
+    hop, bins = hop_length or n_fft // 4, n_fft // 2 + 1
+    parts = torch.view_as_real(input)
+    parts = (parts if input.ndim == 3 else parts.unsqueeze(0))[:, :bins]
+    window = torch.ones(win_length or n_fft, dtype=parts.dtype) if window is None else window
+    left = (n_fft - window.shape[0]) // 2
+    window = F.pad(window, (left, n_fft - window.shape[0] - left))
+
+    frequency = torch.arange(bins).unsqueeze(1)
+    angle = (frequency * torch.arange(n_fft) % n_fft).to(parts.dtype) * (2 * math.pi / n_fft)
+    copies = (2 * frequency % n_fft != 0).to(parts.dtype) + 1  # the other half of the spectrum is a mirror
+    scale = copies * window / (math.sqrt(n_fft) if normalized else n_fft)
+    basis = torch.cat([angle.cos() * scale, -angle.sin() * scale]).unsqueeze(1)
+    frames = torch.cat([parts[..., 0], parts[..., 1]], 1)
+    signal = F.conv_transpose1d(frames, basis, stride=hop)
+    overlap = F.conv_transpose1d(torch.ones_like(frames[:1, :1]), window.square().view(1, 1, -1), stride=hop)
+    signal = (signal / overlap.clamp(min=1e-11)).squeeze(1)
+
+    start = n_fft // 2 if center else 0
+    length = signal.shape[1] - 2 * start if length is None else length
+    positions = (torch.arange(length) + start).clamp(max=signal.shape[1])  # zeros follow the last frame
+    signal = F.pad(signal, (0, 1)).index_select(1, positions)
+    return signal if input.ndim == 3 else signal.squeeze(0)

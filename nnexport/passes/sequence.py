@@ -1,10 +1,10 @@
 """The exact passes, in the order in which they run."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Outcome
+from nnexport.optional import optional
 from nnexport.passes.fold_batchnorm import fold_batchnorm
 from nnexport.passes.fuse_activations import fuse_activations
 from nnexport.passes.merge_linears import merge_linears
@@ -21,23 +21,15 @@ EXACT_PASSES: tuple[Callable[[Graph], Iterator[Outcome]], ...] = (
 )
 
 
-@contextmanager
-def skippable(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"This is a fault in the pass {name}; --skip {name} avoids it.")
-        raise
-
-
 def apply_passes(graph: Graph, skip: Collection[str]) -> list[Pass]:
     records: list[Pass] = []
     for exact_pass in EXACT_PASSES:
         name = exact_pass.__name__
         if name not in skip:
-            with skippable(name):
-                records += [outcome.record(name) for outcome in exact_pass(graph)]
+            with optional(f"the pass {name}"), graph.all_or_nothing():
+                outcomes = [outcome.record(name) for outcome in exact_pass(graph)]
                 graph.tidy()
+                records += outcomes
     merged = {name for r in records if r.name == "merge_linears" and r.applied for name in r.layers}
     for record in records:
         if record.name == "fold_batchnorm" and not record.applied and merged.intersection(record.layers[-1:]):

@@ -10,6 +10,7 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
+from nnexport.optional import optional
 from nnexport.precision.fp16 import convert_to_fp16
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import quantize
@@ -31,8 +32,21 @@ def choose_precisions(
     scratch: Scratch,
 ) -> Precisions:
     """`kernels` are the target's, and `scratch` opens candidates as the target would run them."""
-    if settings.lowest_precision == "fp32":
-        return Precisions(exported)
+    if settings.lowest_precision != "fp32":
+        with optional(f"the conversion to {settings.lowest_precision}"):
+            return _lowered(graph, exported, split, budget, settings, kernels, scratch)
+    return Precisions(exported)
+
+
+def _lowered(
+    graph: Graph,
+    exported: Exported,
+    split: Split,
+    budget: Budget,
+    settings: Settings,
+    kernels: Kernels,
+    scratch: Scratch,
+) -> Precisions:
     split = _with_larger_samples(split, graph, exported, scratch)
     if settings.lowest_precision == "fp16":
         return convert_to_fp16(exported, graph.original, split, budget, settings, scratch)

@@ -7,11 +7,12 @@ from functools import cached_property
 from nnexport.export.exporter import Exported, origin
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
+from nnexport.optional import optional
 from nnexport.precision.candidates import Candidates
 from nnexport.precision.forms import STATIC, WEIGHT_ONLY, Form, QParams
 from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.search import Option, fallbacks, fewest_steps
-from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity
+from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity, rough_sensitivity
 from nnexport.precision.speed import time_linears
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight
@@ -53,7 +54,8 @@ class Mix:
         select: Callable[[], Forms] = self._inside_budget if budgeted else self._all_fastest
         if timed:
             announce("Timing the integer kernels")
-            self._time_kernels()
+            with optional("the timing of integer kernels"):
+                self._time_kernels()
         self.forms = select()
         fell_back = any(self.fell_back(weight) for weight in self.forms if weight.op == "Conv")
         if timed and fell_back and not self._convolutions_pay(self.forms):
@@ -83,7 +85,9 @@ class Mix:
 
     def _speedup(self, baseline: Forms, other: Forms) -> float:
         models = (self.kernels.lower(self.exported, self.plan(forms)) for forms in (baseline, other))
-        return self.stopwatch.speedup(*models)
+        with optional("the timing of integer kernels"):
+            return self.stopwatch.speedup(*models)
+        return 1.0
 
     def _convolutions_pay(self, forms: Forms) -> bool:
         """Convolutions are timed together, since their cost depends on their neighbours' memory layout."""
@@ -138,7 +142,9 @@ class Mix:
         left = {w: {form: self.candidates[w][form] for form in times} for w, times in self.times.items()}
         samples, budget = self.validation.samples, self.validation.budget
         batches = samples.first(_SENSITIVITY_BATCHES * samples.batch_size)
-        return predict_sensitivity(self.graph, self.exported, left, self.activations, batches, budget)
+        with optional("the prediction of each layer's sensitivity"):
+            return predict_sensitivity(self.graph, self.exported, left, self.activations, batches, budget)
+        return rough_sensitivity(left, budget)
 
     def _options(self) -> dict[Weight, list[Option[Form | None]]]:
         time = {w: w.array.size * (self._rows(w) + _ROWS_TO_FETCH) * bool(w.nodes) for w in self.times}

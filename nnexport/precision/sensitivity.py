@@ -79,17 +79,22 @@ def predict_sensitivity(
                         (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1).square().sum()
                     )
                 totals[weight, form] += float(share.nan_to_num(1e30))
-    return {key: total / count for key, total in totals.items()} | {
-        (weight, form): _in_a_loop(weight, quantized, budget)
-        for weight in candidates
-        if weight.recurrent
-        for form, quantized in candidates[weight].items()
+    in_loops = {weight: found for weight, found in candidates.items() if weight.recurrent}
+    return {key: total / count for key, total in totals.items()} | rough_sensitivity(in_loops, budget)
+
+
+def rough_sensitivity(candidates: Mapping[Weight, Candidates], budget: Budget) -> Sensitivity:
+    """From each weight's rounding alone. It only orders the search, which measures."""
+    return {
+        (weight, form): _from_rounding(weight, quantized, budget)
+        for weight, found in candidates.items()
+        for form, quantized in found.items()
     }
 
 
-def _in_a_loop(weight: Weight, quantized: QuantizedWeight, budget: Budget) -> float:
-    """A rough figure, from the weight's rounding alone. It only orders the search, which measures."""
-    error = quantized.values * quantized.row_scale() - weight.array
+def _from_rounding(weight: Weight, quantized: QuantizedWeight, budget: Budget) -> float:
+    smoothing = 1 if quantized.smoothing is None else quantized.smoothing
+    error = quantized.values * quantized.row_scale() / smoothing - weight.array
     relative = np.linalg.norm(error) / max(float(np.linalg.norm(weight.array)), 1e-30)
     return float(relative / max(budget.max_drift, 1e-9)) ** 2 * (2 if quantized.form.integer else 1)
 

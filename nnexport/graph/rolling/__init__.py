@@ -5,7 +5,6 @@ and `detection` finds a loop in the rest. `polynomials` and `cells` decide wheth
 cell, and `replacement` puts one operation in its place. `lengths` makes time dynamic, and verifies it.
 """
 
-import copy
 import dataclasses
 import operator
 from collections import Counter
@@ -181,7 +180,7 @@ def _captured(graph: Graph, example: Batch, times: Sequence[TimeAxis]) -> Graph:
 
 def _rolled(graph: Graph) -> _Rolled:
     """Roll every loop, from the inputs on. Works on a copy, so that a failure leaves `graph` as it was."""
-    result = _Rolled(graph := _copy(graph))
+    result = _Rolled(graph := graph.copy())
     canonical.canonicalize(graph)
     while hoisting.gather(graph) or _hoist(result) or _roll_loop(result) or _map(result):
         put_in_order(graph)
@@ -193,15 +192,6 @@ def _rolled(graph: Graph) -> _Rolled:
         if call.name in result.repeated and info.parent and counts[info.parent.name] >= MIN_STEPS:
             result.repeated.add(info.parent.name)
     return result
-
-
-def _copy(graph: Graph) -> Graph:
-    body = fx.Graph()
-    body.output(body.graph_copy(graph.module.graph, {}))
-    parts = {name: copy.copy(getattr(graph, name)) for name in ("inputs", "fixed", "_attributes")}
-    return dataclasses.replace(
-        graph, module=fx.GraphModule(graph.module, body), layers=copy.deepcopy(graph.layers), **parts
-    )
 
 
 def _hoist(result: _Rolled) -> bool:

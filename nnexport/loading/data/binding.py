@@ -28,6 +28,7 @@ from nnexport.loading.data.batches import (
     lone_input,
 )
 from nnexport.loading.messages import listed
+from nnexport.loading.model.floats import float_rules
 
 # Optional arguments that make a model return its training loss.
 _LOSS_ARGUMENT = re.compile(r"labels?|targets?|(start|end)_positions|next_sentence_label")
@@ -48,7 +49,8 @@ class Binding:
         arguments = {**self.constants, **_nest(values)}
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
-        return module(*bound.args, **bound.kwargs)
+        with float_rules(module):
+            return module(*bound.args, **bound.kwargs)
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:

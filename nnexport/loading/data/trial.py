@@ -21,6 +21,7 @@ from nnexport.errors import first_line
 from nnexport.loading.data.arrays import Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
+from nnexport.loading.model import floats
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
 
@@ -44,6 +45,7 @@ class Trial:
     first_layer_peak: dict[str, float] = field(default_factory=dict)  # largest value that gets that far
     first_norm_spread: float | None = None  # at the first BatchNorm, in its own standard deviations
     width_ratio: float | None = None  # features given over features wanted, if the last call refused them
+    other_floats: bool = False  # the last call took a float of another type than float32
 
     @property
     def ran(self) -> bool:
@@ -51,6 +53,16 @@ class Trial:
 
 
 def try_model(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
+    """A model that fails on floats of another type than its weights' gets float32 ones from then on."""
+    trial = _try_once(module, binding, batch)
+    if not trial.ran and trial.other_floats and not floats.is_forced(module):
+        floats.force_float32(module)
+        trial = _try_once(module, binding, batch)
+        floats.force_float32(module, trial.ran)
+    return trial
+
+
+def _try_once(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
     tensors = {name: torch.from_numpy(array.copy()) for name, array in batch.items()}
     trial = Trial()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
@@ -87,6 +99,7 @@ class _Watcher(TorchFunctionMode):
         operands = list(_tensors_in([args, kwargs]))
         names = frozenset().union(*(self.sources.get(tensor, ()) for tensor in operands))
         operation = getattr(func, "__name__", "").partition(".")[0]
+        self.trial.other_floats = any(x.dtype in floats.OTHER_FLOATS for x in operands)
         if operation in ("embedding", "embedding_bag"):
             self._observe_lookup(operands)
         if names:
@@ -196,8 +209,8 @@ def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Arr
 
 def _without_noise(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A residual that is zero but for rounding differs between any two runs, and so counts as zero."""
-    floats = [y.abs().nan_to_num(0, 0) for y in outputs if y.is_floating_point() and y.numel()]
-    noise = _NOISE * min(1.0, max((float(y.max()) for y in floats), default=0.0))
+    sizes = [y.abs().nan_to_num(0, 0) for y in outputs if y.is_floating_point() and y.numel()]
+    noise = _NOISE * min(1.0, max((float(y.max()) for y in sizes), default=0.0))
     return [torch.zeros_like(y) if y.is_floating_point() and (y.abs() < noise).all() else y for y in outputs]
 
 

@@ -14,6 +14,7 @@ from nnexport.export.layer_map import attach_layer_map
 from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.optional import optional
 from nnexport.precision.forms import FORMS, STATIC
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.report.folder import MODEL_FILE
@@ -41,9 +42,7 @@ class Cpu(Target):
     @property
     def kernels(self) -> Kernels:
         forms = tuple(form for form in FORMS if form.onnxruntime <= VERSION)
-        return Kernels(
-            partial(lower, using=self._fusions), forms, layouts.neighbours, signed=False, timed=True
-        )
+        return Kernels(self._lower, forms, layouts.neighbours, signed=False, timed=True)
 
     def build(
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
@@ -51,8 +50,7 @@ class Cpu(Target):
         if chosen.fp16:
             save(with_size_checks(chosen.fp16.model, graph.conditions, graph.inputs), folder / MODEL_FILE)
             return Built(chosen.layers)
-        using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
-        model = lower(chosen.exported, chosen.plan, using)
+        model, outcomes = self._fused(chosen, stopwatch)
         save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
         return Built(chosen.layers, [outcome.record("fuse_kernels") for outcome in outcomes])
 
@@ -63,6 +61,17 @@ class Cpu(Target):
     @property
     def _fusions(self) -> set[str]:
         return set() if "fuse_kernels" in self.settings.skip else set(FUSIONS)
+
+    def _lower(self, exported: Exported, plan: Plan) -> ir.Model:
+        with optional("the fusion of kernels"):
+            return lower(exported, plan, self._fusions)
+        return lower(exported, plan, ())
+
+    def _fused(self, chosen: Precisions, stopwatch: Stopwatch) -> tuple[ir.Model, list[Outcome]]:
+        with optional("the fusion of kernels"):
+            using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
+            return lower(chosen.exported, chosen.plan, using), outcomes
+        return lower(chosen.exported, chosen.plan, ()), []
 
     def _faster_fusions(
         self, exported: Exported, plan: Plan, stopwatch: Stopwatch
