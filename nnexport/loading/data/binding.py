@@ -7,6 +7,7 @@ named tensors back into a call.
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
@@ -27,6 +28,7 @@ from nnexport.loading.data.batches import (
     listed_keys,
     lone_input,
 )
+from nnexport.loading.devices import on_cpu
 from nnexport.loading.messages import listed
 from nnexport.loading.model.floats import float_rules
 
@@ -49,7 +51,8 @@ class Binding:
         arguments = {**self.constants, **_nest(values)}
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
-        with float_rules(module):
+        weight = next(module.parameters(), None)  # only the caller's own model can be on a GPU
+        with float_rules(module), on_cpu() if weight is None or weight.is_cpu else nullcontext():
             return module(*bound.args, **bound.kwargs)
 
 
