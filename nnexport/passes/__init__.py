@@ -4,6 +4,7 @@ __all__ = ["NAMES"]
 
 NAMES = (
     "pack_gates",
+    "merge_convolutions",
     "fold_batchnorm",
     "fuse_activations",
     "merge_linears",

@@ -7,6 +7,7 @@ from nnexport.graph.outcome import Outcome
 from nnexport.optional import optional
 from nnexport.passes.fold_batchnorm import fold_batchnorm
 from nnexport.passes.fuse_activations import fuse_activations
+from nnexport.passes.merge_convolutions import merge_convolutions
 from nnexport.passes.merge_linears import merge_linears
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.passes.prune_rows import prune_rows
@@ -14,6 +15,7 @@ from nnexport.report.records import Pass
 
 EXACT_PASSES: tuple[Callable[[Graph], Iterator[Outcome]], ...] = (
     pack_gates,
+    merge_convolutions,
     fold_batchnorm,
     fuse_activations,
     merge_linears,
