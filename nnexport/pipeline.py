@@ -200,6 +200,7 @@ def _inputs(graph: Graph, split: Split) -> list[Input]:
             name=name,
             shape=list(shape),
             dtype=dtype,
+            missing_values=name in split.held_out.samples.incomplete,
             fixed={n: why for (x, n), why in graph.fixed.items() if x == name and isinstance(shape[n], int)},
             **ranges.get(name, {}),
         )
@@ -211,4 +212,7 @@ def _left_out(graph: Graph) -> list[str]:
     leaves = (leaf for _, leaf in structure.leaves(graph.original.call(graph.example)))
     others = (x for x in leaves if not (structure.tensors(x) or isinstance(x, int | float | str | None)))
     kinds = sorted({type(leaf).__name__ for leaf in others})
-    return [f"Left out the {kind} that forward returns: only tensors can be exported." for kind in kinds]
+    notes = [f"Left out the {kind} that forward returns: only tensors can be exported." for kind in kinds]
+    if (line := graph.original.other_branch) is not None:
+        notes.append(f"Left out the branch for `is_in_onnx_export()`{line}: it gives other outputs.")
+    return notes

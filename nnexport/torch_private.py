@@ -264,7 +264,7 @@ def distributions_unchecked() -> Iterator[None]:
 
 
 @contextmanager
-def in_onnx_export(answer: bool) -> Iterator[None]:
+def in_onnx_export(answer: Any) -> Iterator[None]:
     """What `torch.onnx.is_in_onnx_export` says, under whatever name the model has imported it."""
     from torch.onnx._internal.exporter import _flags
 

@@ -65,7 +65,7 @@ class _Flat(nn.Module):
 
 @contextlib.contextmanager
 def _assignable_weights() -> Iterator[None]:
-    """`layer.weight = dropout(raw)` assigns a Parameter when the model runs, and a plain tensor in a trace."""
+    """`layer.weight = dropout(raw)` assigns a Parameter in a run, and a plain tensor in a trace."""
     assign = nn.Module.__setattr__
 
     def lenient(module: nn.Module, name: str, value: Any) -> None:
@@ -86,6 +86,16 @@ def capture(
 
     Returns the graph that passes edit, and the untouched program that is the baseline for speed and size.
     """
+    if original.export_branch:
+        with contextlib.suppress(InputError):  # it may be written for the TorchScript exporter alone
+            return _past_caches(original, example, wanted)
+        original.export_branch = False
+    return _past_caches(original, example, wanted)
+
+
+def _past_caches(
+    original: Original, example: Batch, wanted: Sequence[TensorSpec]
+) -> tuple[Graph, ExportedProgram]:
     if original.caches is None:
         original.caches = find_caches(original.module, original.run, example, axes.doubled(example, wanted))
     if original.caches:
@@ -149,7 +159,7 @@ def _capture(
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
             program = program.run_decompositions(dict(DECOMPOSITIONS))  # removes in-place operations too
     except Exception as error:
-        raise _cannot_capture(error) from error
+        raise _cannot_capture(error, original) from error
     _read_events(program.graph_module, events)
 
     unlifted = program.module(check_guards=False)
@@ -258,7 +268,7 @@ def _refuse_randomness(graph: Graph) -> None:
         )
 
 
-def _cannot_capture(error: Exception) -> InputError:
+def _cannot_capture(error: Exception, original: Original) -> InputError:
     """Names the user's own line of code, and a remedy."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}:\n    {frames[-1].line}\n" if frames else ": "
@@ -267,6 +277,11 @@ def _cannot_capture(error: Exception) -> InputError:
         (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)),
         "Rewrite that step in plain tensor operations, or move it out of forward.",
     )
+    if original.other_branch is not None:
+        remedy += (
+            f" The branch for `is_in_onnx_export()`{original.other_branch} was not taken, because it gives "
+            "other outputs than the model. If those are what you want, make the model always take it."
+        )
     return InputError(f"torch.export cannot capture the model{where}{text}\n{remedy}")
 
 

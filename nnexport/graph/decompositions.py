@@ -1,4 +1,4 @@
-"""ATen operations that the ONNX exporter translates wrongly or not at all, written in ones that it gets right.
+"""ATen operations that the ONNX exporter gets wrong or lacks, written in ones that it translates well.
 
 They apply to the traced program, so they cover every spelling: in place, as a method, or from a saved graph.
 """

@@ -5,6 +5,7 @@ Both are decided by running the model.
 
 import contextlib
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
 from nnexport.loading.data.samples import Samples
-from nnexport.loading.messages import listed
+from nnexport.loading.messages import listed, users_line
 from nnexport.loading.model import Source, huggingface
 from nnexport.loading.model.attributes import Place, Snapshot, reachable, undone
 from nnexport.loading.model.private_copy import clear_training_flags, unwrap
@@ -28,6 +30,7 @@ _ROUNDING = 1e-5  # relative, between two runs of the same code
 _OTHER_KERNELS = 1e-2  # between devices, or float64 and float32
 _HALF_PRECISION = 0.25
 _COMPARED_SAMPLES = 3
+_BRANCH_SAMPLES = 8
 _CALLS = 4
 _JUMPS = (720_719, 10**9 - 1)  # for a counter: one short of a multiple of 1 to 16, and of the powers of ten
 
@@ -39,7 +42,31 @@ def checked_original(source: Source, samples: Samples) -> Original:
     if source.given is not None:
         _refuse_unlike_copy(original, source.given, samples)
         source.given = None  # converted weights need not stay in memory twice
+    _choose_export_branch(original, samples)
     return original
+
+
+def _choose_export_branch(original: Original, samples: Samples) -> None:
+    """Code under `is_in_onnx_export()` is captured if it gives the model's own outputs.
+
+    Often it does not: it may leave out the last steps, or return placeholders.
+    """
+    lines: list[str] = []
+
+    class Yes(int):
+        def __bool__(self) -> bool:
+            lines.append(users_line(traceback.extract_stack()))
+            return True
+
+    for index in range(min(len(samples), _BRANCH_SAMPLES)):
+        with torch_private.in_onnx_export(Yes(1)), undone(original.module):
+            actual = _outputs(partial(original.run, samples[index]))
+        if not lines:
+            return
+        if _differ(_outputs(partial(original.call, samples[index])), actual, 100 * _ROUNDING):
+            original.other_branch = lines[0]
+            return
+    original.export_branch = True
 
 
 def _refuse_unlike_copy(original: Original, given: torch.nn.Module, samples: Samples) -> None:

@@ -70,6 +70,7 @@ class Input(Record):
     low: float | None = None  # the range of its values in those samples
     high: float | None = None
     quietest: float | None = None  # the least of those samples' largest absolute values
+    missing_values: bool = False  # NaN or infinity occurs in the samples, and the model replaces it
     fixed: dict[int, str] = {}  # axis -> why it is not dynamic, where there is more to say than the weights
 
     @property
@@ -238,3 +239,7 @@ class Report(Record):
     passes: list[Pass]
     checks: list[Check] = []
     advice: list[Advice] = []
+
+    @property
+    def incomplete_inputs(self) -> set[str]:
+        return {entry.name for entry in self.inputs if entry.missing_values}

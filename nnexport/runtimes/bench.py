@@ -42,7 +42,7 @@ def bench(
     with announcing_to(progress):
         for thread_count in dict.fromkeys(map(checked_threads, threads)) or [default_threads()]:
             runner = open_runner(folder, report, threads=thread_count, provider=provider)
-            example = _first_batch(data, runner.inputs) if data else _synthetic(runner.inputs, report)
+            example = _first_batch(data, runner.inputs, report) if data else _synthetic(runner.inputs, report)
             for size in _batch_sizes(batches, example, runner.inputs, report):
                 batch = _resized(example, runner.inputs, size)
                 announce(f"Timing batch {size} on {count(thread_count, 'thread')}")
@@ -84,8 +84,8 @@ def _batch_sizes(asked: Sequence[int], example: Batch, specs: list[TensorSpec], 
     return [fixed]
 
 
-def _first_batch(data: Path, specs: list[TensorSpec]) -> Batch:
-    for batch in read_batches(data, specs):
+def _first_batch(data: Path, specs: list[TensorSpec], report: Report) -> Batch:
+    for batch in read_batches(data, specs, incomplete=report.incomplete_inputs):
         return batch
     raise InputError(f"{data} holds no samples.")
 

@@ -1,7 +1,7 @@
 """Reads a data file or folder for a model whose inputs are known. Only a .pt file imports torch."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,29 +15,38 @@ from nnexport.tensors import Batch, TensorSpec
 
 
 def read_batches(
-    path: str | os.PathLike[str], specs: Sequence[TensorSpec], batch_size: int = 32
+    path: str | os.PathLike[str],
+    specs: Sequence[TensorSpec],
+    batch_size: int = 32,
+    incomplete: Collection[str] = (),
 ) -> Iterator[Batch]:
     """A file's rows in order, in chunks, or a folder's files in natural order, each whole."""
     data = read_path(path, len(specs))
-    return matched_batches(data.batches, specs, batch_size if data.is_table else None)
+    return matched_batches(data.batches, specs, batch_size if data.is_table else None, incomplete)
 
 
 def matched_batches(
-    batches: Iterable[RawBatch], specs: Sequence[TensorSpec], batch_size: int | None = None
+    batches: Iterable[RawBatch],
+    specs: Sequence[TensorSpec],
+    batch_size: int | None = None,
+    incomplete: Collection[str] = (),
 ) -> Iterator[Batch]:
-    """Without `batch_size`, each batch stays whole where the model allows it."""
+    """Without `batch_size`, each batch stays whole where the model allows it. `incomplete` may hold NaN."""
     for raw in batches:
         arrays = _match(raw, specs)
         if lacks_batch_axis(_shapes(arrays), specs):
             arrays = {name: with_batch_axis(array) for name, array in arrays.items()}
         for batch in _cut(arrays, specs, batch_size, raw.origin):
             check_shapes(_shapes(batch), specs, f"a batch of {raw.origin}" if batch_size else raw.origin)
-            yield {s.name: _usable(batch[s.name], s, f"{s.name} in {raw.origin}") for s in specs}
+            yield {
+                s.name: _usable(batch[s.name], s, f"{s.name} in {raw.origin}", s.name in incomplete)
+                for s in specs
+            }
 
 
-def _usable(saved: np.ndarray, spec: TensorSpec, what: str) -> np.ndarray:
+def _usable(saved: np.ndarray, spec: TensorSpec, what: str, may_be_missing: bool) -> np.ndarray:
     values = cast(saved, spec.dtype, what)
-    if not_finite(spec.name, values).any():  # rounding to int8 would hide it
+    if not may_be_missing and not_finite(spec.name, values).any():  # rounding to int8 would hide it
         raise InputError(f"{what} holds NaN or infinity. Remove or repair those samples.")
     return values
 

@@ -25,6 +25,7 @@ from nnexport.tensors import Batch, TensorSpec, resized
 
 _Extreme = tuple[float, int]  # an input's lowest or highest value, and the sample that holds it
 
+_INCOMPLETE_TRIALS = 256  # a later sample whose NaN reaches an output fails the verdict
 _RAW_PEAK = 100  # normalized pictures stay far below this
 _SCALED = 0.75  # the most that is left of the peak after scaling, or after subtracting a mean pixel
 _TRAINED_SPREAD = 6  # a BatchNorm's input is near 1 on the kind of data it was trained on
@@ -41,6 +42,7 @@ class Samples:
         self.synthetic = data.synthetic
         self.warnings, self.sample_rate = data.warnings, data.sample_rate
         self.given: list[RawBatch] = []  # with whatever forward does not take, such as labels
+        self.incomplete: set[str] = set()  # the inputs in which NaN or infinity marks a missing value
         self.origins: list[str] = []
         self.batches: list[dict[str, Array]] = []
         self.starts = [0]  # the index of each batch's first sample, then the total
@@ -164,31 +166,52 @@ def _checked(samples: Samples, typed: Collection[str]) -> Samples:
 
 def _scan(samples: Samples, name: str) -> tuple[_Extreme, _Extreme]:
     lowest, highest = (math.inf, 0), (-math.inf, 0)
+    incomplete: set[int] = set()
     for batch, arrays in enumerate(samples.batches):
         for start, saved in chunks(arrays[name]):
             values = samples.cast(saved, name, batch)
             if (bad := not_finite(name, values)).any():
-                index = _sample_at(samples, name, batch, start, values, int(bad.argmax()))
-                value = saved.flat[bad.argmax()]
-                what = (
-                    "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else "a value beyond float32"
-                )
-                raise InputError(
-                    f"{name} holds {what} in {samples.place(index)}. Remove or repair that sample."
-                )
+                if (overflows := bad & np.isfinite(saved)).any():
+                    index = _sample_at(samples, name, batch, start, values, int(overflows.argmax()))
+                    raise InputError(
+                        f"{name} holds a value beyond float32 in {samples.place(index)}. Remove or repair "
+                        "that sample."
+                    )
+                holders = _sample_at(samples, name, batch, start, values, np.flatnonzero(bad))
+                incomplete.update(np.unique(holders).tolist())
+                values = np.where(bad, 0, values)
             low, high = (
                 (float(values.flat[at]), _sample_at(samples, name, batch, start, values, int(at)))
                 for at in (values.argmin(), values.argmax())
             )
             lowest, highest = min(lowest, low), max(highest, high)
+    for index in sorted(incomplete)[:_INCOMPLETE_TRIALS]:
+        _check_filled_in(samples, name, index)
+        samples.incomplete.add(name)
     return lowest, highest
 
 
-def _sample_at(samples: Samples, name: str, batch: int, start: int, chunk: np.ndarray, position: int) -> int:
-    """The sample that holds a flat position of a chunk, which begins at row `start` of its batch."""
+def _check_filled_in(samples: Samples, name: str, index: int) -> None:
+    """NaN and infinity may mark missing values, if the model replaces them."""
+    trial = samples.layout.run(samples[index])
+    floats = [y for y in trial.outputs if y.is_floating_point()]
+    reaches_a_layer = not math.isfinite(trial.first_layer_peak.get(name, 0))  # an argmax would hide it
+    stays = any((y.isnan() | y.isposinf()).any() for y in floats) if floats else reaches_a_layer
+    if stays or not trial.ran:
+        raise InputError(
+            f"{name} holds {'NaN' if np.isnan(samples[index][name]).any() else 'infinity'} in "
+            f"{samples.place(index)}, and the model does not replace it. Remove or repair that sample. If "
+            f"it marks a missing value, fill it in at the top of forward, as `{name}.nan_to_num(0, 0, 0)` does."
+        )
+
+
+def _sample_at(samples: Samples, name: str, batch: int, start: int, chunk: np.ndarray, position: Any) -> Any:
+    """The sample that holds each flat position of a chunk, which begins at row `start` of its batch."""
     axis = samples.layout.axes.get(name)
-    row = 0 if axis is None else int(np.unravel_index(position, chunk.shape)[axis]) + (0 if axis else start)
-    return min(samples.starts[batch] + row // samples.layout.step, samples.starts[batch + 1] - 1)
+    row = 0 if axis is None else np.unravel_index(position, chunk.shape)[axis] + (0 if axis else start)
+    return np.minimum(
+        samples.starts[batch] + row // samples.layout.step, samples.starts[batch + 1] - 1
+    ).tolist()
 
 
 def _extreme_shapes(samples: Samples) -> set[int]:

@@ -17,6 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from nnexport import torch_private
 from nnexport.loading.messages import listed
+from nnexport.loading.model import qat
 from nnexport.loading.model.attributes import reachable
 from nnexport.loading.model.torchscript import convert_script
 
@@ -71,7 +72,7 @@ def clear_training_flags(model: nn.Module) -> nn.Module:
 
 def _stand_ins(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, nn.Module]]:
     """Each module, with the ordinary one to copy in its place: usually itself."""
-    plain = unwrap(module)
+    plain = nn.Identity() if qat.only_observes(module) else unwrap(module)
     if isinstance(plain, torch.jit.ScriptModule):
         plain = convert_script(plain, None, trusted=True, path=path).module
     yield module, plain

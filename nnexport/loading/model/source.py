@@ -13,6 +13,7 @@ from torch import nn
 from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.loading.messages import listed, shown
+from nnexport.loading.model import qat
 from nnexport.tensors import TensorSpec
 
 _ORIGIN = "_nnexport_origin"
@@ -73,6 +74,7 @@ def check_structure(model: nn.Module) -> None:
             raise too_many_modules()
         if type(module).__module__.startswith("torch.ao.nn.") and ".quantized" in type(module).__module__:
             raise InputError(f"The model is already quantized ({shown(path)}). Give the float model.")
+        qat.refuse_rounding(module, path)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
         raise InputError(f"Lazy layers have no weights yet: {listed(lazy, 4)}. Give the trained model.")

@@ -14,6 +14,7 @@ from torch import nn
 
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained, listed, shown
+from nnexport.loading.model import qat
 from nnexport.loading.model.pickles import COMPILED, Pickled
 from nnexport.loading.model.source import MAX_DEPTH, MAX_MODULES, too_deep, too_many_modules
 
@@ -190,7 +191,10 @@ class ModelKeys:
         if result.unexpected_keys:
             problems.append(f"the model has no place for {listed(result.unexpected_keys, 4)}")
         if problems:
-            raise InputError(f"The keys in {file} do not match {self.name}: {'; '.join(problems)}. {_REMEDY}")
+            remedy = (
+                qat.CHECKPOINT_REMEDY if any(map(qat.is_observers_key, result.unexpected_keys)) else _REMEDY
+            )
+            raise InputError(f"The keys in {file} do not match {self.name}: {'; '.join(problems)}. {remedy}")
         if not weights.beside:
             return []
         if not chosen and weights.path.rpartition(".")[2] not in _MODEL_NAMES:

@@ -15,8 +15,9 @@ from nnexport.tensors import Batch, TensorSpec
 def batches_to_run(
     data: Path, preprocess: str | None, folder: Path, report: Report, specs: Sequence[TensorSpec]
 ) -> Iterator[Batch]:
+    incomplete = report.incomplete_inputs
     if (preparer := find_preparer(data, preprocess, lambda: folder)) is None:
-        yield from read_batches(data, specs)
+        yield from read_batches(data, specs, incomplete=incomplete)
         return
     if report.settings.preprocess and preprocess is None:  # a result folder never makes us run code
         raise InputError(
@@ -24,6 +25,6 @@ def batches_to_run(
             "--preprocess."
         )
     preparer.sample_rate = report.data.sample_rate
-    yield from matched_batches(preparer.prepared(preparer.items.items), specs)
+    yield from matched_batches(preparer.prepared(preparer.items.items), specs, incomplete=incomplete)
     for text in (*preparer.items.notes, *preparer.warnings):
         warnings.warn(text, ShownWarning, stacklevel=2)
