@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from nnexport.drift.baseline import compare_with_stock
+from nnexport.drift.baseline import Comparison, compare_with_stock
 from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.export.needs import runtime_needs
@@ -25,6 +25,7 @@ from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split, split_samples
 from nnexport.loading.model import load_model
+from nnexport.optional import lost_stages, optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
@@ -145,14 +146,16 @@ def _build_and_measure(
 
     shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
     measured = target.measure(graph.original, shipped, split, budget, scratch)
-    stock = compare_with_stock(
-        shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
-    )
+    stock = Comparison(None, None, [])
+    with optional("the comparison with the stock export"):
+        stock = compare_with_stock(
+            shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
+        )
 
     needs, too_new = runtime_needs(shipped.file, settings.min_runtime)
     problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks(), *too_new]
     data_notes = [*companions.notes, *samples.notes, *(task.notes if task else ())]
-    slow = stock.warnings(settings.lowest_precision, chosen.precision)
+    slow = lost_stages() or stock.warnings(settings.lowest_precision, chosen.precision)
     report = Report(
         model=source.name,
         ok=not problems,
@@ -197,6 +200,7 @@ def _inputs(graph: Graph, split: Split) -> list[Input]:
             name=name,
             shape=list(shape),
             dtype=dtype,
+            missing_values=name in split.held_out.samples.incomplete,
             fixed={n: why for (x, n), why in graph.fixed.items() if x == name and isinstance(shape[n], int)},
             **ranges.get(name, {}),
         )
@@ -208,4 +212,7 @@ def _left_out(graph: Graph) -> list[str]:
     leaves = (leaf for _, leaf in structure.leaves(graph.original.call(graph.example)))
     others = (x for x in leaves if not (structure.tensors(x) or isinstance(x, int | float | str | None)))
     kinds = sorted({type(leaf).__name__ for leaf in others})
-    return [f"Left out the {kind} that forward returns: only tensors can be exported." for kind in kinds]
+    notes = [f"Left out the {kind} that forward returns: only tensors can be exported." for kind in kinds]
+    if (line := graph.original.other_branch) is not None:
+        notes.append(f"Left out the branch for `is_in_onnx_export()`{line}: it gives other outputs.")
+    return notes

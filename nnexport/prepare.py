@@ -23,9 +23,11 @@ from nnexport.graph.axes import Fixing
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.graph.outcome import Outcome
 from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.samples import Samples
-from nnexport.passes.sequence import apply_passes, skippable
+from nnexport.optional import optional
+from nnexport.passes.sequence import apply_passes
 from nnexport.report.progress import announce
 from nnexport.report.records import Pass, Settings
 from nnexport.runtimes.onnxruntime import OrtRunner
@@ -77,8 +79,10 @@ def rewrite(
         graph, program = capture(original, example, wanted)
         graph.sample, fixings = sample, graph.fixings
         scores = find_scores(graph, settings.kl_forced)
-        with skippable("pack_gates"):
-            graph, rolled = (graph, []) if "pack_gates" in settings.skip else roll_loops(graph)
+        rolled: list[Outcome] = []
+        if "pack_gates" not in settings.skip:
+            with optional("the rolling of loops"), graph.all_or_nothing():
+                graph, rolled = roll_loops(graph)
         if not moved and (moved := _off_coincidences(graph, wanted, fixings)):
             continue
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)

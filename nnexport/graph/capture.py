@@ -4,8 +4,9 @@ import contextlib
 import operator
 import re
 import traceback
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -14,6 +15,7 @@ from torch.export import ExportedProgram
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes, conditions, markers
+from nnexport.graph.decompositions import DECOMPOSITIONS
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
@@ -45,12 +47,36 @@ class _Flat(nn.Module):
     def __init__(self, original: Original, names: Sequence[str]) -> None:
         super().__init__()
         self.model, self.binding, self.names = original.module, original.binding, names
-        self.builtins = Builtins()
+        self.builtins, self.export_branch = Builtins(), original.export_branch
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
-        with Substitutes(), self.builtins, torch_private.masks_taken_as_given():
+        with (
+            Substitutes(),
+            self.builtins,
+            torch_private.masks_taken_as_given(),
+            torch_private.distributions_unchecked(),
+            torch_private.in_onnx_export(self.export_branch),
+            _assignable_weights(),
+            Snapshot(self.model),  # torch.export refuses a model whose attributes have changed
+        ):
             return self.builtins.outputs(self.binding.call(self.model, copies))
+
+
+@contextlib.contextmanager
+def _assignable_weights() -> Iterator[None]:
+    """`layer.weight = dropout(raw)` assigns a Parameter in a run, and a plain tensor in a trace."""
+    assign = nn.Module.__setattr__
+
+    def lenient(module: nn.Module, name: str, value: Any) -> None:
+        tables = torch_private.member_tables(module) if isinstance(value, torch.Tensor) else ()
+        if table := next((table for table in tables if name in table), None):
+            table[name] = value
+        else:
+            assign(module, name, value)
+
+    with mock.patch.object(nn.Module, "__setattr__", lenient):
+        yield
 
 
 def capture(
@@ -60,6 +86,16 @@ def capture(
 
     Returns the graph that passes edit, and the untouched program that is the baseline for speed and size.
     """
+    if original.export_branch:
+        with contextlib.suppress(InputError):  # it may be written for the TorchScript exporter alone
+            return _past_caches(original, example, wanted)
+        original.export_branch = False
+    return _past_caches(original, example, wanted)
+
+
+def _past_caches(
+    original: Original, example: Batch, wanted: Sequence[TensorSpec]
+) -> tuple[Graph, ExportedProgram]:
     if original.caches is None:
         original.caches = find_caches(original.module, original.run, example, axes.doubled(example, wanted))
     if original.caches:
@@ -121,9 +157,9 @@ def _capture(
             torch_private.watching_fixed_sizes() as fixed,
         ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
-            program = program.run_decompositions({})  # removes in-place operations, and keeps `linear` whole
+            program = program.run_decompositions(dict(DECOMPOSITIONS))  # removes in-place operations too
     except Exception as error:
-        raise _cannot_capture(error) from error
+        raise _cannot_capture(error, original) from error
     _read_events(program.graph_module, events)
 
     unlifted = program.module(check_guards=False)
@@ -232,7 +268,7 @@ def _refuse_randomness(graph: Graph) -> None:
         )
 
 
-def _cannot_capture(error: Exception) -> InputError:
+def _cannot_capture(error: Exception, original: Original) -> InputError:
     """Names the user's own line of code, and a remedy."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}:\n    {frames[-1].line}\n" if frames else ": "
@@ -241,6 +277,11 @@ def _cannot_capture(error: Exception) -> InputError:
         (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)),
         "Rewrite that step in plain tensor operations, or move it out of forward.",
     )
+    if original.other_branch is not None:
+        remedy += (
+            f" The branch for `is_in_onnx_export()`{original.other_branch} was not taken, because it gives "
+            "other outputs than the model. If those are what you want, make the model always take it."
+        )
     return InputError(f"torch.export cannot capture the model{where}{text}\n{remedy}")
 
 

@@ -30,6 +30,7 @@ from nnexport.loading.data.batches import (
 )
 from nnexport.loading.devices import on_cpu
 from nnexport.loading.messages import listed
+from nnexport.loading.model.floats import float_rules
 
 # Optional arguments that make a model return its training loss.
 _LOSS_ARGUMENT = re.compile(r"labels?|targets?|(start|end)_positions|next_sentence_label")
@@ -52,7 +53,7 @@ class Binding:
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
         weight = next(module.parameters(), None)  # only the caller's own model can be on a GPU
-        with on_cpu() if weight is None or weight.is_cpu else nullcontext():
+        with float_rules(module), on_cpu() if weight is None or weight.is_cpu else nullcontext():
             result = module(*bound.args, **bound.kwargs)
         return self.select(result) if self.select else result
 
