@@ -112,6 +112,12 @@ def optimize(
     min_runtime: Annotated[
         str | None, _option("VERSION", "The oldest ONNX Runtime that must load the file.")
     ] = None,
+    prune: Annotated[
+        bool, Option("--prune", help="Also remove neurons and rank, inside the budget.")
+    ] = False,
+    zero_padding: Annotated[
+        bool, Option("--zero-padding", help="Return zeros at padded positions, and skip their work.")
+    ] = False,
     keep_float: Annotated[list[str] | None, _option("GLOB", "Keep the matching layers in float.")] = None,
     skip: Annotated[list[str] | None, _option("PASS", "Leave out a pass.")] = None,
     threads: Threads = None,
@@ -142,6 +148,8 @@ def optimize(
             metric=metric,
             output=tuple(output or ()),
             min_runtime=min_runtime,
+            prune=prune,
+            zero_padding=zero_padding,
             progress=progress,
             **options,
         )

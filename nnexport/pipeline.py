@@ -1,5 +1,6 @@
 """The main job: load -> prepare -> choose precisions -> build -> measure -> report."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -14,13 +15,12 @@ from nnexport.drift.baseline import Comparison, compare_with_stock
 from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.export.needs import runtime_needs
-from nnexport.graph import structure
+from nnexport.graph import selection, structure
 from nnexport.graph.conditions import requirement
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
 from nnexport.graph.reference import checked_original
 from nnexport.graph.restore import restored
-from nnexport.graph.selection import keep_outputs
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split, split_samples
@@ -37,10 +37,14 @@ from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Input, Report, Settings
 from nnexport.runtimes.ranges import measure_ranges
 from nnexport.runtimes.scratch import Scratch, Stopwatch
-from nnexport.settings import as_list, check_patterns, make_settings, with_task
+from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
 from nnexport.workspace import ordinary_torch, workspace
+
+_TOO_NOISY = (
+    "Timing was too noisy to use, so some kernels were chosen by a fixed rule. Optimize on an idle machine."
+)
 
 
 @dataclass
@@ -79,6 +83,8 @@ def optimize(
     metric: str | Callable[..., Any] | None = None,
     output: Sequence[str] | str = (),
     min_runtime: str | None = None,
+    prune: bool = False,
+    zero_padding: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Optimize a module, or a model file, into the folder `out`. The arguments mirror the command's flags.
@@ -86,6 +92,7 @@ def optimize(
     Raises `InputError` if an input cannot be used. A result that is over its budget is still written, with
     `report.ok` false and a `DriftWarning`.
     """
+    given = _not_default(locals())
     settings = make_settings(
         target=target,
         precision=precision,
@@ -97,6 +104,8 @@ def optimize(
         shape_range=shape_range,
         output=output,
         min_runtime=min_runtime,
+        prune=prune,
+        zero_padding=zero_padding,
     )
     settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
     runtime = target_for(settings)
@@ -108,17 +117,27 @@ def optimize(
         check_destination(path, files_in(model, data, code))
         companions = Companions(source, scratch.path("companions"))
         samples = companions.samples(data, as_list("--input", input), preprocess)
-        keep_outputs(source.module, samples, settings.output)
+        selection.keep_outputs(source.module, samples, settings.output)
+        settings.padding_value = selection.zero_padding(source.module, samples) if zero_padding else None
         original = checked_original(source, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = prepare(original, samples, settings, scratch)
         with staged(path) as folder:
             report = _build_and_measure(companions, samples, prepared, users_metric, runtime, scratch, folder)
-            write_report(folder, report)
+            write_report(folder, report := report.model_copy(update={"command": command(model, given)}))
 
     if not report.ok:
         warnings.warn(" ".join(report.problems), DriftWarning, stacklevel=2)
     return Result(path, report, prepared.graph)
+
+
+def _not_default(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the options of `optimize`."""
+    options = (
+        x for x in inspect.signature(optimize).parameters.values() if x.name not in ("model", "progress")
+    )
+    pairs = ((x, arguments[x.name]) for x in options)
+    return {x.name: y for x, y in pairs if not (type(y) is type(x.default) and y == x.default)}
 
 
 def _build_and_measure(
@@ -139,8 +158,9 @@ def _build_and_measure(
         settings, prepared.scores, specs, graph.original, split.calibration or split.held_out, metric
     )
 
-    chosen = choose_precisions(graph, exported, split, budget, settings, kernels, target.emulated(scratch))
-    built = target.build(graph, chosen, profile, Stopwatch(scratch, split.held_out.sample()), folder)
+    special, rewrites = target.specialized(exported, split, scratch)
+    chosen = choose_precisions(graph, special, split, budget, settings, kernels, target.emulated(scratch))
+    built = target.build(graph, chosen, profile, Stopwatch(scratch, split.served), folder)
     task = budget.task
     companions.write(folder, task.labels.names if task and task.labels else None)
 
@@ -149,19 +169,20 @@ def _build_and_measure(
     stock = Comparison(None, None, [])
     with optional("the comparison with the stock export"):
         stock = compare_with_stock(
-            shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
+            shipped.file, prepared.program, graph, exported, split, scratch, timed=kernels.timed
         )
 
     needs, too_new = runtime_needs(shipped.file, settings.min_runtime)
     problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks(), *too_new]
     data_notes = [*companions.notes, *samples.notes, *(task.notes if task else ())]
     slow = lost_stages() or stock.warnings(settings.lowest_precision, chosen.precision)
+    timing_notes = stock.notes + [_TOO_NOISY] * scratch.too_noisy
     report = Report(
         model=source.name,
         ok=not problems,
         problems=problems,
         warnings=[*prepared.warnings, *chosen.warnings, *built.warnings, *measured.warnings, *slow],
-        notes=source.notes + data_notes + chosen.notes + _left_out(graph) + measured.notes + stock.notes,
+        notes=source.notes + data_notes + chosen.notes + _left_out(graph) + measured.notes + timing_notes,
         precision=chosen.precision,
         simulated=measured.simulated,
         settings=settings,
@@ -172,11 +193,12 @@ def _build_and_measure(
         gpu=built.gpu,
         needs=needs,
         task=measured.task,
+        search=chosen.search,
         inputs=_inputs(graph, split),
         size_conditions=requirement(graph.conditions, graph.inputs),
         outputs=measured.outputs,
         layers=with_precisions(measured.layers, built.layers),
-        passes=prepared.passes + chosen.passes + built.passes,
+        passes=prepared.passes + rewrites + chosen.passes + built.passes,
         checks=measured.checks,
     )
     return report.model_copy(update={"advice": advise(report)})

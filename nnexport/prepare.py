@@ -14,12 +14,13 @@ from torch.export import ExportedProgram
 
 from nnexport.drift.outputs import Scores
 from nnexport.drift.scores import find_scores
-from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case
+from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case, varying_axes
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export
 from nnexport.graph import axes, conditions, loops
 from nnexport.graph.axes import Fixing
+from nnexport.graph.axis_names import named_by_role
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
@@ -94,6 +95,7 @@ def rewrite(
             continue
         for name, reason in fixed.items():
             graph.fixed.update(dict.fromkeys(axes.named_axes(named).get(name, ()), reason))
+        graph.inputs = named_by_role(graph, axes.named_axes(samples.specs or ()))
         if not (faults := verify(graph)):
             return Rewritten(graph, program, [e for e in not_rolled if e not in passes] + passes, scores)
         for spec, got in zip(named, graph.inputs, strict=True):  # capture may have merged the names of axes
@@ -213,7 +215,7 @@ class _VerifiedExport:
             if faults := _beyond_onnx(graph, recorded):
                 return faults
             graph.conditions = necessary_conditions(graph, run, recorded)
-            faults, self.warnings = check_axes(graph, run, _varying(graph, self.samples))
+            faults, self.warnings = check_axes(graph, run, varying_axes(graph, self.samples))
         except InputError as failure:
             self.first_failure = self.first_failure or failure
             if not (dynamic := list(axes.named_axes(graph.inputs))):
@@ -233,13 +235,6 @@ class _VerifiedExport:
                 f"ONNX Runtime cannot run the exported model: {first_line(error)}\n"
                 "Write that operation differently, or give it float32 inputs."
             ) from error
-
-
-def _varying(graph: Graph, samples: Samples) -> set[str]:
-    """The batch axis, those that the user named, and those that differ between samples."""
-    seen = samples.sizes(axes.named_axes(graph.inputs))
-    differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)
-    return {"batch", *axes.named_axes(samples.specs or ()), *differing}
 
 
 def _beyond_onnx(graph: Graph, recorded: Collection[conditions.Condition]) -> Faults:

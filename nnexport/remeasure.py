@@ -13,7 +13,7 @@ from nnexport.errors import InputError
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.reference import checked_original
-from nnexport.graph.selection import keep_outputs
+from nnexport.graph.selection import keep_outputs, zero_padding
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
@@ -76,6 +76,8 @@ def drift(
         )
         samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
         _keep_shipped(source, samples, outputs)
+        if settings.zero_padding:
+            zero_padding(source.module, samples, settings.padding_value)
         original = checked_original(source, samples)
         scores = _scores(stored, original(samples[0]), settings.kl_forced)
         split = all_held_out(samples)

@@ -1,8 +1,11 @@
 """Check the user's options before any long work."""
 
+import json
 import math
+import numbers
+import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, get_args
 
@@ -29,6 +32,8 @@ def make_settings(
     shape_range: Sequence[str] = (),
     output: Sequence[str] = (),
     min_runtime: str | None = None,
+    prune: bool = False,
+    zero_padding: bool = False,
 ) -> Settings:
     _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
@@ -43,6 +48,8 @@ def make_settings(
         "shape_range": _shape_ranges(as_list("--shape-range", shape_range)),
         "output": list(dict.fromkeys(as_list("--output", output))),
         "min_runtime": None if min_runtime is None else _runtime_version(min_runtime),
+        "prune": bool(prune),
+        "zero_padding": bool(zero_padding),
     }
     return with_limits(Settings.model_validate(chosen), max_drift=max_drift, max_kl=max_kl, threads=threads)
 
@@ -105,6 +112,24 @@ def _runtime_version(given: Any) -> str:
             f"not {given!r}."
         )
     return spelled((int(found[1]), int(found[2])))
+
+
+def command(model: Any, options: Mapping[str, Any]) -> list[str] | None:
+    """The command line for a call with these options; None if it cannot name one of them."""
+    words = ["nnexport", "optimize", model]
+    for name, value in options.items():
+        flag = "-o" if name == "out" else f"--{name.replace('_', '-')}"
+        if isinstance(value, Mapping) and name == "args":
+            try:
+                value = json.dumps(value)
+            except (TypeError, ValueError):
+                return None
+        is_repeated = isinstance(value, list | tuple) and name != "data"
+        for item in value if is_repeated else ["off" if value is None else value]:
+            words += [flag] if item is True else [flag, item]
+    if not all(isinstance(word, str | os.PathLike | numbers.Real) for word in words):
+        return None
+    return [os.fsdecode(word) if isinstance(word, os.PathLike) else str(word) for word in words]
 
 
 def check_patterns(patterns: Sequence[str], modules: Iterable[str]) -> None:

@@ -5,17 +5,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from nnexport.drift.shapes import varying_axes
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export_stock
+from nnexport.graph import axes, conditions
+from nnexport.graph.capture import plain_capture
 from nnexport.graph.graph import Graph
-from nnexport.loading.data.split import Part
+from nnexport.loading.data.samples import Samples
+from nnexport.loading.data.split import Split
 from nnexport.report.progress import announce
 from nnexport.report.records import Precision, Size, Speed
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save, size_on_disk
-from nnexport.runtimes.timing import interleaved, ratio
+from nnexport.runtimes.timing import interleaved
 from nnexport.tensors import Batch, resized
 
 _NO_GAIN, _LOSS = 1.05, 0.95
@@ -47,20 +53,21 @@ def compare_with_stock(
     program: ExportedProgram,
     graph: Graph,
     exported: Exported,
-    samples: Part,
+    split: Split,
     scratch: Scratch,
     *,
     timed: bool,
 ) -> Comparison:
     """`program` is the model as it was captured, before any pass."""
     announce("Comparing with the stock fp32 export")
-    sample, stock, notes = samples.sample(), scratch.path("stock.onnx"), []
+    sample, stock, notes = split.served, scratch.path("stock.onnx"), []
+    samples = split.held_out.samples
     try:
-        save(export_stock(program, graph), stock)
+        save(export_stock(_as_users_export(program, graph, samples), graph), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
         if length := _unrolled_length(baseline, sample):
             notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
-            sample = _cut_like(graph.example, sample, samples.samples.batch_axes)
+            sample = _cut_like(graph.example, sample, samples.batch_axes)
         baseline(sample)
     except OSError:
         raise
@@ -73,11 +80,35 @@ def compare_with_stock(
     return Comparison(size, speed, notes)
 
 
+def _as_users_export(program: ExportedProgram, graph: Graph, samples: Samples) -> ExportedProgram:
+    """Only the axes that vary stay dynamic. Nobody would ask for the others, which can slow the file down."""
+    traced, varying = conditions.traced_inputs(program, graph.inputs), varying_axes(graph, samples)
+    steady = {
+        name: group
+        for name, group in axes.named_axes(graph.inputs).items()
+        if name not in varying and not any(is_concrete_int(traced[x].shape[axis]) for x, axis in group)
+    }
+    example = graph.example
+    for (name, axis), *others in steady.values():
+        example = resized(example, [(name, axis), *others], graph.sample[name].shape[axis])
+    if not steady:
+        return program
+    return plain_capture(graph.original, example, axes.pinned(graph.inputs, example, list(steady)))
+
+
 def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
     times = interleaved({"fp32": partial(baseline, sample), "result": partial(result, sample)}, **_TIMING)
-    fp32_ms, result_ms = (1000 * float(sorted(found)[len(found) // 2]) for found in times.values())
-    shapes = {name: list(x.shape) for name, x in sample.items()}
-    return Speed(fp32_ms=fp32_ms, result_ms=result_ms, speedup=ratio(*times.values()), shapes=shapes)
+    fp32_ms, result_ms = (1000 * float(np.median(found)) for found in times.values())
+    speedup, (low, high) = fp32_ms / result_ms, np.quantile(times["fp32"] / times["result"], [0.1, 0.9])
+    return Speed(
+        fp32_ms=fp32_ms,
+        result_ms=result_ms,
+        speedup=speedup,
+        low=min(low, speedup),
+        high=max(high, speedup),
+        noisy=times.noisy,
+        shapes={name: list(x.shape) for name, x in sample.items()},
+    )
 
 
 def _unrolled_length(baseline: OrtRunner, sample: Batch) -> int | None:

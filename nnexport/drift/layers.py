@@ -1,7 +1,7 @@
 """Drift of each layer of an ONNX file against the user's untouched model."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import torch
 
 from nnexport.drift.detail import Detail, StepErrors
 from nnexport.drift.metrics import Tally, finite
-from nnexport.export.editing import FED, SEEN, instrumented
+from nnexport.export.editing import EXACT, FED, SEEN, extracted, instrumented
 from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
 from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
@@ -21,9 +21,13 @@ from nnexport.loading.messages import explained
 from nnexport.report.records import Layer
 from nnexport.report.wording import severity
 from nnexport.runtimes.scratch import Scratch
-from nnexport.tensors import Batch, Runner
+from nnexport.tensors import Batch, Runner, TensorSpec
 
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors
+_MOVING = {  # such an operation adds no error, though it passes on the rounding of what it reads
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Slice", "Split", "Concat"),
+    *("MaxPool", "Expand", "DepthToSpace", "SpaceToDepth", "DequantizeLinear"),
+}
 
 
 class LayerDrift(NamedTuple):
@@ -51,28 +55,30 @@ def measure_layers(
         return LayerDrift(_without_a_map(original, next(iter(batches))), 0.0)
     with explained(f"Cannot read the layer map in {path}", "Run `nnexport optimize` again."):
         layer_map = LayerMap.model_validate_json(model.metadata_props[METADATA_KEY])
-    present = ir.convenience.create_value_mapping(model.graph)
+    present = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     for entry in layer_map.layers:
         kept = [probe for probe in entry.probes if probe.tensor in present]
         if len(kept) < len(entry.probes):
             entry.probes, entry.reason = kept, "its tensor is no longer in the file"
     tensors = dict.fromkeys(probe.tensor for entry in layer_map.layers for probe in entry.probes)
     tallies = _Tallies()
+    finder = scratch.open(extracted(model, [layer_map.kept])) if layer_map.kept in present else None
+
+    def compared(batch: Batch) -> _References:
+        kept = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
+        return _References(original, layer_map, batch, kept)
 
     run = scratch.open(instrumented(model, tensors, cut=True))
     for batch in batches:
-        references = _references(original, layer_map, batch)
-        feeds = {}
-        for spec in run.inputs:
-            if (name := spec.name.removesuffix(FED)) != spec.name and name in references:
-                real = _fitted(references[name], len(spec.shape))
-                feeds[spec.name] = layer_map.encodings.get(name, Encoding()).encode(
-                    real, np.dtype(spec.dtype)
-                )
+        references = compared(batch)
+        feeds = references.feeds(run.inputs)
         if len(feeds) + len(batch) >= len(run.inputs):  # else the original took another path for this batch
-            for name, reference, result in _pairs(layer_map, references, run(batch | feeds)):
+            for name, reference, result in references.pairs(run(batch | feeds)):
                 tallies.local[name].add(reference, result)
     del run
+    for name in tallies.local:
+        if _only_moves(present[name], tensors):
+            tallies.local[name] = Tally()
 
     worst = sorted(tallies.local, key=lambda name: -severity(tallies.local[name].error))[:_DETAILED]
     tallies.details = {name: Detail() for name in worst}
@@ -82,7 +88,7 @@ def measure_layers(
     run = scratch.open(instrumented(model, tensors, cut=False))
     for batch in batches:
         seen = run(batch)
-        for name, reference, result in _pairs(layer_map, _references(original, layer_map, batch), seen):
+        for name, reference, result in compared(batch).pairs(seen):
             tallies.accumulated[name].add(reference, result)
             if name in tallies.details:
                 tallies.details[name].add(reference, result)
@@ -103,40 +109,77 @@ def _without_a_map(original: Original, batch: Batch) -> list[Layer]:
     ]
 
 
-def _references(original: Original, layer_map: LayerMap, batch: Batch) -> Batch:
-    """The original's value for each probed tensor."""
-    probes: dict[tuple[Call, str], list[Probe]] = defaultdict(list)
-    for entry in layer_map.layers:
-        for probe in entry.probes:
-            probes[entry.call, probe.side].append(probe)
-    references: Batch = {}
+def _only_moves(value: ir.Value, probed: Collection[str]) -> bool:
+    """Whether `value` holds nothing but values of the probed tensors before it."""
+    node = value.producer()
+    if node is None or node.op_type not in _MOVING:
+        return False
+    data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    return all(x is not None and (x.name in probed or _only_moves(x, probed)) for x in data)
 
-    each_step: dict[str, list[list[torch.Tensor]]] = defaultdict(list)
 
-    def listen(call: Call, side: str, values: list[torch.Tensor]) -> None:
-        if any(probe.steps for probe in probes.get((Call(call.name), side), ())):
-            each_step[call.name].append([value.clone() for value in values])
-        else:
-            keep(call, side, values)
+class _References:
+    """The original's value for each probed tensor. `kept` says which tokens the file computes."""
 
-    def keep(call: Call, side: str, values: list[torch.Tensor]) -> None:
-        for probe in probes.get((call, side), ()):
-            if probe.tensor not in references and probe.slot < len(values):
+    def __init__(
+        self, original: Original, layer_map: LayerMap, batch: Batch, kept: np.ndarray | None
+    ) -> None:
+        self._encodings, self._kept = defaultdict(Encoding, layer_map.encodings), kept
+        self._probes: dict[tuple[Call, str], list[Probe]] = defaultdict(list)
+        for entry in layer_map.layers:
+            for probe in entry.probes:
+                self._probes[entry.call, probe.side].append(probe)
+        self._values: dict[str, tuple[Probe, np.ndarray]] = {}
+        each_step: dict[str, list[list[torch.Tensor]]] = defaultdict(list)
+
+        def listen(call: Call, side: str, values: list[torch.Tensor]) -> None:
+            if any(probe.steps for probe in self._probes.get((Call(call.name), side), ())):
+                each_step[call.name].append([value.clone() for value in values])
+            else:
+                self._keep(call, side, values)
+
+        with original.watched(listen):
+            original.call(batch)
+        for name, calls in each_step.items():
+            self._keep(Call(name), "out", [torch.stack(slot) for slot in zip(*calls, strict=True)])
+
+    def _keep(self, call: Call, side: str, values: list[torch.Tensor]) -> None:
+        for probe in self._probes.get((call, side), ()):
+            if probe.tensor not in self._values and probe.slot < len(values):
                 value = values[probe.slot].detach()
                 value = value.flip(0) if probe.steps < 0 else value
                 for axis, start, stop in probe.rows:
                     value = torch.ops.aten.slice(value, axis, start, stop)
-                clip = layer_map.encodings.get(probe.tensor, Encoding()).clip
+                value = value if probe.channels is None else value[..., list(probe.channels)]
+                clip = self._encodings[probe.tensor].clip
                 # Always a copy: the next layer may work in place.
-                references[probe.tensor] = (
-                    (value.clamp(*clip) if clip else value.clone()).contiguous().numpy()
-                )
+                real = (value.clamp(*clip) if clip else value.clone()).contiguous().numpy()
+                self._values[probe.tensor] = probe, self._tokens(probe, real) if probe.packed else real
 
-    with original.watched(listen):
-        original.call(batch)
-    for name, calls in each_step.items():
-        keep(Call(name), "out", [torch.stack(slot) for slot in zip(*calls, strict=True)])
-    return references
+    def _tokens(self, probe: Probe, x: np.ndarray) -> np.ndarray:
+        """(1, kept tokens, features)"""
+        assert self._kept is not None
+        (rows, length), (row, position) = self._kept.shape, self._kept.nonzero()
+        picks = row * length + position if probe.tokens == "batch_first" else position * rows + row
+        return x.reshape(1, -1, x.shape[-1])[:, picks]
+
+    def feeds(self, specs: Iterable[TensorSpec]) -> Batch:
+        """For the inputs that cutting the file has added."""
+        found = {}
+        for spec in specs:
+            name = spec.name.removesuffix(FED).removesuffix(EXACT)
+            if name != spec.name and name in self._values:
+                real = _fitted(self._values[name][1], len(spec.shape))
+                found[spec.name] = self._encodings[name].encode(real, np.dtype(spec.dtype))
+        return found
+
+    def pairs(self, seen: Batch) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        for name, (probe, reference) in self._values.items():
+            result = self._encodings[name].decode(seen[name + SEEN])
+            reference = reference.reshape(result.shape) if reference.size == result.size else reference
+            if probe.tokens and not probe.packed:
+                reference, result = self._tokens(probe, reference), self._tokens(probe, result)
+            yield name, reference, result
 
 
 def _fitted(reference: np.ndarray, rank: int) -> np.ndarray:
@@ -144,14 +187,6 @@ def _fitted(reference: np.ndarray, rank: int) -> np.ndarray:
     while reference.ndim > rank > 0 and 1 in reference.shape[1:]:
         reference = reference.squeeze(reference.shape.index(1, 1))
     return reference
-
-
-def _pairs(
-    layer_map: LayerMap, references: Batch, seen: Batch
-) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    for name, reference in references.items():
-        result = layer_map.encodings.get(name, Encoding()).decode(seen[name + SEEN])
-        yield name, reference.reshape(result.shape) if reference.size == result.size else reference, result
 
 
 def _records(layer_map: LayerMap, tallies: _Tallies) -> list[Layer]:
@@ -194,6 +229,8 @@ def _record(entry: LayerEntry, made: list[str], layer_map: LayerMap, tallies: _T
         )
         if any(probe.rows for probe in entry.probes if probe.side == "out"):
             layer.reason = "measured on the rows that are still computed"
+        elif any(probe.channels for probe in entry.probes if probe.side == "out"):
+            layer.reason = "measured on the neurons that pruning has left"
         elif outputs[0] in made and layer_map.encodings.get(outputs[0], Encoding()).clip:
             layer.reason = "measured after the activation that is fused into it"
     return layer

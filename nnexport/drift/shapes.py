@@ -11,6 +11,7 @@ from nnexport.graph import axes
 from nnexport.graph.conditions import Condition, Sizes, broken, counterexamples, sizes_of, tightest
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
 from nnexport.report.records import Check
 from nnexport.runtimes.refusals import refused_conditions
@@ -86,6 +87,13 @@ class _BreakingTrial:
                 with contextlib.suppress(Exception):  # ONNX Runtime's errors share no base class
                     self._errors[key] = batch_error(self._graph.original, batch, expected, self._run(batch))
         return self._errors[key]
+
+
+def varying_axes(graph: Graph, samples: Samples) -> set[str]:
+    """The batch axis, those that the user named, and those that differ between samples."""
+    seen = samples.sizes(axes.named_axes(graph.inputs))
+    differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)
+    return {"batch", *axes.named_axes(samples.specs or ()), *differing}
 
 
 def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dict[str, str], list[str]]:

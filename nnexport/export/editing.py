@@ -14,7 +14,7 @@ from onnx_ir.passes import common
 DOMAIN = "nnexport"  # of the nodes that each target lowers its own way
 WEIGHTED = ("Linear", "Conv", "ConvTranspose")  # nodes whose second input is a weight
 RECURRENT = ("LSTM", "GRU", "RNN")  # these have two: for the input, then for the state
-FED, SEEN = ".fed", ".seen"  # see `instrumented`
+FED, EXACT, SEEN = ".fed", ".exact", ".seen"  # see `instrumented`
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _HIDDEN = "nnexport.hidden"
@@ -135,7 +135,8 @@ def instrumented(model: ir.Model, tensors: Collection[str], *, cut: bool) -> ir.
     """A copy that also returns each of `tensors`, under its name with `SEEN` added.
 
     With `cut`, whatever read such a tensor reads a new input instead, its name with `FED` added. Fed with
-    the reference's values, each stretch of the model then shows only the error that it adds itself.
+    the reference's values, each stretch of the model then shows only the error that it adds itself. What
+    turns the tensor back into float is an input too, with `EXACT`: a float layer asked for no rounding.
     """
     copy = model.clone()
     graph = copy.graph
@@ -145,11 +146,24 @@ def instrumented(model: ir.Model, tensors: Collection[str], *, cut: bool) -> ir.
         if cut and value.producer() is not None and value.uses() and value.type is not None:
             fed = ir.Value(name=name + FED, type=value.type, shape=value.shape)
             graph.inputs.append(fed)
-            for node, index in list(value.uses()):
-                node.replace_input_with(index, fed)
+            real = [node.outputs[0] for node in value.consumers() if node.op_type == "DequantizeLinear"]
+            if real and real[0].type is not None:
+                graph.inputs.append(ir.Value(name=name + EXACT, type=real[0].type, shape=value.shape))
+            for x in (value, *(y for y in real if real[0].type is not None)):
+                for node, index in list(x.uses()):
+                    node.replace_input_with(index, fed if x is value else graph.inputs[-1])
         seen = ir.Value(name=name + SEEN, type=value.type, shape=value.shape)
         graph.append(ir.node("Identity", [value], outputs=[seen], name=name + SEEN))
         graph.outputs.append(seen)
+    return copy
+
+
+def extracted(model: ir.Model, tensors: Collection[str]) -> ir.Model:
+    """A copy that computes only `tensors`, and returns them as `instrumented` does."""
+    copy = instrumented(model, tensors, cut=False)
+    for _ in model.graph.outputs:
+        copy.graph.outputs.pop(0)
+    common.RemoveUnusedNodesPass()(copy)
     return copy
 
 

@@ -34,6 +34,7 @@ class Exported:
     owners: dict[str, tuple[Call, ...]]  # by the name of the torch node; see `origin`
     encodings: dict[str, Encoding] = field(default_factory=dict)  # values that a rewrite has rescaled
     assumed: list[conditions.Condition] = field(default_factory=list)  # of sizes, by the exporter's own trace
+    kept: str | None = None  # where padding is skipped, the value that says which tokens are computed
 
     def owners_of(self, node: ir.Node) -> tuple[Call, ...]:
         return self.owners.get(origin(node), ())

@@ -33,8 +33,7 @@ def attach_layer_map(exported: Exported, model: ir.Model, moved: Moved) -> None:
             if tap.side == "out":
                 measured.setdefault(value, tap.call)
             if tap.side == "out" or (tap.side == "in" and not any(t.side == "out" for t in taps)):
-                probe = Probe(tensor=tensor, side=tap.side, slot=tap.slot, rows=tap.rows, steps=tap.steps)
-                entries[tap.call].probes.append(probe)
+                entries[tap.call].probes.append(Probe(tensor=tensor, **vars(tap)))
                 if encoding is not None and (tensor not in encodings or encoding.clip):
                     encodings[tensor] = encoding
     _settle_the_rest(exported, entries, measured)
@@ -42,7 +41,9 @@ def attach_layer_map(exported: Exported, model: ir.Model, moved: Moved) -> None:
     weighted = any(
         ROOT in exported.owners_of(node) and node.op_type in WEIGHTED for node in exported.model.graph
     )
-    layer_map = LayerMap(layers=list(entries.values()), encodings=encodings, root_has_weights=weighted)
+    layer_map = LayerMap(
+        layers=list(entries.values()), encodings=encodings, root_has_weights=weighted, kept=exported.kept
+    )
     model.metadata_props[METADATA_KEY] = layer_map.model_dump_json(exclude_none=True)
 
 

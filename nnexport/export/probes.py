@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
-from nnexport.graph.layers import Call, Rows
+from nnexport.graph.layers import Call, Rows, TokenOrder
 
 METADATA_KEY = "nnexport.layers"
 
@@ -74,6 +74,9 @@ class Probe(BaseModel):
     rows: tuple[Rows, ...] = ()
     steps: int = 0  # see `Tap.steps`
     time: int | None = None  # the axis along which a recurrence made it
+    tokens: TokenOrder | None = None  # for these three, see `Tap`
+    packed: bool = False
+    channels: tuple[int, ...] | None = None
 
 
 class LayerEntry(BaseModel):
@@ -89,3 +92,4 @@ class LayerMap(BaseModel):
     layers: list[LayerEntry]
     encodings: dict[str, Encoding] = {}  # by tensor; absent where it holds the real value as it is
     root_has_weights: bool = False  # the model's own forward applies weights, not only its submodules
+    kept: str | None = None  # the tensor that says which tokens are computed, as (batch, time)

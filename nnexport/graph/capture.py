@@ -182,6 +182,14 @@ def _capture(
     return graph, program
 
 
+def plain_capture(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> ExportedProgram:
+    """Without hooks or marks, as the user would capture the model."""
+    inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
+    flat = _Flat(original, [spec.name for spec in wanted])
+    with inference(), Snapshot(original.module), flat.builtins.tracing(flat):
+        return torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
+
+
 def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
     """The model's branches on sizes, with those on a length that a loop has already turned into a number.
 

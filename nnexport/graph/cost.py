@@ -4,7 +4,7 @@ As in torch's own FLOP counter, only products count, with two FLOPs for each mul
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,10 +33,10 @@ def flops(node: fx.Node) -> int:
     return operation_flops(node.target, args, node.meta.get("val"))
 
 
-def sample_ratio(graph: Graph) -> float:
-    """The size of one sample against that of the graph's example: the factor for `flops` of one sample."""
+def sample_ratio(graph: Graph, batch: Mapping[str, Any] | None = None) -> float:
+    """The size of one sample, or of `batch`, against that of the graph's example: the factor for `flops`."""
     largest = max(graph.example, key=lambda name: graph.sample[name].size)
-    return graph.sample[largest].size / max(graph.example[largest].size, 1)
+    return (batch or graph.sample)[largest].size / max(graph.example[largest].size, 1)
 
 
 def operation_flops(operation: Any, args: Sequence[Any], result: Any) -> int:

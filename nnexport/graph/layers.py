@@ -13,6 +13,7 @@ class Call(NamedTuple):
 
 
 ROOT = Call("")
+TokenOrder = Literal["batch_first", "time_first"]
 
 
 @dataclass
@@ -42,6 +43,11 @@ class Tap:
     slot: int = 0
     rows: tuple[Rows, ...] = ()  # the part of the tensor that is still computed; empty for all of it
     steps: int = 0  # 1 or -1: the value stacks every call of the module on axis 0, in or against their order
+    tokens: TokenOrder | None = (
+        None  # the value is right at the kept tokens alone; the module's order of axes
+    )
+    packed: bool = False  # and it holds no others
+    channels: tuple[int, ...] | None = None  # those that pruning has left, along the last axis
 
 
 def lineage(name: str) -> list[str]:

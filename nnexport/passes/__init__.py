@@ -9,6 +9,8 @@ NAMES = (
     "fuse_activations",
     "merge_linears",
     "prune_rows",
+    "skip_padding",
+    "store_size_work",
     "quantize",
     "tune_speed",
     "fit_budget",

@@ -14,9 +14,11 @@ from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.search import Option, fallbacks, fewest_steps
 from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity, rough_sensitivity
 from nnexport.precision.speed import time_linears
+from nnexport.precision.trade_off import trade_off
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight
 from nnexport.report.progress import announce
+from nnexport.report.records import Figure, Search
 from nnexport.runtimes.scratch import Stopwatch
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float model's time
@@ -42,9 +44,11 @@ class Mix:
     times: dict[Weight, dict[Form, float]] = field(init=False)
     forms: Forms = field(default_factory=dict)
     reasons: dict[Weight, str] = field(default_factory=dict)  # why timing ruled out a weight's faster forms
+    search: Search | None = None
 
     def __post_init__(self) -> None:
         self.times = {w: {form: form.nominal_time for form in found} for w, found in self.candidates.items()}
+        self._scale = sample_ratio(self.graph, self.stopwatch.sample)
         self._flops = {node.name: flops(node) for node in self.graph.nodes()}
 
     def plan(self, forms: Forms) -> Plan:
@@ -86,7 +90,7 @@ class Mix:
     def _speedup(self, baseline: Forms, other: Forms) -> float:
         models = (self.kernels.lower(self.exported, self.plan(forms)) for forms in (baseline, other))
         with optional("the timing of integer kernels"):
-            return self.stopwatch.speedup(*models)
+            return self.stopwatch.speedup(*models) or 1.0
         return 1.0
 
     def _convolutions_pay(self, forms: Forms) -> bool:
@@ -120,7 +124,7 @@ class Mix:
         return {weight: self._fastest(weight) for weight in self.times}
 
     def _inside_budget(self) -> Forms:
-        start = self._all_fastest()
+        start, self.search = self._all_fastest(), None
         if not any(start.values()):
             return start
         announce("Searching for the fastest mix inside the budget")
@@ -133,9 +137,14 @@ class Mix:
             return start | {step.weight: step.form for step in steps[: always + count]}
 
         def fits(count: int) -> bool:
-            return self.validation.fits(self.kernels.lower(self.exported, self.plan(after(count))))
+            found = self.validation.fits(self.kernels.lower(self.exported, self.plan(after(count))))
+            measured[always + count] = self.validation.used
+            return found
 
-        return after(0 if fits(0) else fewest_steps(len(steps) - always, fits))
+        measured: dict[int, Figure | None] = {}
+        count = 0 if fits(0) else fewest_steps(len(steps) - always, fits)
+        self.search = trade_off(options, steps, always + count, measured)
+        return after(count)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
@@ -159,8 +168,8 @@ class Mix:
         return options
 
     def _rows(self, weight: Weight) -> int:
-        """How many times one sample uses each of the weight's elements."""
-        work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * sample_ratio(self.graph)
+        """How many times the timed call uses each of the weight's elements."""
+        work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * self._scale
         return max(1, round(work / (2 * weight.array.size)))
 
 

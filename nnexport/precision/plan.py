@@ -11,7 +11,7 @@ from nnexport.export.editing import WEIGHTED
 from nnexport.export.exporter import Exported
 from nnexport.graph.layers import Call
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
-from nnexport.report.records import Layer, Pass, Precision
+from nnexport.report.records import Layer, Pass, Precision, Search
 
 
 @dataclass
@@ -68,6 +68,7 @@ class Precisions:
     passes: list[Pass] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    search: Search | None = None
 
 
 def with_precisions(layers: Iterable[Layer], chosen: Mapping[Call, LayerPrecision]) -> list[Layer]:

@@ -13,7 +13,7 @@ from nnexport.precision.forms import STATIC
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.precision.validation import Validation
-from nnexport.precision.weights import Weight, find_weights
+from nnexport.precision.weights import Weight, find_weights, kept_float
 from nnexport.report.progress import announce
 from nnexport.report.records import Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
@@ -30,6 +30,12 @@ def quantize(
 ) -> Precisions:
     equalized = exported.copy()
     found = list(find_weights(equalized, settings.keep_float, kernels))
+    for node in equalized.model.graph:
+        last = regions.result_of(node).value.producer() or node
+        if kept_float(
+            equalized, (*equalized.owners_of(node), *equalized.owners_of(last)), settings.keep_float
+        ):
+            node.metadata_props[regions.IN_FLOAT] = "1"
     weights = [weight for weight in found if isinstance(weight, Weight)]
     refused = [outcome for outcome in found if isinstance(outcome, Refused)]
     calibration = Calibration()
@@ -41,7 +47,7 @@ def quantize(
     announce("Rounding the weights")
     rounded = {weight: candidates(weight, calibration, kernels) for weight in weights}
     validation = Validation(budget, graph.original, split.search, scratch)
-    stopwatch = Stopwatch(scratch, split.held_out.sample())
+    stopwatch = Stopwatch(scratch, split.served)
     mix = Mix(graph, equalized, kernels, rounded, calibration.activations, validation, stopwatch)
     timed = kernels.timed and "tune_speed" not in settings.skip
     mix.choose(timed=timed, budgeted="fit_budget" not in settings.skip)
@@ -55,6 +61,7 @@ def quantize(
         calibrated=bool(split.calibration),
         layers=layers,
         passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
+        search=mix.search,
     )
 
 

@@ -10,6 +10,8 @@ from nnexport.export.editing import array, attribute, operand, rank, source
 
 Clip = tuple[float | None, float | None]
 
+IN_FLOAT = "keep_float"  # marks a node of a layer that the user keeps in float
+
 # These only move values about, so their result has their input's scale.
 SELECTING = {"MaxPool", "Pad", "Resize"}
 _UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
@@ -54,6 +56,8 @@ def bounds_of(value: ir.Value) -> tuple[float, float]:
 
 def integer_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs that must be int8 for this node, not a convolution, to run in int8; empty if it cannot."""
+    if IN_FLOAT in node.metadata_props:
+        return []
     if node.domain or len(node.outputs) != 1 or node.outputs[0].dtype != ir.DataType.FLOAT:
         return []
     if node.op_type in ("Add", "Mul", "Concat"):

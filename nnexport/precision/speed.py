@@ -20,7 +20,7 @@ from nnexport.runtimes.timing import interleaved
 
 _CLEAR = 1.1  # a smaller ratio of two timings is taken for noise
 _SMALL_WEIGHT = 4096  # elements; an integer kernel's set-up takes longer than such a product
-_FEW_ROWS, _MORE_ROWS = 8, 32
+_FEW_ROWS, _MORE_ROWS, _MOST_ROWS = 8, 32, 512
 _MOST_SHAPES = 16
 
 
@@ -58,9 +58,13 @@ def _measure(
     plans = {"float": Plan()} | {form.name: Plan({"weight": x}) for form, x in bare.items()}
     runs = {name: scratch.open(kernels.lower(alone, plan)) for name, plan in plans.items()}
     shares: dict[Form, list[float]] = {form: [] for form in bare}
+    rows = min(rows, _MOST_ROWS)
     for count in (rows, _MORE_ROWS) if rows < _FEW_ROWS else (rows,):
         x = {"x": np.random.default_rng(0).standard_normal((count, weight.array.shape[1]), np.float32)}
         times = interleaved({name: partial(run, x) for name, run in runs.items()}, seconds=0.2)
+        if times.noisy:
+            scratch.too_noisy = True
+            return {form: form.nominal_time for form in candidates}
         best = {name: float(np.quantile(found, 0.2)) for name, found in times.items()}  # noise only adds time
         for form in list(shares):
             shares[form].append(best[form.name] / best["float"])

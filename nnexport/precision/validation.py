@@ -14,7 +14,7 @@ from nnexport.drift.task import Task
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report import wording
-from nnexport.report.records import TaskScore
+from nnexport.report.records import Figure, TaskScore
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, Runner
 
@@ -42,6 +42,7 @@ class Validation:
     original: Original
     samples: Part
     scratch: Scratch
+    used: Figure | None = None  # the latest candidate's worst figure
     _expected: dict[tuple[int, int], tuple[Expected, list[Path]]] = field(default_factory=dict)
 
     def fits(self, model: ir.Model) -> bool:
@@ -56,9 +57,10 @@ class Validation:
         """Where the interval of an error is wider than the margin, as for one value a sample, it binds."""
         task = self.budget.task if self.budget.max_loss is not None and part is self.samples else None
         outputs = self.budget.compare(run, self._cases(part), tally := task and task.tally(part))
+        figures = [figure for output in outputs for figure in output.parts]
+        self.used = max(figures, key=wording.limit_used, default=None) if part is self.samples else self.used
         if tally and not _keeps_score(tally.record(interval=False), tally.task):
             return False
-        figures = [figure for output in outputs for figure in output.parts]
         values = (x for output in outputs if not output.logits for x in output.parts)  # KL has a wide margin
         bounded = [x for x in values if x.metric == "error" and not x.picked and len(part) >= _ENOUGH]
         return (

@@ -37,6 +37,9 @@ class Settings(Record):
     preprocess: str | None = None
     output: list[str] = []
     min_runtime: str | None = None
+    prune: bool = False
+    zero_padding: bool = False
+    padding_value: int | None = None  # with `zero_padding`, what the mask was found to hold at padded positions
 
     @property
     def lowest_precision(self) -> Precision:
@@ -171,12 +174,37 @@ class Pass(Record):
     reason: str
 
 
+class Choice(Record):
+    """One weight that the search has rounded. Its shares are estimates, of the whole model's."""
+
+    layers: list[str]
+    drift_share: float  # of the squared drift
+    time_share: float  # of the time that int8 saves
+
+
+class Trial(Record):
+    """A mix of precisions on the search's path from the fastest to float."""
+
+    time_saved: float  # an estimate, as a share of what the result saves
+    budget_used: float | None  # by the worst figure, on the search's samples
+    measured: bool = False  # otherwise `budget_used` is an estimate
+    chosen: bool = False
+
+
+class Search(Record):
+    choices: list[Choice]
+    trials: list[Trial]
+
+
 class Speed(Record):
-    """Median latencies of interleaved runs, and the median of their ratios."""
+    """Median latencies of interleaved rounds, and their ratio."""
 
     fp32_ms: float
     result_ms: float
     speedup: float
+    low: float | None = None  # four rounds in five had a ratio between these
+    high: float | None = None
+    noisy: bool = False
     shapes: dict[str, list[int]]
 
 
@@ -231,6 +259,8 @@ class Report(Record):
     gpu: Gpu | None = None
     needs: Needs | None = None
     task: TaskScore | None = None
+    search: Search | None = None
+    command: list[str] | None = None  # that makes this result again; None if an argument was a Python object
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
     size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one

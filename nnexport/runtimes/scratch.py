@@ -16,6 +16,7 @@ from nnexport.tensors import Batch
 
 _INLINE_BYTES = 1800 << 20  # protobuf stops at 2 GiB
 CLEAR_SECONDS = 2e-6  # a smaller difference is taken for noise
+_BEYOND_NOISE = 1.5
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -39,6 +40,7 @@ def size_on_disk(path: Path) -> int:
 class Scratch:
     folder: Path
     threads: int
+    too_noisy: bool = False  # a timing in this run could not be used
 
     def path(self, name: str) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder), name)
@@ -57,11 +59,17 @@ class Stopwatch:
     scratch: Scratch
     sample: Batch
 
-    def speedup(self, baseline: ir.Model, other: ir.Model) -> float:
-        """How many times faster `other` is; exactly 1 unless nearly every round agrees on the winner."""
+    def speedup(self, baseline: ir.Model, other: ir.Model) -> float | None:
+        """How many times faster `other` is; exactly 1 unless nearly every round agrees on the winner.
+
+        None if noise could hide the difference. The caller then decides as it would without timing.
+        """
         runs = {"a": self.scratch.open(baseline), "b": self.scratch.open(other)}
         calls = {name: partial(run, self.sample) for name, run in runs.items()}
         times = interleaved(calls, seconds=0.5, min_rounds=10)
         speedup, wins = ratio(times["a"], times["b"]), float(np.mean(times["b"] < times["a"]))
+        if times.noisy and (max(wins, 1 - wins) < 0.8 or abs(math.log(speedup)) < math.log(_BEYOND_NOISE)):
+            self.scratch.too_noisy = True
+            return None
         apart = abs(float(np.median(times["a"] - times["b"]))) > CLEAR_SECONDS
         return speedup if apart and max(wins, 1 - wins) >= 0.8 and abs(math.log(speedup)) > 0.03 else 1.0

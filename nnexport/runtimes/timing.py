@@ -18,11 +18,24 @@ _BLOCK_SECONDS = 0.01  # short, so that a disturbance hits every candidate of a 
 _COLD_CACHE_SECONDS = 0.05  # in a call longer than this, refilling the caches does not show
 _QUIET_WINDOW_SECONDS = 0.02  # longer than a scheduler tick, which is when CPU time is booked
 _QUIET_WINDOWS = 15
+_NOISY = 0.2
 _MAX_THREADS = max(256, os.cpu_count() or 1)  # the runtimes abort the process if one cannot start
 
 
-def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int = 5) -> dict[str, np.ndarray]:
-    """Seconds per call of each candidate in each round, for about `seconds` after the warm-up.
+class Rounds(dict[str, np.ndarray]):
+    """Seconds per call of each candidate in each round."""
+
+    waited = 0.0  # the share of the time for which the calling thread had no core
+
+    @property
+    def noisy(self) -> bool:
+        """Other work took the cores, or the middle half of a candidate's rounds lie far apart."""
+        quartiles = (np.quantile(times, [0.25, 0.5, 0.75]) for times in self.values())
+        return max([self.waited, *((high - low) / middle for low, middle, high in quartiles)]) > _NOISY
+
+
+def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int = 5) -> Rounds:
+    """Time the candidates in turn, for about `seconds` after the warm-up.
 
     In a round every candidate runs one short block, and the block's median counts. The order rotates.
     """
@@ -33,7 +46,9 @@ def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int =
         for candidate in order:
             candidate.run_block()
         order = order[1:] + order[:1]
-    return {name: np.array(candidate.rounds) for name, candidate in candidates.items()}
+    rounds = Rounds({name: np.array(candidate.rounds) for name, candidate in candidates.items()})
+    rounds.waited = 1 - sum(x.working for x in order) / (sum(x.elapsed for x in order) or math.inf)
+    return rounds
 
 
 def ratio(baseline: np.ndarray, other: np.ndarray) -> float:
@@ -74,11 +89,16 @@ class _Candidate:
         self.is_short = _warm_up(call) < _COLD_CACHE_SECONDS
         self.leaves_threads_spinning = _wait_for_quiet()
         self.rounds: list[float] = []
+        self.elapsed = self.working = 0.0
 
     def run_block(self) -> None:
         if self.is_short:
             self.call()  # wakes its threads and refills the caches after the previous candidate
-        self.rounds.append(float(np.median(_time_each(self.call, _BLOCK_SECONDS, 1))))
+        before = time.thread_time()
+        times = _time_each(self.call, _BLOCK_SECONDS, 1)
+        self.working += time.thread_time() - before
+        self.elapsed += float(times.sum())
+        self.rounds.append(float(np.median(times)))
         if self.leaves_threads_spinning:
             _wait_for_quiet()
 

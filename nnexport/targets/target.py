@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
+from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
@@ -59,6 +60,10 @@ class Target(ABC):
     def profile(self, graph: Graph, samples: Samples) -> Profile:
         """Empty if the result takes any size. Refuses a model that the target cannot build."""
         return {}
+
+    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+        """Exact rewrites that suit this target and these samples, before any precision is chosen."""
+        return exported, []
 
     @property
     @abstractmethod

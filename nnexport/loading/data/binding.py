@@ -46,6 +46,7 @@ class Binding:
     constants: dict[str, Any] = field(default_factory=dict)
     inner_constants: dict[KeyPath, Any] = field(default_factory=dict)  # beside tensors, inside an argument
     select: Callable[[Any], Any] | None = None  # keeps the wanted outputs of what `forward` returns
+    finish: Callable[[Any, Mapping[str, torch.Tensor]], Any] | None = None  # of those, and of the inputs
 
     def call(self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
         values = {path: tensors[name] for name, path in self.paths.items()} | self.inner_constants
@@ -55,7 +56,8 @@ class Binding:
         weight = next(module.parameters(), None)  # only the caller's own model can be on a GPU
         with float_rules(module), on_cpu() if weight is None or weight.is_cpu else nullcontext():
             result = module(*bound.args, **bound.kwargs)
-        return self.select(result) if self.select else result
+        result = self.select(result) if self.select else result
+        return self.finish(result, tensors) if self.finish else result
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:

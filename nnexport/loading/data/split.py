@@ -1,9 +1,12 @@
 """Divide the samples among calibration, the search and the final measurement."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +20,7 @@ _SEARCH = (1e12, 24, 256)
 _HELD_OUT = (4e12, 32, 1024)
 _LAYERS = (1.5e11, 4, 64)
 _BATCH = (1e9, 1, 16)
+_SERVED = (6e10, 1, 256)
 _FEWEST_TO_CALIBRATE = 8  # ranges from fewer samples clip too much of what comes later
 _LAYER_SAMPLES = 16
 _USUAL_SHARE = 0.1  # real data may hold so many copies or blank samples without a warning
@@ -69,6 +73,17 @@ class Split:
     layers: Part  # the first of `held_out`: comparing every layer costs more than comparing the outputs
     distinct: int
     warnings: list[str]
+    most_served: int = 1  # samples in a call that is timed
+
+    @cached_property
+    def served(self) -> Batch:
+        """What is timed: one of the data's own batches, of middling size; of a single table, one sample."""
+        samples, starts = self.held_out.samples, self.held_out.samples.starts
+        batches = [range(start, min(stop, start + self.most_served)) for start, stop in pairwise(starts)]
+        if samples.synthetic or len(batches) == 1 or max(map(len, batches)) == 1:
+            return self.held_out.sample()
+        batches.sort(key=lambda rows: len(rows) * sum(map(math.prod, samples.shapes(rows[0]).values())))
+        return samples.stack(batches[len(batches) // 2])
 
     def record(self) -> Data:
         samples = self.held_out.samples
@@ -107,6 +122,7 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool)
         held_out.first(cap(*_LAYERS)),
         len(order),
         warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
+        cap(*_SERVED) if batched else 1,
     )
 
 

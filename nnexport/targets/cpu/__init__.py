@@ -14,18 +14,22 @@ from nnexport.export.layer_map import attach_layer_map
 from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.loading.data.split import Split
 from nnexport.optional import optional
 from nnexport.precision.forms import FORMS, STATIC
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.report.folder import MODEL_FILE
 from nnexport.report.progress import announce
+from nnexport.report.records import Pass
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.runtimes.session import run_checked
 from nnexport.runtimes.versions import Version, parsed
 from nnexport.targets.cpu import fusions, layouts
 from nnexport.targets.cpu.convolutions import lower_convolutions
+from nnexport.targets.cpu.padding import skip_padding
 from nnexport.targets.cpu.recurrences import drop_zero_states, lower_recurrences
+from nnexport.targets.cpu.size_work import store_size_work
 from nnexport.targets.target import Built, Profile, Shipped, Target
 from nnexport.tensors import Runner
 
@@ -40,6 +44,15 @@ class Cpu(Target):
     def check_available(self) -> None:
         if self.settings.shape_range:
             raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
+
+    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+        passes: list[Pass] = []
+        for name, rewrite in (("skip_padding", skip_padding), ("store_size_work", store_size_work)):
+            if name not in self.settings.skip and self.settings.lowest_precision != "fp16":
+                with optional(f"the pass {name}"):
+                    exported, outcomes = rewrite(exported, split, scratch)
+                    passes += [outcome.record(name) for outcome in outcomes]
+        return exported, passes
 
     @property
     def kernels(self) -> Kernels:
@@ -95,7 +108,7 @@ class Cpu(Target):
                 speedup = stopwatch.speedup(
                     lower(exported, plan, using - {name}), lower(exported, plan, using)
                 )
-                if speedup < 1 or (speedup == 1 and name == ATTENTION):
+                if speedup is not None and (speedup < 1 or (speedup == 1 and name == ATTENTION)):
                     using.remove(name)
             layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))
             slower = f"{name} is {'no faster' if name == ATTENTION else 'slower'} on this CPU"

@@ -22,6 +22,8 @@ _IMAGE_RANK = 4
 def make_profile(graph: Graph, samples: Samples, given: Mapping[str, Range]) -> dict[str, Range]:
     """Ranges that are not `given` come from the data. All are tried on the original model."""
     groups = axes.named_axes(graph.inputs)
+    by_number = {f"{x}_{axis}": name for name, group in groups.items() for x, axis in group}
+    given = {name if name in groups else by_number.get(name, name): sizes for name, sizes in given.items()}
     for name in given:
         if name not in groups:
             known = f"The dynamic axes are: {', '.join(groups)}." if groups else "Every axis is fixed."
