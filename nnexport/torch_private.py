@@ -3,6 +3,7 @@
 import importlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -324,3 +325,20 @@ def watching_writes(listener: Callable[[torch.Tensor], None]) -> Any:
             return func(*args, **kwargs)
 
     return Watching()
+
+
+def decompose_only_if_needed(program: torch.export.ExportedProgram) -> None:
+    """The ONNX exporter traces a program once more, to decompose what it cannot translate.
+
+    A program that is functional already, and holds no such operator, is now spared that trace.
+    """
+    decompose = weakref.WeakMethod(program.run_decompositions)
+    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    operators = {node.target for node in nodes if isinstance(node.target, torch._ops.OperatorBase)}
+
+    def run_decompositions(table: Any) -> torch.export.ExportedProgram:
+        usual: Any = decompose()
+        plain = (isinstance(x, torch._ops.OpOverload) and not x._schema.is_mutable for x in operators)
+        return usual.__self__ if all(plain) and not any(x in table for x in operators) else usual(table)
+
+    program.run_decompositions = run_decompositions  # type: ignore[method-assign, assignment]

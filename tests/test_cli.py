@@ -67,7 +67,8 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
     status, out, _ = cli(
         'optimize m.pt -o out --data d --input a=1 --input b=2 --code c.py:Net --args {"n":1} --trust-pickle '
         "--weights ema --target tensorrt --precision fp16 --max-drift 0.3 --max-kl 0.5 --keep-float fc* "
-        "--skip quantize --threads 3 --shape-range batch=1:2:3"
+        "--skip quantize --threads 3 --shape-range batch=1:2:3 --preprocess p.py:f --max-loss 1 --metric f1 "
+        "--output y --min-runtime 1.20 --prune --zero-padding"
     )
     assert (status, out.split()[0]) == (0, "OK")
     assert received == {
@@ -87,6 +88,13 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         "skip": ("quantize",),
         "threads": 3,
         "shape_range": ("batch=1:2:3",),
+        "preprocess": "p.py:f",
+        "max_loss": 1.0,
+        "metric": "f1",
+        "output": ("y",),
+        "min_runtime": "1.20",
+        "prune": True,
+        "zero_padding": True,
     }
 
 
@@ -223,4 +231,4 @@ def test_run_refuses_nan_and_warns_of_values_far_beyond_the_samples(cli):
             Path("result"), inputs=[Input(name="x", shape=["batch", 3], dtype="float32", largest=largest)]
         )
         status, _, err = cli("run result --data data.npz -o out.npz")
-        assert status == 0 and ("over 10 times the largest" in err) == warned
+        assert status == 0 and ("well outside the scale" in err) == warned

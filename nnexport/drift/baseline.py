@@ -9,13 +9,11 @@ import numpy as np
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from nnexport.drift.shapes import varying_axes
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export_stock
 from nnexport.graph import axes, conditions
 from nnexport.graph.capture import plain_capture
 from nnexport.graph.graph import Graph
-from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split
 from nnexport.report.progress import announce
 from nnexport.report.records import Precision, Size, Speed
@@ -58,16 +56,18 @@ def compare_with_stock(
     *,
     timed: bool,
 ) -> Comparison:
-    """`program` is the model as it was captured, before any pass."""
+    """The baseline has the timed sizes fixed, as by default, so it pays for none of our dynamic axes.
+
+    `program` is the model as it was captured, before any pass.
+    """
     announce("Comparing with the stock fp32 export")
     sample, stock, notes = split.served, scratch.path("stock.onnx"), []
-    samples = split.held_out.samples
     try:
-        save(export_stock(_as_users_export(program, graph, samples), graph), stock)
-        baseline = OrtRunner(stock, threads=scratch.threads)
-        if length := _unrolled_length(baseline, sample):
+        sample, length = _as_far_as_unrolled(sample, program, graph)
+        if length:
             notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
-            sample = _cut_like(graph.example, sample, samples.batch_axes)
+        save(export_stock(plain_capture(graph.original, sample, graph.inputs), graph), stock)
+        baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
     except OSError:
         raise
@@ -80,20 +80,15 @@ def compare_with_stock(
     return Comparison(size, speed, notes)
 
 
-def _as_users_export(program: ExportedProgram, graph: Graph, samples: Samples) -> ExportedProgram:
-    """Only the axes that vary stay dynamic. Nobody would ask for the others, which can slow the file down."""
-    traced, varying = conditions.traced_inputs(program, graph.inputs), varying_axes(graph, samples)
-    steady = {
-        name: group
-        for name, group in axes.named_axes(graph.inputs).items()
-        if name not in varying and not any(is_concrete_int(traced[x].shape[axis]) for x, axis in group)
-    }
-    example = graph.example
-    for (name, axis), *others in steady.values():
-        example = resized(example, [(name, axis), *others], graph.sample[name].shape[axis])
-    if not steady:
-        return program
-    return plain_capture(graph.original, example, axes.pinned(graph.inputs, example, list(steady)))
+def _as_far_as_unrolled(sample: Batch, program: ExportedProgram, graph: Graph) -> tuple[Batch, int | None]:
+    """Where capture unrolled a loop over time, `sample` is cut to those few steps."""
+    traced, length = conditions.traced_inputs(program, graph.inputs), None
+    for group in axes.named_axes(graph.inputs).values():
+        sizes = (traced[name].shape[axis] for name, axis in group)
+        unrolled = next((int(size) for size in sizes if is_concrete_int(size)), None)
+        if unrolled not in (None, sample[group[0][0]].shape[group[0][1]]):
+            length = unrolled
+    return (sample if length is None else _cut_like(graph.example, sample)), length
 
 
 def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
@@ -111,15 +106,9 @@ def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
     )
 
 
-def _unrolled_length(baseline: OrtRunner, sample: Batch) -> int | None:
-    """The stock export of a loop takes only the few steps that it was captured with."""
-    pairs = (pair for x in baseline.inputs for pair in zip(x.shape, sample[x.name].shape, strict=True))
-    return next((size for size, own in pairs if isinstance(size, int) and size != own), None)
-
-
-def _cut_like(example: Batch, sample: Batch, batch_axes: dict[str, int]) -> Batch:
-    for name, x in example.items():  # a mask is cut too, though the export leaves it dynamic
+def _cut_like(example: Batch, sample: Batch) -> Batch:
+    for name, x in example.items():
         for axis, size in enumerate(x.shape):
-            if axis != batch_axes.get(name):
+            if sample[name].shape[axis] > size:
                 sample = resized(sample, [(name, axis)], size)
     return sample

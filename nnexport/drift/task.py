@@ -11,7 +11,7 @@ import numpy as np
 from nnexport.drift.metrics import finite
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
-from nnexport.loading.data.labels import Labels, as_written, numbered, stored_labels, written_labels
+from nnexport.loading.data.labels import SampleLabels, as_written, numbered, stored_labels, written_labels
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
 from nnexport.loading.messages import explained
@@ -27,7 +27,7 @@ _LABELS_FIRST = ("y_true", "labels", "label", "targets", "target", "references")
 class Task:
     metric: str  # accuracy, top5, f1, perplexity, or the name of `function`
     output: str | None  # that holds the answers; the user's function may do without
-    labels: Labels | None
+    labels: SampleLabels | None
     max_loss: float | None
     function: Callable[..., Any] | None = None
     axis: int | None = None  # of the classes; None where the output is the answer, or one score for yes
@@ -83,7 +83,7 @@ def _lacking(asked: bool, what: str) -> Task | None:
     return None
 
 
-def _notes(labels: Labels | None) -> list[str]:
+def _notes(labels: SampleLabels | None) -> list[str]:
     return [labels.note] if labels and labels.note else []
 
 
@@ -107,7 +107,7 @@ def _answers(
     return None, None, 0
 
 
-def _are_classes(labels: Labels, classes: int) -> bool:
+def _are_classes(labels: SampleLabels, classes: int) -> bool:
     for array in labels.arrays:
         values = np.asarray(array[...], np.float64)
         if not (

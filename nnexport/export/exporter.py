@@ -12,6 +12,7 @@ from onnx_ir.passes import common
 from torch import fx
 from torch.export import ExportedProgram
 
+from nnexport import torch_private
 from nnexport.errors import InputError, first_line
 from nnexport.export import loops, translations
 from nnexport.export.editing import clean_up
@@ -54,6 +55,7 @@ def export(graph: Graph) -> Exported:
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
     with torch.no_grad():
         program = torch.export.export(marked, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
+    torch_private.decompose_only_if_needed(program)
     result = _to_onnx(program, translations.OURS, optimize=False)
     model = result.model
     assert result.exported_program is not None

@@ -84,7 +84,7 @@ def capture(
 ) -> tuple[Graph, ExportedProgram]:
     """Capture the model, keeping those of `wanted`'s named axes dynamic that it allows.
 
-    Returns the graph that passes edit, and the untouched program that is the baseline for speed and size.
+    Returns the graph that passes edit, and the untouched program.
     """
     if original.export_branch:
         with contextlib.suppress(InputError):  # it may be written for the TorchScript exporter alone
@@ -183,11 +183,11 @@ def _capture(
 
 
 def plain_capture(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> ExportedProgram:
-    """Without hooks or marks, as the user would capture the model."""
+    """As the user would capture the model: without hooks or marks, and for the example's sizes alone."""
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
     flat = _Flat(original, [spec.name for spec in wanted])
     with inference(), Snapshot(original.module), flat.builtins.tracing(flat):
-        return torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
+        return torch.export.export(flat, inputs)
 
 
 def branches_past_loops(graph: Graph) -> list[conditions.Condition]:

@@ -8,7 +8,7 @@ from nnexport.drift.metrics import finite
 from nnexport.precision.forms import Form
 from nnexport.precision.search import Fallback, Option
 from nnexport.precision.weights import Weight
-from nnexport.report.records import Choice, Figure, Search, Trial
+from nnexport.report.records import Choice, Figure, Search, TradeOff
 from nnexport.report.wording import limit_used
 
 _MOST_ESTIMATES = 40
@@ -39,11 +39,11 @@ def trade_off(
         return None
     power = 1 if figure.metric == "KL" else 0.5  # sensitivities add up as squared errors do
 
-    def trial(count: int) -> Trial:
+    def trial(count: int) -> TradeOff:
         known, (own_time, own_drift) = measured.get(count), path[count]
         used = limit_used(known) if known else limit_used(figure) * (own_drift / drift) ** power
         share = round(own_time / (time or 1), 4)
-        return Trial(time_saved=share, budget_used=finite(used), measured=bool(known), chosen=count == taken)
+        return TradeOff(time_saved=share, budget_used=finite(used), measured=bool(known), chosen=count == taken)
 
     counts = {*measured, *np.linspace(0, len(steps), _MOST_ESTIMATES).round().astype(int).tolist()}
     choices = [

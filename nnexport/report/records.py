@@ -182,7 +182,7 @@ class Choice(Record):
     time_share: float  # of the time that int8 saves
 
 
-class Trial(Record):
+class TradeOff(Record):
     """A mix of precisions on the search's path from the fastest to float."""
 
     time_saved: float  # an estimate, as a share of what the result saves
@@ -193,7 +193,7 @@ class Trial(Record):
 
 class Search(Record):
     choices: list[Choice]
-    trials: list[Trial]
+    trials: list[TradeOff]
 
 
 class Speed(Record):

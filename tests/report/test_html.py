@@ -153,7 +153,7 @@ def test_names_are_text_wherever_they_appear(show):
 def test_a_report_with_next_to_nothing(show):
     output = Output(name="ids", dtype="int64", error=None, max_abs=None, cosine=None, mismatch=0.5)
     page = show(make_report(layers=[], outputs=[output], passes=[], speed=None, size=None))
-    assert page.texts(".big") == ["50.0% differ"]
+    assert page.texts(".big") == ["50.0% mismatch"]
     assert page.texts("#count") == ["0 of 0 layers"]
 
 

@@ -20,7 +20,7 @@ _NOT_LABELS = re.compile(r"idx|index|indices|.*mask.*", re.IGNORECASE)
 
 
 @dataclass
-class Labels:
+class SampleLabels:
     """`labels[index]` has a row for each of a sample's rows: one, unless a sample is a whole batch."""
 
     samples: Samples
@@ -43,7 +43,7 @@ def written_labels(samples: Samples) -> list[Label]:
     return found if any(label.text for label in found) else []
 
 
-def stored_labels(samples: Samples) -> Labels | None:
+def stored_labels(samples: Samples) -> SampleLabels | None:
     """The one array of each batch that forward does not take, and that is named or placed like labels."""
     layout = samples.layout
     paths = [path for path in arrays_in(layout.raw.content) if path not in layout.match.routes.values()]
@@ -58,7 +58,7 @@ def stored_labels(samples: Samples) -> Labels | None:
         if layout.axes and not layout.adds_axis and (array.shape or (1,))[0] // layout.step != stop - start:
             return None
     note = f"The task's score takes {listed_keys(paths, '`')} of the data for the labels."
-    return Labels(samples, [array for array in arrays if array is not None], note=note)
+    return SampleLabels(samples, [array for array in arrays if array is not None], note=note)
 
 
 def _looks_like_labels(path: KeyPath) -> bool:
@@ -66,7 +66,7 @@ def _looks_like_labels(path: KeyPath) -> bool:
     return not _NOT_LABELS.fullmatch(name) and (is_label(name) or bool(re.fullmatch(r"(arr_)?\d+", name)))
 
 
-def numbered(samples: Samples, classes: int, names: Sequence[str] | None) -> Labels:
+def numbered(samples: Samples, classes: int, names: Sequence[str] | None) -> SampleLabels:
     """Written labels are the model's `names` for its classes, or their numbers."""
     first = {label.text or "": label for label in reversed(written_labels(samples))}
     if "" in first:
@@ -95,16 +95,16 @@ def numbered(samples: Samples, classes: int, names: Sequence[str] | None) -> Lab
         f"The classes are numbered in sorted order, as torchvision's ImageFolder does: {listed(unknown, 4)}."
     )
     arrays: list[Any] = [np.array([numbers[x.text or ""] for x in raw.labels]) for raw in samples.given]
-    return Labels(samples, arrays, *((unknown, note) if in_order else ()))
+    return SampleLabels(samples, arrays, *((unknown, note) if in_order else ()))
 
 
-def as_written(samples: Samples) -> Labels:
+def as_written(samples: Samples) -> SampleLabels:
     """For the user's own metric, where the model is no classifier: numbers if they all are, or else text."""
     texts = [np.array([label.text or "" for label in raw.labels]) for raw in samples.given]
     try:
-        return Labels(samples, [each.astype(float) for each in texts])
+        return SampleLabels(samples, [each.astype(float) for each in texts])
     except ValueError:
-        return Labels(samples, list(texts))
+        return SampleLabels(samples, list(texts))
 
 
 def _plain(name: str) -> str:

@@ -124,7 +124,7 @@ class _ShapeSearch:
         self.options = options
         self.binding = forward.bind_names([specs[0].name for specs in options])
         self.trials: dict[Specs, Trial] = {}
-        self.deadline = time.monotonic() + _MAX_SECONDS
+        self.deadline = time.thread_time() + _MAX_SECONDS
         self.likely_sizes = {rank: likely_sizes(module, rank) for rank in (1, 2, 3)}
 
     def run(self) -> Guess | None:
@@ -158,7 +158,7 @@ class _ShapeSearch:
 
     def _try(self, specs: Specs) -> Trial:
         if specs not in self.trials:
-            if len(self.trials) >= _MAX_TRIALS or (self.trials and time.monotonic() > self.deadline):
+            if len(self.trials) >= _MAX_TRIALS or (self.trials and time.thread_time() > self.deadline):
                 return Trial(error="too many tries", steps=-1)
             if _value_count(specs) > _MAX_BATCH_VALUES:
                 self.trials[specs] = Trial(error=f"a batch would hold over {_MAX_BATCH_VALUES:,} values")

@@ -27,13 +27,13 @@ _TITLE_ROWS = 5  # a header is sought among the first rows
 _LONGEST_CELL = 1 << 30
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     text: Text
     label: str | None
 
 
-def read_texts(path: Path) -> tuple[list[Row], list[str]]:
+def read_texts(path: Path) -> tuple[list[TextRow], list[str]]:
     """The rows that hold text, and notes on what was assumed."""
     try:
         content = path.read_text("utf-8-sig")
@@ -44,7 +44,7 @@ def read_texts(path: Path) -> tuple[list[Row], list[str]]:
     if "\0" in content:
         raise InputError(f"{path} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
     lines = [(n, line.strip()) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
-    rows, notes = [Row(n, line, None) for n, line in lines], list[str]()
+    rows, notes = [TextRow(n, line, None) for n, line in lines], list[str]()
     if lines and path.suffix.lower() != ".txt":
         is_json = path.suffix.lower() == ".jsonl"
         rows, notes = _rows(path, *(_json_table(path, lines) if is_json else _csv_table(path, content)))
@@ -146,7 +146,7 @@ def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?\d+([.,]\d*)?", cell))
 
 
-def _rows(path: Path, header: list[str] | None, records: list[_Record]) -> tuple[list[Row], list[str]]:
+def _rows(path: Path, header: list[str] | None, records: list[_Record]) -> tuple[list[TextRow], list[str]]:
     if not records:
         return [], []
     columns = list(zip(*(cells for _, cells in records), strict=True))
@@ -166,7 +166,7 @@ def _rows(path: Path, header: list[str] | None, records: list[_Record]) -> tuple
     if len(keys) > len(texts) + (label is not None) or {keys[n] for n in texts} - _KNOWN:
         notes.append(f"Read {listed(names[n] for n in texts)} of {path} as the text, and {labels}.")
     rows = [
-        Row(
+        TextRow(
             number,
             cells[texts[0]] if len(texts) == 1 else (cells[texts[0]], cells[texts[1]]),
             None if label is None else cells[label],

@@ -21,7 +21,7 @@ from nnexport.graph.graph import absorbed
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
 from nnexport.runtimes.scratch import Scratch
-from nnexport.targets.cpu.padding_proof import Gate, Place, Proof, Slicing, Softmax
+from nnexport.targets.cpu.padding_proof import Cutoff, MaskedSoftmax, Proof, Slicing, Stride
 
 # A key that is masked by the first figure weighs exactly nothing beside one that is above the second.
 _HIDDEN, _SHOWN = -5000, -1000
@@ -187,7 +187,7 @@ class _Packing:
     def _kept(self) -> ir.Value:
         """(batch, time), in 0 and 1. A query that sees no key averages all of its row, so that is kept whole."""
         op, readers = self.op, self.proof.readers
-        softmaxes = dict.fromkeys(x for x in readers if isinstance(x, Softmax))
+        softmaxes = dict.fromkeys(x for x in readers if isinstance(x, MaskedSoftmax))
         seen = [self._softmax(softmax) for softmax in softmaxes]
         flags = [*(keys for keys, _ in seen), *self._directly_read()]
         wanted = op("Expand", op("Max", *flags), self.both)
@@ -208,7 +208,7 @@ class _Packing:
         op = self.op
         positions = op("Range", np.int64(0), op("Squeeze", self.length, [0]), np.int64(1))
         for reader in self.proof.readers:
-            if isinstance(reader, Gate):
+            if isinstance(reader, Cutoff):
                 zero = op("Equal", self._flag(reader.mask), _ZERO)
                 passes = self._flag(zero if reader.inverted else op("Not", zero))
                 yield self._by_position(passes, reader.rank, reader.batch, reader.positions)
@@ -220,7 +220,7 @@ class _Packing:
                 picked = op("Reshape", op(node.op_type, positions, *rest), [-1, 1])
                 yield op("Min", op("ReduceSum", self._flag(op("Equal", picked, positions)), [0]), _ONE)
 
-    def _softmax(self, softmax: Softmax) -> tuple[ir.Value, ir.Value]:
+    def _softmax(self, softmax: MaskedSoftmax) -> tuple[ir.Value, ir.Value]:
         """The keys that some query sees, and the queries that see none."""
         op = self.op
         bias = self.editor.constant(np.zeros([1] * softmax.rank, np.float32))
@@ -241,7 +241,7 @@ class _Packing:
     def _flag(self, value: ir.Value) -> ir.Value:
         return self.op("Cast", value, to=_FLOAT)
 
-    def _by_position(self, flags: ir.Value, axes: int, batch: Place, positions: int) -> ir.Value:
+    def _by_position(self, flags: ir.Value, axes: int, batch: Stride, positions: int) -> ir.Value:
         """Whether any flag is set, for each row and position, ready to broadcast to (batch, time)."""
         op = self.op
         flags = op("Expand", flags, [1] * axes)

@@ -32,7 +32,7 @@ class _Leak(Exception):
     """Wrong values get past the node in hand."""
 
 
-class Place(NamedTuple):
+class Stride(NamedTuple):
     """Where the batch or the positions lie in a tensor: along `axis`, in steps of `step` elements."""
 
     axis: int
@@ -43,9 +43,9 @@ class Place(NamedTuple):
 class Spoiled:
     """At a position that was left out, a value is `wrong` along some places, or a softmax made it `zero`."""
 
-    batch: Place
-    wrong: frozenset[Place]
-    zero: frozenset[Place] = frozenset()
+    batch: Stride
+    wrong: frozenset[Stride]
+    zero: frozenset[Stride] = frozenset()
 
 
 class Slicing(NamedTuple):
@@ -54,17 +54,17 @@ class Slicing(NamedTuple):
     node: ir.Node
 
 
-class Gate(NamedTuple):
+class Cutoff(NamedTuple):
     """A mask that lets a position pass where it is not zero, or if `inverted`, where it is."""
 
     mask: ir.Value
     inverted: bool
     rank: int
-    batch: Place
+    batch: Stride
     positions: int
 
 
-class Term(NamedTuple):
+class MaskStep(NamedTuple):
     """What a mask does to scores: add `value` or, where `condition` is `when`, put it in their place."""
 
     value: ir.Value | float
@@ -72,12 +72,12 @@ class Term(NamedTuple):
     when: bool = True
 
 
-class Softmax(NamedTuple):
+class MaskedSoftmax(NamedTuple):
     """A masked softmax along the axis `keys`. `queries` is set if some of its rows may be left out."""
 
-    terms: tuple[Term, ...]
+    terms: tuple[MaskStep, ...]
     rank: int
-    batch: Place
+    batch: Stride
     keys: int
     queries: int | None
 
@@ -90,7 +90,7 @@ class Proof:
     batch: int | ir.SymbolicDim
     length: int | ir.SymbolicDim
     packed: list[ir.Node] = field(default_factory=list)
-    readers: list[Slicing | Gate | Softmax] = field(default_factory=list)
+    readers: list[Slicing | Cutoff | MaskedSoftmax] = field(default_factory=list)
     spoiled: dict[ir.Value, Spoiled] = field(default_factory=dict)
     orders: dict[ir.Value, TokenOrder] = field(default_factory=dict)  # of what `packed` nodes read and make
     leak: ir.Node | ir.Value | None = None  # what mixes padded positions in, or the output that holds them
@@ -142,12 +142,12 @@ class Proof:
             return
         rows, positions = self._rows, self._positions
         if leading == [rows, positions]:
-            yield "batch_first", Spoiled(Place(0), frozenset({Place(1)}))
+            yield "batch_first", Spoiled(Stride(0), frozenset({Stride(1)}))
         if leading == [positions, rows]:
-            yield "time_first", Spoiled(Place(1), frozenset({Place(0)}))
+            yield "time_first", Spoiled(Stride(1), frozenset({Stride(0)}))
         if leading == [rows * positions]:
-            yield "batch_first", Spoiled(Place(0, positions), frozenset({Place(0)}))
-            yield "time_first", Spoiled(Place(0), frozenset({Place(0, rows)}))
+            yield "batch_first", Spoiled(Stride(0, positions), frozenset({Stride(0)}))
+            yield "time_first", Spoiled(Stride(0), frozenset({Stride(0, rows)}))
 
     def _starting_order(self, node: ir.Node) -> bool:
         return node.op_type in _STARTS and rank(source(node)) == 3 and any(self._layouts(source(node)))
@@ -217,7 +217,7 @@ class Proof:
         if alone and node.op_type in _RESHAPES:
             return self._reshaped(node, self.spoiled[source(node)])
         if alone and node.op_type in ("Slice", "Gather") and len(axes := _worked_axes(node) or []) == 1:
-            state, place = self.spoiled[source(node)], Place(axes[0])
+            state, place = self.spoiled[source(node)], Stride(axes[0])
             if place in state.wrong and self._sizes(x)[place.axis] == self._positions:
                 if self._late.intersection(node.inputs[1:]):
                     raise _Leak
@@ -229,12 +229,12 @@ class Proof:
         """A reshape keeps the distance in memory between one position and the next."""
         before, after = self._sizes(source(node)), self._sizes(node.outputs[0])
 
-        def moved(place: Place, size: int) -> Place:
+        def moved(place: Stride, size: int) -> Stride:
             distance = place.step * math.prod(before[place.axis + 1 :])
             for axis in range(len(after)) if -1 not in (*before, *after) else ():
                 inner = math.prod(after[axis + 1 :])
                 if inner and distance % inner == 0 and inner * after[axis] % (distance * size) == 0:
-                    return Place(axis, distance // inner)
+                    return Stride(axis, distance // inner)
             raise _Leak
 
         wrong, zero = (frozenset(moved(x, self._positions) for x in y) for y in (state.wrong, state.zero))
@@ -242,27 +242,27 @@ class Proof:
 
     def _attention(self, node: ir.Node) -> Spoiled | None:
         query, key, value = (source(node, n) for n in range(3))
-        usual, mask = Spoiled(Place(0), frozenset({Place(2)})), operand(node, 3)
+        usual, mask = Spoiled(Stride(0), frozenset({Stride(2)})), operand(node, 3)
         wrong = [x for x in (query, key, value) if self.is_wrong(x)]
         if mask in self._late or any(rank(x) != 4 or self.spoiled[x] != usual for x in wrong):
             raise _Leak
         if key in wrong or value in wrong:
             if mask is None:
                 raise _Leak
-            term = Term(-math.inf, mask, when=False) if mask.dtype == ir.DataType.BOOL else Term(mask)
-            self.readers.append(Softmax((term,), 4, Place(0), 3, 2 if query in wrong else None))
+            term = MaskStep(-math.inf, mask, when=False) if mask.dtype == ir.DataType.BOOL else MaskStep(mask)
+            self.readers.append(MaskedSoftmax((term,), 4, Stride(0), 3, 2 if query in wrong else None))
         return usual if query in wrong else None
 
-    def _mask_of(self, softmax: ir.Node) -> list[tuple[ir.Node, Term]]:
+    def _mask_of(self, softmax: ir.Node) -> list[tuple[ir.Node, MaskStep]]:
         """The nodes that put a mask on its scores, the last one first."""
-        steps: list[tuple[ir.Node, Term]] = []
+        steps: list[tuple[ir.Node, MaskStep]] = []
         node = source(softmax).producer()
         while node is not None and sum(x in self._late for x in node.inputs) == 1:
             late = next(n for n, x in enumerate(node.inputs) if x in self._late)
             if node.op_type == "Add":
-                steps.append((node, Term(source(node, 1 - late))))
+                steps.append((node, MaskStep(source(node, 1 - late))))
             elif node.op_type == "Where" and late:
-                steps.append((node, Term(source(node, 3 - late), source(node), when=late == 2)))
+                steps.append((node, MaskStep(source(node, 3 - late), source(node), when=late == 2)))
             elif steps or late or node.op_type not in ("Reshape", "Cast"):
                 break
             node = source(node, late).producer()
@@ -275,21 +275,21 @@ class Proof:
         own, sizes, (axis,) = self.spoiled[scores], self._sizes(scores), _worked_axes(node) or [-1]
         keys = axis + len(sizes) - len(self._sizes(source(node)))
         is_same_axis = scores is source(node) or keys == len(sizes) - 1
-        if not is_same_axis or Place(keys) not in own.wrong or Place(axis) not in state.wrong:
+        if not is_same_axis or Stride(keys) not in own.wrong or Stride(axis) not in state.wrong:
             return None
-        queries = [place.axis for place in own.wrong - {Place(keys)}]
+        queries = [place.axis for place in own.wrong - {Stride(keys)}]
         is_plain = all(sizes[n] == self._positions for n in (keys, *queries)) and self._leads(own, sizes)
         if not is_plain or len(queries) > 1 or self._sizes(source(node))[axis] != self._positions:
             raise _Leak
         terms = tuple(term for _, term in reversed(steps))
-        self.readers.append(Softmax(terms, len(sizes), own.batch, keys, next(iter(queries), None)))
-        return Spoiled(state.batch, state.wrong - {Place(axis)}, frozenset({Place(axis)}))
+        self.readers.append(MaskedSoftmax(terms, len(sizes), own.batch, keys, next(iter(queries), None)))
+        return Spoiled(state.batch, state.wrong - {Stride(axis)}, frozenset({Stride(axis)}))
 
     def _leads(self, state: Spoiled, sizes: Sequence[int]) -> bool:
         """Whether the batch is the outermost part of its axis, which it shares with nothing dynamic."""
         return sizes[state.batch.axis] == self._rows * state.batch.step and state.batch.step < _FIRST_PRIME
 
-    def _gate(self, node: ir.Node) -> Gate | None:
+    def _gate(self, node: ir.Node) -> Cutoff | None:
         """x * mask, or where(mask, x, fill)."""
         late = [n for n, x in enumerate(node.inputs) if x in self._late]
         if node.op_type not in ("Mul", "Where") or len(late) != 1 or node in self._masking:
@@ -302,7 +302,7 @@ class Proof:
         place, *others = state.wrong
         if others or own[place.axis] != self._positions or not self._leads(state, sizes):
             return None
-        return Gate(mask, late == [2], len(sizes), state.batch, place.axis)
+        return Cutoff(mask, late == [2], len(sizes), state.batch, place.axis)
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value | None]:
@@ -383,5 +383,5 @@ def _moved(node: ir.Node, spoiled: dict[ir.Value, Spoiled]) -> Spoiled | None:
         return None
     if len(batch) > 1 or any(output.count(label) != 1 for label, _ in (*batch, *wrong, *zero)):
         raise _Leak
-    (place,), *others = ([Place(output.index(x), step) for x, step in each] for each in (batch, wrong, zero))
+    (place,), *others = ([Stride(output.index(x), step) for x, step in each] for each in (batch, wrong, zero))
     return Spoiled(place, *map(frozenset, others))

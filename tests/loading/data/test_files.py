@@ -146,7 +146,7 @@ def test_missing_and_foreign_paths(tmp_path):
     (tmp_path / "cat.jpg").write_bytes(b"jpeg")
     for path, message in {
         "no.npy": "does not exist",
-        "cat.jpg": "is not a .npz",
+        "cat.jpg": "is of a kind that cannot be read",
         ".": "holds no .npz",
     }.items():
         with pytest.raises(InputError, match=message):

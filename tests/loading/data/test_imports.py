@@ -4,7 +4,7 @@ from tests.test_imports import parts
 
 READ = ["arrays", "batches", "specs", "torch_readers", "readers", "files"]
 BIND = ["binding", "trial", "layout", "likely_inputs", "synthetic"]
-ORDER = ["__init__", *READ, *BIND, "samples", "split"]
+ORDER = ["__init__", *READ, *BIND, "samples", "labels", "split"]
 
 
 def test_no_file_imports_from_a_later_step():

@@ -44,7 +44,7 @@ def rotary(q, k, v, real):
 
 
 def softly(q, k, v, real):
-    return (q @ k.mT - 3 * (~real)[:, None, None]).softmax(-1) @ v
+    return (q @ k.mT + -3.0 * (~real)[:, None, None]).softmax(-1) @ v
 
 
 def first(x, real):

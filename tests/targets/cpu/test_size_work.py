@@ -30,5 +30,5 @@ def test_a_resized_table_is_stored_and_other_sizes_stay_right(tmp_path, monkeypa
     for shape in ((3, 3, 32, 32), (1, 3, 48, 32), (2, 3, 16, 64)):
         x = torch.randn(shape)
         np.testing.assert_allclose(run_plain(result, x=x)[0], model(x).detach(), atol=1e-5)
-    assert list(stock[0].graph.inputs[0].shape[1:]) == [3, 32, 32], "the baseline pays for our dynamic axes"
+    assert list(stock[0].graph.inputs[0].shape) == [1, 3, 32, 32], "the baseline pays for our dynamic axes"
     assert result.report.speed.speedup == result.report.speed.fp32_ms / result.report.speed.result_ms

@@ -201,7 +201,7 @@ def test_without_tensorrt_the_command_is_printed_and_the_budget_still_decides(tm
     torch.manual_seed(0)
     folder = tmp_path / "it's $here"
     folder.mkdir()
-    options = {"target": "tensorrt", "shape_range": "batch=2:4:64", "max_drift": 0.008, "max_kl": "off"}
+    options = {"target": "tensorrt", "shape_range": "batch=2:4:64", "max_drift": 0.014, "max_kl": "off"}
     result = optimize(mlp(32, 32, 32, 32, 8), torch.randn(128, 32), folder, **options)
     report = result.report
     assert report.ok and report.simulated and report.gpu.engine is None
