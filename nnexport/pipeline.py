@@ -14,6 +14,7 @@ from torch import nn
 from nnexport.drift.baseline import Comparison, compare_with_stock
 from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
+from nnexport.export.exporter import export
 from nnexport.export.needs import runtime_needs
 from nnexport.graph import selection, structure
 from nnexport.graph.conditions import requirement
@@ -29,6 +30,7 @@ from nnexport.optional import lost_stages, optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
+from nnexport.precision.pruning import Pruned, prune
 from nnexport.prepare import Prepared, prepare
 from nnexport.report.advice import advise
 from nnexport.report.folder import check_destination, staged, write_report
@@ -55,7 +57,7 @@ class Result:
 
     @cached_property
     def module(self) -> nn.Module:
-        """The model after the exact rewrites, in float. It runs, compiles and exports in PyTorch."""
+        """The model after the exact rewrites and any pruning, in float. It runs, compiles and exports in PyTorch."""
         with ordinary_torch():
             return restored(self._graph)
 
@@ -158,7 +160,9 @@ def _build_and_measure(
         settings, prepared.scores, specs, graph.original, split.calibration or split.held_out, metric
     )
 
-    special, rewrites = target.specialized(exported, split, scratch)
+    pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
+    special, rewrites = target.specialized(export(graph) if pruned.changed else exported, split, scratch)
+    rewrites = [outcome.record("prune") for outcome in pruned.outcomes] + rewrites
     chosen = choose_precisions(graph, special, split, budget, settings, kernels, target.emulated(scratch))
     built = target.build(graph, chosen, profile, Stopwatch(scratch, split.served), folder)
     task = budget.task
@@ -181,7 +185,14 @@ def _build_and_measure(
         model=source.name,
         ok=not problems,
         problems=problems,
-        warnings=[*prepared.warnings, *chosen.warnings, *built.warnings, *measured.warnings, *slow],
+        warnings=[
+            *prepared.warnings,
+            *pruned.warnings,
+            *chosen.warnings,
+            *built.warnings,
+            *measured.warnings,
+            *slow,
+        ],
         notes=source.notes + data_notes + chosen.notes + _left_out(graph) + measured.notes + timing_notes,
         precision=chosen.precision,
         simulated=measured.simulated,
@@ -210,7 +221,7 @@ def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
         samples,
         sample_ratio(graph) * sum(map(flops, graph.nodes())),
         batched=bool(batch_axes) and graph.free_axes().issuperset(batch_axes),
-        lossy=settings.lowest_precision != "fp32",
+        lossy=settings.lowest_precision != "fp32" or settings.prune,
     )
 
 

@@ -33,11 +33,15 @@ def reads(node: fx.Node, axis: int) -> Reads | None:
         return None
     if node.target is operator.getitem:
         return {0: axis}
-    family = getattr(node.target, "overloadpacket", None)
-    if family in _POINTWISE_WITHOUT_TAG or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    if is_pointwise(node):
         return _broadcast(node, axis, range(len(node.args)))
     rule = _RULES.get(node.target)
     return rule(node, axis) if rule else None
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    family = getattr(node.target, "overloadpacket", None)
+    return family in _POINTWISE_WITHOUT_TAG or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def matching_axis(sizes: Sequence[Any], axis: int, reshaped: Sequence[Any]) -> int | None:

@@ -7,7 +7,7 @@ and the projection is drawn so that the expected square of this is the share of 
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -49,6 +49,23 @@ class _Recorder(fx.Interpreter):
         return result
 
 
+class Traced(NamedTuple):
+    args: tuple
+    result: torch.Tensor
+    gradient: torch.Tensor | None  # of the random projection; None if no output depends on the node
+
+
+def traced_with_gradients(
+    graph: Graph, wanted: Iterable[str], batch: Batch, budget: Budget, random: torch.Generator
+) -> dict[str, Traced]:
+    """For the nodes of these names."""
+    recorder = _Recorder(graph.module, wanted)
+    with torch.enable_grad():
+        outputs = recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
+        gradients = _gradients(outputs, budget, recorder.seen, random)
+    return {name: Traced(args, y.detach(), gradients[name]) for name, (args, y) in recorder.seen.items()}
+
+
 def predict_sensitivity(
     graph: Graph,
     exported: Exported,
@@ -64,12 +81,8 @@ def predict_sensitivity(
     count = 0
     for batch in batches:
         count += 1
-        recorder = _Recorder(graph.module, uses)
-        with torch.enable_grad():
-            outputs = recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
-            gradients = _gradients(outputs, budget, recorder.seen, random)
-        for name, (args, result) in recorder.seen.items():
-            (weight, node), y, gradient = uses[name], result.detach(), gradients.pop(name)
+        for name, (args, y, gradient) in traced_with_gradients(graph, uses, batch, budget, random).items():
+            weight, node = uses[name]
             for form, quantized in candidates[weight].items():
                 with torch.no_grad():
                     error = _simulate(node, args, quantized, activations, exported) - y

@@ -43,7 +43,9 @@ def trade_off(
         known, (own_time, own_drift) = measured.get(count), path[count]
         used = limit_used(known) if known else limit_used(figure) * (own_drift / drift) ** power
         share = round(own_time / (time or 1), 4)
-        return TradeOff(time_saved=share, budget_used=finite(used), measured=bool(known), chosen=count == taken)
+        return TradeOff(
+            time_saved=share, budget_used=finite(used), measured=bool(known), chosen=count == taken
+        )
 
     counts = {*measured, *np.linspace(0, len(steps), _MOST_ESTIMATES).round().astype(int).tolist()}
     choices = [

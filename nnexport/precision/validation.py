@@ -46,9 +46,12 @@ class Validation:
     _expected: dict[tuple[int, int], tuple[Expected, list[Path]]] = field(default_factory=dict)
 
     def fits(self, model: ir.Model) -> bool:
-        run = self.scratch.open(model)
+        return self.holds(self.scratch.open(model), _DRIFT_SHARE, _KL_SHARE)
+
+    def holds(self, run: Runner, drift_share: float, kl_share: float) -> bool:
+        """Whether it spends at most these shares of the limits."""
         doubt = max(1, _ENOUGH / len(self.samples)) ** 0.5
-        if not self._within(run, self.samples, _DRIFT_SHARE**doubt, _KL_SHARE**doubt):
+        if not self._within(run, self.samples, drift_share**doubt, kl_share**doubt):
             return False
         share = _LARGER_SHARE**doubt
         return not self.samples.larger or self._within(run, self.samples.larger, share, share)

@@ -35,6 +35,8 @@ def _on_drift(report: Report) -> Iterator[Advice]:
         yield Advice(text=f"Drift is {state} the budget. Keep the worst layers in float.", flags=flags)
     if used <= 1:
         return
+    if any(entry.name == "prune" and entry.applied for entry in report.passes):
+        yield Advice(text="Or leave out --prune, or give it more samples.")
     if report.precision != "fp32":
         yield Advice(text="Or apply the exact rewrites only.", flags=["--precision", "fp32"])
     elif flags := _skip_flags(report):
@@ -58,7 +60,7 @@ def _keep_float_flags(report: Report) -> list[str]:
 def _skip_flags(report: Report) -> list[str]:
     worst = {layer.name for layer in worst_layers(report, 1)}
     names = dict.fromkeys(p.name for p in report.passes if p.applied and worst.intersection(p.layers))
-    return [flag for name in names for flag in ("--skip", name)]
+    return [flag for name in names if name != "prune" for flag in ("--skip", name)]
 
 
 def _on_data(report: Report) -> Iterator[Advice]:

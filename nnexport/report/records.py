@@ -39,7 +39,9 @@ class Settings(Record):
     min_runtime: str | None = None
     prune: bool = False
     zero_padding: bool = False
-    padding_value: int | None = None  # with `zero_padding`, what the mask was found to hold at padded positions
+    padding_value: int | None = (
+        None  # with `zero_padding`, what the mask was found to hold at padded positions
+    )
 
     @property
     def lowest_precision(self) -> Precision:

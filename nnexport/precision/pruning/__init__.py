@@ -1,0 +1,121 @@
+"""`--prune`: remove feed-forward neurons and rank, without training, as far as the budget allows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+from nnexport.drift.budget import Budget
+from nnexport.errors import InputError
+from nnexport.graph.graph import Graph, layers_of
+from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.loading.data.split import Split
+from nnexport.precision.pruning.cuts import Cut, Linear, find_cuts
+from nnexport.precision.sensitivity import traced_with_gradients
+from nnexport.precision.validation import Validation
+from nnexport.report import wording
+from nnexport.report.progress import announce, counted
+from nnexport.runtimes.scratch import Scratch
+from nnexport.tensors import Batch
+
+_KEPT = (
+    0.9,
+    0.85,
+    0.8,
+    0.75,
+    0.7,
+    0.65,
+    0.6,
+    0.55,
+    0.5,
+    0.45,
+    0.4,
+    0.35,
+    0.3,
+    0.25,
+    0.2,
+    0.15,
+)  # of the FLOPs
+_DRIFT_SHARE, _KL_SHARE = 0.6, 0.4  # of the budget; the rest is for rounding, and for unseen samples
+
+
+class Pruned(NamedTuple):
+    outcomes: list[Outcome]
+    warnings: list[str]
+
+    @property
+    def changed(self) -> bool:
+        return any(outcome.applied for outcome in self.outcomes)
+
+
+def prune(graph: Graph, split: Split, budget: Budget, keep_float: Sequence[str], scratch: Scratch) -> Pruned:
+    """Edits `graph`, unless even a tenth of the work cannot be spared."""
+    if not split.calibration:
+        raise InputError("--prune fits the model to real samples. Give --data a hundred or more.")
+    if not (cuts := find_cuts(graph, keep_float)):
+        return _nothing("the model has no large linear layer")
+    wanted, random = [cut.last.name for cut in cuts], torch.Generator().manual_seed(0)
+    for index in counted(split.calibration.indices, "Ranking the neurons"):
+        seen = traced_with_gradients(graph, wanted, split.calibration.samples[index], budget, random)
+        for cut in cuts:
+            cut.observe(seen)
+    cuts = [cut for cut in cuts if cut.finish()]
+
+    announce("Searching for the most that can be pruned")
+    validation = Validation(budget, graph.original, split.search, scratch)
+
+    def fits(step: int) -> bool:
+        sizes = _sizes(cuts, _KEPT[step])
+        changes = {cut.last: cut.dense(size) for cut, size in sizes.items()}
+        return bool(sizes) and validation.holds(_Trying(graph, changes), _DRIFT_SHARE, _KL_SHARE)
+
+    if not cuts or not fits(0):
+        return _nothing("removing a tenth of the work already spends too much of the drift budget")
+    good, bad = 0, len(_KEPT)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if fits(middle) else (good, middle)
+    sizes = _sizes(cuts, _KEPT[good])
+    left = sum(cut.work(sizes.get(cut)) for cut in cuts) / sum(cut.work(None) for cut in cuts)
+    outcomes: list[Outcome] = [Applied(layers_of(*cut.nodes), cut.apply(size)) for cut, size in sizes.items()]
+    graph.tidy()
+    warning = (
+        f"Pruned to {wording.share(left)} of the linear layers' work. That fits the domain of your samples: "
+        "on other data the result can drift ten times more."
+    )
+    return Pruned(outcomes, [warning])
+
+
+def _nothing(reason: str) -> Pruned:
+    return Pruned([Refused([], reason)], [f"Nothing was pruned: {reason}."])
+
+
+def _sizes(cuts: Sequence[Cut], share: float) -> dict[Cut, int]:
+    """Each cut keeps what is worth one price in drift for its work. The price is the least that meets `share`."""
+    wanted, low, high = share * sum(cut.work(None) for cut in cuts), -80.0, 40.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        work = sum(cut.work(cut.size_at(np.exp(middle))) for cut in cuts)
+        low, high = (middle, high) if work > wanted else (low, middle)
+    return {cut: size for cut in cuts if (size := cut.size_at(np.exp(high))) is not None}
+
+
+class _Trying(fx.Interpreter):
+    """Runs the graph with other weights in some linear layers."""
+
+    def __init__(self, graph: Graph, changes: Mapping[fx.Node, Linear]) -> None:
+        super().__init__(graph.module)
+        self.inputs, self.outputs, self.changes = graph.inputs, graph.outputs, changes
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node in self.changes:
+            return F.linear(self.fetch_args_kwargs_from_env(node)[0][0], *self.changes[node])
+        return super().run_node(node)
+
+    def __call__(self, batch: Batch) -> Batch:
+        with torch.no_grad():
+            results = self.run(*(torch.tensor(batch[spec.name]) for spec in self.inputs))
+        return {name: y.numpy() for name, y in zip(self.outputs, results, strict=True)}
