@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnexport.report.records import Histogram
-from nnexport.report.wording import figure, severity
+from nnexport.report.records import Histogram, Speed, TradeOff
+from nnexport.report.wording import duration, figure, severity
 
 _WIDTH, _HEIGHT = 1000, 100
 _MOST_MARKS = 1000  # more would not show; neighbours then share a mark, and the worst of them sets it
+_MOST_OVER = 3
 
 Figures = Sequence[float | None]
 
@@ -24,6 +25,9 @@ class Chart:
     line: str = ""
     area: str = ""
     not_finite: str = ""  # full-height bars where a figure is NaN
+    limit: str = ""
+    dots: str = ""
+    chosen: str = ""
 
 
 def bar_chart(figures: Figures, first: str, last: str) -> Chart:
@@ -52,6 +56,27 @@ def histogram_chart(histogram: Histogram) -> Chart:
     top = max([1.0, *reference, *result])
     ends = figure(histogram.low), figure(histogram.high)
     return Chart(top, *ends, area=_outline(reference, top), line=_outline(result, top))
+
+
+def trade_off_chart(trials: Sequence[TradeOff], speed: Speed | None) -> Chart:
+    """Float is at the left, and the fastest mix at the right. Drift far over the budget lies on the top edge."""
+    top = min(_round_top([1, *(severity(trial.budget_used) for trial in trials)]), _MOST_OVER)
+    most = max(trial.time_saved for trial in trials) or 1
+
+    def point(trial: TradeOff) -> str:
+        return f"{_WIDTH * trial.time_saved / most:.1f},{_y(min(severity(trial.budget_used), top), top):.1f}"
+
+    ends = "float", "fastest"
+    if speed and (saved := speed.fp32_ms - speed.result_ms) > 0 and speed.fp32_ms > most * saved:
+        ends = f"float: {duration(speed.fp32_ms)}", f"fastest: about {duration(speed.fp32_ms - most * saved)}"
+    return Chart(
+        top,
+        *ends,
+        line="M" + "L".join(point(trial) for trial in trials if trial.chosen or not trial.measured),
+        limit=f"M0,{_y(1, top):.1f}H{_WIDTH}",
+        dots="".join(f"M{point(trial)}h0" for trial in trials if trial.measured),
+        chosen="".join(f"M{point(trial)}h0" for trial in trials if trial.chosen),
+    )
 
 
 def _thinned(figures: Figures) -> list[float]:

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from nnexport.report import charts, wording
 from nnexport.report.advice import worst_layers
+from nnexport.report.offers import offers, saved_ms
 from nnexport.report.outline import outline
 from nnexport.report.records import Layer, Report
 
@@ -39,6 +40,9 @@ def render(report: Report) -> str:
         recurrent=sorted(recurrent, key=lambda layer: -wording.severity(layer.error))[:_RECURRENT_SHOWN],
         recurrent_count=len(recurrent),
         largest_local=max(filter(math.isfinite, (layer.local_error or 0 for layer in measured)), default=0),
+        offers=offers(report),
+        choices=report.search.choices if report.search else [],
+        saved_ms=saved_ms(report),
         words=wording,
         charts=charts,
         shell=shlex.join,

@@ -107,8 +107,8 @@ def _speed(report: Report) -> list[Text]:
     line = _one_line(wording.speed_gain(speed))
     line.stylize("green" if speed.speedup >= 1 else "yellow")
     line.append(f": fp32 {wording.duration(speed.fp32_ms)} -> {wording.duration(speed.result_ms)}")
-    setting = f", {wording.count(report.settings.threads, 'thread')}, {wording.shapes(speed.shapes)}"
-    return [line.append(wording.visible(setting), "dim")]
+    line.append(wording.visible(f", {wording.speed_setting(speed, report.settings.threads)}"), "dim")
+    return [line, *(plain(text, "dim") for text in wording.speed_spread(speed))]
 
 
 def _size(report: Report) -> list[Text]:

@@ -61,7 +61,19 @@ def shapes(sizes: Mapping[str, Sequence[int]]) -> str:
 
 
 def speed_gain(speed: Speed) -> str:
-    return _gain(speed.speedup, "faster", "slower", "same speed")
+    """From the two times, since the first release stored another ratio beside them."""
+    return _gain(speed.fp32_ms / max(speed.result_ms, 1e-9), "faster", "slower", "same speed")
+
+
+def speed_setting(speed: Speed, threads: int) -> str:
+    return f"{count(threads, 'thread')}, {shapes(speed.shapes)}"
+
+
+def speed_spread(speed: Speed) -> list[str]:
+    """One line, or none for a report that did not store it."""
+    if speed.low is None or speed.high is None:
+        return []
+    return [f"{speed.low:.2f}x to {speed.high:.2f}x in most rounds" + "; the machine was busy" * speed.noisy]
 
 
 def size_gain(size: Size) -> str:

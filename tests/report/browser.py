@@ -88,6 +88,10 @@ class Browser:
         self.evaluate(f"{{const e = document.querySelector({json.dumps(selector)}); e.focus(); e.select()}}")
         self.send("Input.insertText", text=text)
 
+    def press(self, key, code):
+        for kind in ("keyDown", "keyUp"):
+            self.send("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code)
+
     def screenshot(self, file):
         file.write_bytes(base64.b64decode(self.send("Page.captureScreenshot")["data"]))
 

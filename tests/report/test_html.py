@@ -1,4 +1,5 @@
 import re
+import shlex
 import shutil
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from nnexport.report import charts, wording
 from nnexport.report.html import render
 from nnexport.report.outline import outline
-from nnexport.report.records import Advice, Check, Input, Layer, Output, Pass
+from nnexport.report.records import Advice, Check, Choice, Input, Layer, Output, Pass, Search, TradeOff
 from tests.report.browser import Browser
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
 
@@ -157,8 +158,72 @@ def test_a_report_with_next_to_nothing(show):
     assert page.texts("#count") == ["0 of 0 layers"]
 
 
+SEARCH = Search(
+    choices=[
+        Choice(layers=["body.0.conv", "body.0.bn"], drift_share=0.19, time_share=0.1),
+        Choice(layers=["body.10"], drift_share=0.56, time_share=0.4),
+    ],
+    trials=[
+        TradeOff(time_saved=1.25, budget_used=2, measured=True),
+        TradeOff(time_saved=1, budget_used=0.5, measured=True, chosen=True),
+        TradeOff(time_saved=0, budget_used=0),
+    ],
+)
+
+
+def box(name):
+    return f"#layers input[aria-label='Keep {name} in float']"
+
+
+def test_from_the_worst_layers_to_the_next_command(show):
+    page = show(make_report(layers=LAYERS, search=SEARCH, command=["nnexport", "optimize", "my net.pt"]))
+    assert page.texts("#worst .flag")[1:] == ["--keep-float body.10", "--keep-float body.0.bn"]
+    assert page.texts("#worst .effect")[2] == "about 10% less error, for 1.21 ms"
+    for name in ("body.10", "body.0", "body.0.bn"):
+        page.click(box(name))
+    flags = "--keep-float body.10 --keep-float body.0 --keep-float body.0.bn"
+    assert page.texts("#command") == [f"nnexport optimize 'my net.pt' {flags}"]
+    assert page.texts("#effect") == ["Together: about 50% less error, for 6.05 ms"]
+    assert page.evaluate("document.querySelectorAll('#worst :checked').length") == 2
+    page.click("#copy")
+    assert page.evaluate("getSelection().toString().trim()") == page.texts("#command")[0]
+    assert page.evaluate("document.querySelector('#trade-off .chosen').getAttribute('d')") == "M800.0,75.0h0"
+
+
+def test_a_flag_is_one_word_for_a_shell_and_matches_only_its_layer(show):
+    page = show(make_report(layers=[measured("$(rm x) 'a' [0]*", 0.1)]))
+    page.click("#layers input")
+    assert shlex.split(page.texts("#command")[0]) == ["--keep-float", "$(rm x) 'a' [[]0][*]"]
+
+
+def test_sorting_shows_the_top(show):
+    page = show(make_report())
+    page.evaluate("table.parentElement.scrollTop = 900")
+    page.click("th[data-key=local] button")
+    assert page.evaluate("table.parentElement.scrollTop") == 0
+
+
+def test_the_keyboard_reaches_every_control_and_the_plot(show):
+    page = show(make_report(layers=LAYERS, search=SEARCH, command=["nnexport"]))
+    controls = "[...document.querySelectorAll('button, input, select, summary, [tabindex]')]"
+    count = page.evaluate(f"(window.left = new Set({controls}.filter(e => e.checkVisibility()))).size")
+    for _ in range(count):
+        page.press("Tab", 9)
+        assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+        page.evaluate("left.delete(document.activeElement)")
+    assert page.evaluate("left.size") == 0
+    page.evaluate("byId('depth').focus()")
+    for key, code in (("ArrowRight", 39), ("ArrowRight", 39), ("Enter", 13)):
+        page.press(key, code)
+    assert page.texts(".found .name") == ["body.0"]
+
+
 def test_a_dark_phone(show):
-    page = show(make_report(), width=380, scheme="dark")
-    assert page.evaluate("document.documentElement.scrollWidth") == 380
+    page = show(make_report(search=SEARCH, command=["nnexport", "a" * 99]), width=390, scheme="dark")
+    shown = "[...document.querySelectorAll('main *')].filter(e => e.checkVisibility())"
+    assert page.evaluate(f"{shown}.filter(e => e.getBoundingClientRect().right > 390).length") == 0
+    assert page.evaluate(
+        "[...document.querySelectorAll('.scroll')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
     colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", colour))) < 50

@@ -71,6 +71,8 @@ function cycleSorting(header) {
   body.replaceChildren();
   for (const row of sorting ? [...rows].sort(compareRows) : rows) body.append(row.element);
   showRows();
+  table.parentElement.scrollTop = 0;
+  table.tHead.scrollIntoView({ block: "nearest" });
 }
 
 function compareRows(first, second) {
@@ -84,6 +86,7 @@ function reveal(target) {
   setFolded(rows, false);
   for (const row of rows) row.element.classList.toggle("found", row === target);
   target.element.scrollIntoView({ block: "center" });
+  target.element.querySelector("input")?.focus({ preventScroll: true });
 }
 
 byId("filter").oninput = byId("status").onchange = showRows;
@@ -104,17 +107,64 @@ function layerAt(event) {
   const index = Math.max(0, Math.min(plotted.length - 1, Math.floor((event.clientX - box.left) / slot)));
   const reach = Math.floor(3 / slot);
   const near = plotted.slice(Math.max(0, index - reach), index + reach + 1);
-  const row = near.reduce((worst, other) => (other.local > worst.local ? other : worst));
-  return { row, x: box.left + (plotted.indexOf(row) + 0.5) * slot };
+  return near.reduce((worst, other) => (other.local > worst.local ? other : worst));
 }
 
+let pointed = -1;
+
+function pointAt(row) {
+  const box = document.querySelector("#depth svg").getBoundingClientRect();
+  pointed = plotted.indexOf(row);
+  const x = box.left + ((pointed + 0.5) * box.width) / plotted.length;
+  byId("readout").textContent = row.readout;
+  byId("cursor").hidden = false;
+  byId("cursor").style.left = `${x - byId("depth").getBoundingClientRect().left - 1}px`;
+}
+
+byId("depth")?.addEventListener("keydown", (event) => {
+  const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  if (step) pointAt(plotted[Math.max(0, Math.min(plotted.length - 1, pointed + step))]);
+  if (event.key === "Enter" && pointed >= 0) reveal(plotted[pointed]);
+});
+
 for (const plot of document.querySelectorAll("#depth svg")) {
-  plot.onclick = (event) => reveal(layerAt(event).row);
+  plot.onclick = (event) => reveal(layerAt(event));
   plot.onpointerleave = () => (byId("cursor").hidden = true);
-  plot.onpointermove = (event) => {
-    const { row, x } = layerAt(event);
-    byId("readout").textContent = row.readout;
-    byId("cursor").hidden = false;
-    byId("cursor").style.left = `${x - byId("depth").getBoundingClientRect().left - 1}px`;
+  plot.onpointermove = (event) => pointAt(layerAt(event));
+}
+
+// The next command. Each flag was quoted for a shell when the page was written.
+
+const boxes = [...document.querySelectorAll(".offer input")];
+const ticked = new Map(); // flag -> the search's choices that it undoes
+
+function tick(box) {
+  if (box.checked) ticked.set(box.value, box.dataset.choices.split(" ").filter(Boolean));
+  else ticked.delete(box.value);
+  for (const other of boxes) other.checked = ticked.has(other.value);
+  showCommand();
+}
+
+function showCommand() {
+  const { saved, drift, time } = byId("next").dataset;
+  const chosen = [...new Set([...ticked.values()].flat())];
+  const total = (shares) => chosen.reduce((sum, number) => sum + Number(shares.split(" ")[number]), 0);
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  const less = percent(1 - Math.sqrt(Math.max(1 - total(drift), 0)));
+  const cost = saved ? `${Number((total(time) * saved).toPrecision(3))} ms` : `${percent(total(time))} of the gain in speed`;
+  byId("command").textContent = [byId("command").dataset.start, ...ticked.keys()].filter(Boolean).join(" ");
+  byId("effect").textContent = chosen.length ? `Together: about ${less} less error, for ${cost}` : "";
+  byId("copy").disabled = !byId("command").textContent;
+  byId("copy").textContent = "Copy";
+  byId("to-command").textContent = ticked.size ? `${ticked.size} ticked: see the command` : "";
+  byId("to-command").hidden = !ticked.size;
+}
+
+if (boxes.length) {
+  for (const box of boxes) box.onchange = () => tick(box);
+  byId("copy").onclick = () => {
+    getSelection().selectAllChildren(byId("command")); // for a browser that grants no access to the clipboard
+    navigator.clipboard?.writeText(byId("command").textContent).then(() => (byId("copy").textContent = "Copied"), () => {});
   };
+  showCommand();
 }
