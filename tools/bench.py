@@ -56,13 +56,14 @@ class Bench:
         recipes = {mode: {"task": reference["task"]} for mode in modes}
         recipes |= {name: self.evaluated(name) for name in names if name not in (EAGER, COMPILED)}
         files = {name: self.file(name) for name, found in recipes.items() if "bytes" in found}
-        timing = (self.unseen, (1, options.batch), options.threads, options.seconds)
+        sizes = (self.workload.served,) if self.workload.served else (1, options.batch)
+        timing = (self.unseen, sizes, options.threads, options.seconds)
         rounds = isolated(measure.latency, self.workload, files, modes, *timing) if options.seconds else {}
         result = {"reference": reference, "recipes": recipes, "rounds": rounds}
         return result | bench_tables.peers(result)
 
     def file(self, recipe: str) -> Path:
-        return self.folder / recipe / "model.onnx"
+        return self.folder / recipe / ("model.bin" if recipe == peers.CTranslate2.name else "model.onnx")
 
     def evaluated(self, recipe: str) -> dict[str, Any]:
         command, rebuild = self.command(recipe), recipe == OURS and self.options.rebuild
@@ -107,7 +108,7 @@ class Bench:
         built = {"command": command[1:], **measure.run(command, self.folder / f"{recipe}.log")}
         over_budget = recipe == OURS and built["status"] == 1
         if self.file(recipe).exists() and (built["status"] == 0 or over_budget):
-            built["bytes"] = sum(file.stat().st_size for file in out.glob("model.onnx*"))
+            built["bytes"] = sum(file.stat().st_size for file in out.glob(f"{self.file(recipe).name}*"))
             if recipe == OURS:
                 built["claims"] = _claims(json.loads((out / "report.json").read_text()))
         return built

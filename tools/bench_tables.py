@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from nnexport.runtimes.timing import ratio
-from tools.peers import STOCK
+from tools.peers import STOCK, CTranslate2
 
 OURS = "nnexport"
 PEER_RULE = (
-    "The peer is the fastest other recipe at batch 1, fp32 included, whose accuracy is at most 2 points "
+    "The peer is the fastest other ONNX or torch recipe at the smaller batch, fp32 included, whose accuracy is at most 2 points "
     "below PyTorch's, or whose perplexity is at most 2% above it."
 )
 
@@ -20,8 +20,9 @@ Result = dict[str, Any]
 
 def peers(result: Result) -> dict[str, str | None]:
     """The peer by `PEER_RULE`, and the fastest other recipe whatever its accuracy."""
-    rounds = result["rounds"].get(1, {})
-    ranked = sorted(set(rounds) - {OURS}, key=lambda name: _speedup(result, 1, name, STOCK), reverse=True)
+    size = min(result["rounds"], default=1)
+    others = set(result["rounds"].get(size, ())) - {OURS, CTranslate2.name}
+    ranked = sorted(others, key=lambda name: _speedup(result, size, name, STOCK), reverse=True)
     fit = [name for name in ranked if _keeps_task(result["reference"], result["recipes"][name]["task"])]
     return {"peer": next(iter(fit), None), "fastest": next(iter(ranked), None)}
 
@@ -75,13 +76,15 @@ def _row(name: str, result: Result) -> list[str]:
 
 def _verdict(result: Result) -> str:
     lines = []
-    for role, label in (("peer", "Peer"), ("fastest", "Fastest regardless of accuracy")):
+    rivals = {"Peer": result["peer"], "Fastest regardless of accuracy": result["fastest"]}
+    rivals |= {"Another runtime": CTranslate2.name} if CTranslate2.name in result["recipes"] else {}
+    for label, rival in rivals.items():
         leads = [
-            f" At batch {size}, {OURS} runs at {_speedup(result, size, OURS, result[role]):.2f}x its speed."
+            f" At batch {size}, {OURS} runs at {_speedup(result, size, OURS, rival):.2f}x its speed."
             for size, rounds in result["rounds"].items()
-            if OURS in rounds and result[role]
+            if OURS in rounds and rival
         ]
-        lines.append(f"- {label}: {result[role] or 'none'}.{''.join(leads)}")
+        lines.append(f"- {label}: {rival or 'none'}.{''.join(leads)}")
     return "\n".join(lines)
 
 
@@ -89,7 +92,7 @@ def _claims(claims: dict[str, Any], result: Result) -> str:
     outside = dict(result["recipes"][OURS])
     outside["smaller"] = result["recipes"][STOCK]["bytes"] / outside["bytes"]
     if result["rounds"]:
-        outside["speedup"] = _speedup(result, 1, OURS, STOCK)
+        outside["speedup"] = _speedup(result, min(result["rounds"]), OURS, STOCK)
     columns = {"kl": ".4f", "error": ".4f", "speedup": ".2f", "smaller": ".2f"}
     rows = [
         [source, *(_cell(figures.get(key), form) for key, form in columns.items())]

@@ -15,6 +15,7 @@ import numpy as np
 
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.timing import interleaved
+from tools.peers import CTranslate2
 from tools.tasks import log_softmax
 from tools.workloads import Batch, Workload, batches
 
@@ -61,9 +62,15 @@ def write_reference(workload: Workload, data: Path, limit: int | None, threads: 
     return {"metric": metric.name, "task": metric.value(), "samples": len(labels)}
 
 
+def _open(workload: Workload, file: Path, threads: int) -> Callable[[Batch], Batch]:
+    if file.parent.name == CTranslate2.name:
+        return CTranslate2(workload, file.parent, threads)
+    return OrtRunner(file, threads=threads)
+
+
 def fidelity(workload: Workload, file: Path, reference: Path, threads: int) -> dict[str, float | None]:
     """The first output against PyTorch's. Samples go one at a time, as dynamic scales depend on the batch."""
-    runner, metric = OrtRunner(file, threads=threads), workload.metric()
+    runner, metric = _open(workload, file, threads), workload.metric()
     labels, expected = np.load(reference / "labels.npy"), np.load(reference / "outputs.npy", mmap_mode="r")
     squared_error = squared_norm = kl = 0.0
     for index, sample in enumerate(batches(dict(np.load(reference / "inputs.npz")), 1)):
@@ -93,12 +100,12 @@ def latency(
     seconds: float,
 ) -> dict[int, dict[str, list[float]]]:
     """For each batch size and candidate, the seconds per call in each interleaved round."""
-    runners: dict[str, Callable] = {name: OrtRunner(file, threads=threads) for name, file in files.items()}
+    runners: dict[str, Callable] = {name: _open(workload, file, threads) for name, file in files.items()}
     model = workload.model() if torch_modes else None
     runners |= {mode: _torch_runner(model, threads, compiled=mode == COMPILED) for mode in torch_modes}
     inputs, found = dict(np.load(reference / "inputs.npz")), {}
     for size in sizes:
-        batch = {name: x.take(range(size), axis=0, mode="wrap") for name, x in inputs.items()}
+        batch = workload.timed(inputs, size)
         calls = {name: partial(runner, batch) for name, runner in runners.items()}
         found[size] = {name: rounds.tolist() for name, rounds in interleaved(calls, seconds=seconds).items()}
     return found

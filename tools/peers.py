@@ -43,18 +43,47 @@ def recipes(workload: Workload) -> dict[str, Callable[[Job], None]]:
             "ort-fused": partial(dynamic, fuse=True),
             "ort-fused-7bit": partial(dynamic, fuse=True, reduce_range=True),
         }
-    return {STOCK: _export, **ort, "nncf": _nncf}
+    unpadded = {CTranslate2.name: CTranslate2.convert} if workload.served else {}
+    return {STOCK: _export, **ort, "nncf": _nncf, **unpadded}
+
+
+class CTranslate2:
+    """Its int8 encoder, which reads lists of real tokens. DistilBERT's classifier runs in torch behind it."""
+
+    name = "ctranslate2"
+
+    def __init__(self, workload: Workload, folder: Path, threads: int) -> None:
+        import ctranslate2
+
+        self.encoder = ctranslate2.Encoder(str(folder), compute_type="int8", intra_threads=threads)
+        self.model = workload.model()
+
+    @staticmethod
+    def convert(job: Job) -> None:
+        from ctranslate2.converters import TransformersConverter
+
+        TransformersConverter(job.workload.hub).convert(str(job.out.parent), quantization="int8", force=True)
+
+    def __call__(self, batch: Batch) -> Batch:
+        import torch
+
+        rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        hidden = self.encoder.forward_batch([ids[mask == 1].tolist() for ids, mask in rows]).last_hidden_state
+        with torch.no_grad():
+            first = torch.tensor(np.array(hidden)[:, 0])
+            return {"logits": self.model.classifier(self.model.pre_classifier(first).relu()).numpy()}
 
 
 def _export(job: Job) -> None:
     import torch
 
     example = {name: torch.tensor(x[:2]) for name, x in job.given.items()}
+    axes = (0, 1) if job.workload.served else (0,)
     torch.onnx.export(
         job.workload.model(),
         f=job.out,
         kwargs=example,
-        dynamic_shapes={name: {0: torch.export.Dim.DYNAMIC} for name in example},
+        dynamic_shapes={name: dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for name in example},
         external_data=False,
     )
 

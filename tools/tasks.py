@@ -37,6 +37,18 @@ class Accuracy:
         return 100 * self.right / self.count
 
 
+class NoTask:
+    """For features, or random weights. Every recipe then keeps the task, and the peer is the fastest."""
+
+    name = "no task"
+
+    def add(self, inputs: Batch, output: np.ndarray, labels: np.ndarray) -> None:
+        pass
+
+    def value(self) -> float:
+        return 0.0
+
+
 class Perplexity:
     """`labels` holds the token that follows each position."""
 

@@ -7,7 +7,9 @@ writes the samples that an optimizer may see, and prints the arguments that name
 """
 
 import argparse
+import pkgutil
 import shlex
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +17,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tools.tasks import Accuracy, Batch, CentroidAccuracy, Metric, Perplexity
+from tools.tasks import Accuracy, Batch, CentroidAccuracy, Metric, NoTask, Perplexity
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 TOKENS = 128
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 class Samples(Protocol):
@@ -60,6 +63,7 @@ class Sentences:
     """SST-2, padded: given from its training set (repeated once that runs out), unseen from its dev set."""
 
     count: int = 256
+    padding: str = "max_length"  # or "longest"
 
     def given(self, hub: str, data: Path, times: int) -> Batch:
         rows = self._rows(data / "sst2_train.tsv")
@@ -74,7 +78,7 @@ class Sentences:
 
     def _encode(self, hub: str, rows: list[list[str]]) -> Batch:
         texts = [text for text, _ in rows]
-        encoded = _tokenizer(hub)(texts, padding="max_length", truncation=True, max_length=TOKENS)
+        encoded = _tokenizer(hub)(texts, padding=self.padding, truncation=True, max_length=TOKENS)
         return {name: np.array(encoded[name], np.int64) for name in ("input_ids", "attention_mask")}
 
 
@@ -109,17 +113,17 @@ class Workload:
     metric: Callable[[], Metric] = Accuracy
     convolutional: bool = False
     scores: bool = True  # whether the first output holds class or token scores
-    factory: str | None = None  # a function of nnexport.models, where the hub holds only a state dict
+    factory: str | None = None  # MODULE:FUNCTION, where the hub holds only a state dict, or there is no `hub`
+    served: int = 0  # sentences in a padded batch; 0 if every position is timed as a real token
 
     def model(self) -> Any:
         """The fp32 torch module in eval mode. It takes the samples' keys as keyword arguments."""
         if self.factory:
             from safetensors.torch import load_file
 
-            from nnexport import models
-
-            module = getattr(models, self.factory)()
-            module.load_state_dict(load_file(self._state_dict()))
+            module = pkgutil.resolve_name(self.factory)()
+            if self.hub:
+                module.load_state_dict(load_file(self._state_dict()))
             return module.eval()
         import transformers
 
@@ -130,9 +134,14 @@ class Workload:
 
     def arguments(self) -> list[str]:
         """What names this model on nnexport's command line."""
-        return (
-            [self._state_dict(), "--code", f"nnexport.models:{self.factory}"] if self.factory else [self.hub]
-        )
+        return [self._state_dict(), "--code", self.factory] if self.factory else [self.hub]
+
+    def timed(self, unseen: Batch, size: int) -> Batch:
+        """A padded batch is as long as its longest sentence. Otherwise nothing is masked."""
+        batch = {name: x.take(range(size), axis=0, mode="wrap") for name, x in unseen.items()}
+        if self.served:
+            return {name: x[:, : batch["attention_mask"].sum(1).max()].copy() for name, x in batch.items()}
+        return {name: np.ones_like(x) if name == "attention_mask" else x for name, x in batch.items()}
 
     def given(self, data: Path = DATA, times: int = 1) -> Batch:
         """What an optimizer may calibrate on; `times` as many as usual."""
@@ -145,6 +154,12 @@ class Workload:
     def _state_dict(self) -> str:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+        if not self.hub:
+            import torch
+
+            file = Path(tempfile.gettempdir(), f"{self.name}.pt")
+            torch.save(self.model().state_dict(), file)
+            return str(file)
         cached = try_to_load_from_cache(self.hub, "model.safetensors")
         return cached if isinstance(cached, str) else hf_hub_download(self.hub, "model.safetensors")
 
@@ -157,10 +172,20 @@ WORKLOADS = {
             "timm/resnet18.a1_in1k",
             Pictures("x", *_IMAGENET),
             convolutional=True,
-            factory="resnet18",
+            factory="nnexport.models:resnet18",
         ),
         Workload("resnet50", "microsoft/resnet-50", Pictures("pixel_values", *_IMAGENET), convolutional=True),
-        Workload("distilbert", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", Sentences()),
+        Workload("distilbert", _DISTILBERT, Sentences()),
+        Workload("distilbert-padded", _DISTILBERT, Sentences(padding="longest"), served=32),
+        Workload(
+            "dinov2", "facebook/dinov2-small", Pictures("pixel_values", *_IMAGENET), NoTask, scores=False
+        ),
+        *(
+            Workload(
+                name, "", Pictures("input", *_IMAGENET), NoTask, True, factory=f"tools.silu_networks:{make}"
+            )
+            for name, make in (("detector", "detector_backbone"), ("gated", "gated_network"))
+        ),
         Workload("distilgpt2", "distilbert/distilgpt2", Windows(), Perplexity),
         Workload("vit", "google/vit-base-patch16-224", Pictures("pixel_values", (0.5,) * 3, (0.5,) * 3)),
         Workload(

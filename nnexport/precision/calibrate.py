@@ -91,10 +91,10 @@ def _values_to_quantize(graph: ir.Graph, convolutions: set[ir.Node]) -> tuple[li
     values: dict[str, None] = {}
     inherited: dict[str, str] = {}
     for node, inputs in regions.integer_nodes(graph, convolutions):
-        result = str(regions.result_of(node).value.name)
-        values.update(dict.fromkeys([*(str(x.name) for x in inputs), result]))
+        results = [str(value.name) for value, _ in regions.results_of(node)]
+        values.update(dict.fromkeys([*(str(x.name) for x in inputs), *results]))
         if node.op_type in regions.SELECTING:
-            inherited[result] = inherited.get(str(inputs[0].name), str(inputs[0].name))
+            inherited |= dict.fromkeys(results, inherited.get(str(inputs[0].name), str(inputs[0].name)))
     return list(values), inherited
 
 

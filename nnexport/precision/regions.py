@@ -13,7 +13,7 @@ Clip = tuple[float | None, float | None]
 IN_FLOAT = "keep_float"  # marks a node of a layer that the user keeps in float
 
 # These only move values about, so their result has their input's scale.
-SELECTING = {"MaxPool", "Pad", "Resize"}
+SELECTING = {"MaxPool", "Pad", "Resize", "Split", "Slice"}
 _UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
 
 
@@ -32,6 +32,19 @@ def result_of(node: ir.Node) -> FusedResult:
         if clip is not None:
             return FusedResult(users[0].outputs[0], clip)
     return FusedResult(value)
+
+
+def results_of(node: ir.Node) -> list[FusedResult]:
+    return [result_of(node), *map(FusedResult, node.outputs[1:])]
+
+
+def silu_input(node: ir.Node) -> ir.Value | None:
+    """`x`, if this is x * sigmoid(x), and nothing else reads that sigmoid."""
+    for gate, x in (node.inputs, node.inputs[::-1]) if node.op_type == "Mul" else ():
+        sigmoid = gate and gate.producer()
+        if gate and sigmoid and sigmoid.op_type == "Sigmoid" and source(sigmoid) is x:
+            return x if len(gate.uses()) == 1 and not gate.is_graph_output() else None
+    return None
 
 
 def clip_of(node: ir.Node) -> Clip | None:
@@ -58,8 +71,14 @@ def integer_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs that must be int8 for this node, not a convolution, to run in int8; empty if it cannot."""
     if IN_FLOAT in node.metadata_props:
         return []
-    if node.domain or len(node.outputs) != 1 or node.outputs[0].dtype != ir.DataType.FLOAT:
+    if (
+        node.domain
+        or (node.outputs[1:] and node.op_type != "Split")
+        or node.outputs[0].dtype != ir.DataType.FLOAT
+    ):
         return []
+    if (x := silu_input(node)) is not None:
+        return [x]
     if node.op_type in ("Add", "Mul", "Concat"):
         inputs = [source(node, n) for n in range(len(node.inputs))]
         return inputs if all(rank(x) == rank(node.outputs[0]) and array(x) is None for x in inputs) else []
@@ -68,6 +87,8 @@ def integer_inputs(node: ir.Node) -> list[ir.Value]:
 
 def _has_integer_form(node: ir.Node) -> bool:
     match node.op_type:
+        case "Sigmoid":
+            return not any(map(silu_input, node.outputs[0].consumers()))
         case "Clip":
             return clip_of(node) is not None
         case "Resize":
@@ -98,7 +119,6 @@ def integer_nodes(graph: ir.Graph, convolutions: set[ir.Node]) -> Iterator[tuple
         if node.outputs[0] in computed:  # an activation that is fused into the node before it
             continue
         if node in convolutions or (computed.intersection(inputs) and all(x in quantized for x in inputs)):
-            value = result_of(node).value
-            computed.add(value)
-            quantized.add(value)
+            for values in (computed, quantized):
+                values.update(value for value, _ in results_of(node))
             yield node, inputs

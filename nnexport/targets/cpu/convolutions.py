@@ -1,5 +1,6 @@
 """Static int8 for convolutions, and for the activations, pools and additions between them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,14 +26,16 @@ def lower_convolutions(editor: Editor, plan: Plan, scaled: dict[str, Encoding], 
     results = []
     for node, inputs in regions.integer_nodes(graph, static):
         editor.anchor = node
-        value, clip = regions.result_of(node)
-        qparams = plan.activations[str(value.name)]
-        stored = integer.integers[value] = integer.lower(node, inputs, qparams)
-        stored.name, stored.dtype, stored.shape = f"{value.name}.int8", ir.DataType.UINT8, value.shape
-        results.append((value, editor.op("DequantizeLinear", stored, *qparams.operands())))
-        base = scaled.get(str(value.name), Encoding())
-        encoding = base.model_copy(update={"step": qparams.scale, "zero": qparams.zero_point, "clip": clip})
-        moved[str(value.name)] = moved[str(node.outputs[0].name)] = (stored.name, encoding)
+        ends = regions.results_of(node)
+        qparams = plan.activations[str(ends[0].value.name)]
+        made = integer.split(node) if ends[1:] else [integer.lower(node, inputs, qparams)]
+        for output, (value, clip), stored in zip(node.outputs, ends, made, strict=True):
+            integer.integers[value] = stored
+            stored.name, stored.dtype, stored.shape = f"{value.name}.int8", ir.DataType.UINT8, value.shape
+            results.append((value, editor.op("DequantizeLinear", stored, *qparams.operands())))
+            update = {"step": qparams.scale, "zero": qparams.zero_point, "clip": clip}
+            encoding = scaled.get(str(value.name), Encoding()).model_copy(update=update)
+            moved[str(value.name)] = moved[str(output.name)] = (stored.name, encoding)
     for value, real in results:
         editor.replace(value, real)
     return moved
@@ -40,7 +43,7 @@ def lower_convolutions(editor: Editor, plan: Plan, scaled: dict[str, Encoding], 
 
 class _IntegerRegions:
     def __init__(self, editor: Editor, plan: Plan, fast_stem: bool) -> None:
-        self.op, self.plan, self.fast_stem = editor.op, plan, fast_stem
+        self.node, self.op, self.plan, self.fast_stem = editor.node, editor.op, plan, fast_stem
         self.integers: dict[ir.Value, ir.Value] = {}
 
     def operands(self, value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray]:
@@ -50,13 +53,20 @@ class _IntegerRegions:
             self.integers[value] = self.op("QuantizeLinear", value, *qparams)
         return self.integers[value], *qparams
 
+    def split(self, node: ir.Node) -> Sequence[ir.Value]:
+        x = self.operands(source(node))[0]
+        return self.node("Split", x, *node.inputs[1:], outputs=len(node.outputs), **node.attributes).outputs
+
     def lower(self, node: ir.Node, inputs: list[ir.Value], qparams: QParams) -> ir.Value:
         op, out, attributes = self.op, qparams.operands(), dict(node.attributes)
         if node.op_type == "Conv":
             return self.convolution(node, qparams)
         given = [part for value in inputs for part in self.operands(value)]
         match node.op_type:
-            case "MaxPool" | "Resize":
+            case "Mul" if regions.silu_input(node):  # one float kernel beats a table and an integer product
+                real = op(_MS + "QuickGelu", op("DequantizeLinear", *given), alpha=1.0)
+                return op("QuantizeLinear", real, *out)
+            case "MaxPool" | "Resize" | "Slice" | "Split":
                 return op(node.op_type, given[0], *node.inputs[1:], **attributes)
             case "Pad":
                 return op("Pad", given[0], node.inputs[1], given[2], *node.inputs[3:], **attributes)
