@@ -22,6 +22,8 @@ from nnexport.graph.graph import Graph, owners, taps
 from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.tensors import TensorSpec
 
+aten = torch.ops.aten
+
 OPSET = 20  # the newest that TensorRT reads
 
 
@@ -111,12 +113,21 @@ def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:
     first = next(node for node in body.nodes if node.op != "placeholder")
     for source, node in zip(graph.module.graph.nodes, list(body.nodes), strict=True):
         node.meta = {"custom": {"origin": source.name}}
+        _respell(node)
         if taps(source) and isinstance(source.meta["val"], torch.Tensor):
             with body.inserting_before(first if node.op == "placeholder" else node.next):
                 mark = body.call_function(markers.MARK, (node, len(tapped)))
             node.replace_all_uses_with(mark, delete_user_cb=lambda user, mark=mark: user is not mark)
             tapped.append(taps(source))
     return fx.GraphModule(graph.module, body), tapped
+
+
+def _respell(node: fx.Node) -> None:
+    """Common operators that the exporter would trace the whole graph again to decompose."""
+    if node.target in (aten.__and__.Tensor, aten.__or__.Tensor):
+        node.target = aten.bitwise_and.Tensor if node.target is aten.__and__.Tensor else aten.bitwise_or.Tensor
+    elif node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
+        node.target, node.args = aten.mean.dim, (node.args[0], [-1, -2], True)
 
 
 def _record_origins(model: ir.Model, program: ExportedProgram) -> None:

@@ -84,6 +84,6 @@ def _larger(part: Part, dynamic: set[Axis], original: Original, run: Runner) -> 
     for factor in _FACTORS:
         sizes = {(name, axis): int(longest[name][axis] * factor) for name, axis in dynamic}
         found = Part(samples, chosen, part.batch_size, sizes)
-        if all(agrees(original, run, batch) for batch in found):
+        if all(agrees(original, run, batch) for batch in found.first(2)):
             return found
     return None

@@ -30,6 +30,7 @@ Sensitivity = dict[tuple[Weight, Form], float]
 
 # Errors also act through argmax and the like, so a local error always counts a little.
 _WITHOUT_GRADIENT = 1e-4
+_ROWS = 32  # of a linear layer, for each batch: about this many at random, and as many that weigh most
 _MASK, _FEWEST_VALUES = -1e9, 8
 
 
@@ -82,18 +83,29 @@ def predict_sensitivity(
     for batch in batches:
         count += 1
         for name, (args, y, gradient) in traced_with_gradients(graph, uses, batch, budget, random).items():
-            weight, node = uses[name]
+            (weight, node), factor = uses[name], torch.ones(())
+            if node.op_type == "Linear" and gradient is not None and gradient.any():
+                rows, factor = _telling_rows(gradient, random)
+                x, y, gradient = (z.detach().reshape(-1, z.shape[-1])[rows] for z in (args[0], y, gradient))
+                args = (x, *args[1:])
             for form, quantized in candidates[weight].items():
                 with torch.no_grad():
                     error = _simulate(node, args, quantized, activations, exported) - y
                 share = _WITHOUT_GRADIENT * error.square().sum() / y.square().sum().clamp(min=1e-30)
                 if gradient is not None:
-                    share += (
-                        (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1).square().sum()
-                    )
+                    moved = (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1)
+                    share += (factor * moved.square()).sum()
                 totals[weight, form] += float(share.nan_to_num(1e30))
     in_loops = {weight: found for weight, found in candidates.items() if weight.recurrent}
     return {key: total / count for key, total in totals.items()} | rough_sensitivity(in_loops, budget)
+
+
+def _telling_rows(gradient: torch.Tensor, random: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows drawn by the size of their gradient, with the factors that keep a sum over them unbiased."""
+    size = gradient.reshape(-1, gradient.shape[-1]).double().nan_to_num(0, 0, 0).square().sum(1)
+    chance = (_ROWS * size / size.sum()).clamp(min=_ROWS / len(size), max=1) * (size > 0)
+    rows = (torch.rand(len(size), generator=random) < chance).nonzero()[:, 0]
+    return rows, (1 / chance[rows]).float()
 
 
 def rough_sensitivity(candidates: Mapping[Weight, Candidates], budget: Budget) -> Sensitivity:
