@@ -22,7 +22,7 @@ from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
-from nnexport.report.folder import check_destination, staged, write_report
+from nnexport.report.folder import LABELS_FILE, check_destination, staged, write_report
 from nnexport.report.machine import describe_machine
 from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Layer, Report
@@ -81,7 +81,14 @@ def drift(
         original = checked_original(source, samples)
         scores = _scores(stored, original(samples[0]), settings.kl_forced)
         split = all_held_out(samples)
-        budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers, users_metric)
+        classes = (
+            (folder / LABELS_FILE).read_text("utf-8").splitlines()
+            if (folder / LABELS_FILE).is_file()
+            else None
+        )
+        budget = make_budget(
+            settings, scores, [*inputs, *outputs], original, split.layers, users_metric, classes
+        )
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
 

@@ -1,15 +1,20 @@
 """The manual's `sh` and `python` blocks run as written, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
+import transformers
+from PIL import Image
 
 import nnexport
 from nnexport import cli, models, passes
+from tests.hub_models import bert, sentences
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -32,6 +37,37 @@ def readers_folder(tmp_path, monkeypatch):
     torch.save({"model": models.CNN(3, [8], 4).state_dict(), "ema": model.state_dict()}, "last.ckpt")
     Path("net.py").write_text(NET)
     np.savez("samples.npz", x=torch.randn(32, 3, 32, 32).numpy())
+    hub_stand_ins()
+    torch.save(torch.nn.Sequential(torch.nn.Conv1d(1, 8, 9)), "keywords.pt")
+    Path("prep.py").write_text("def features(waveform):\n    return waveform[None]\n")
+    random, texts = np.random.default_rng(0), sentences(64)
+    Path("sentences.txt").write_text("\n".join(texts))
+    Path("reviews.csv").write_text("text,label\n" + "".join(f"{x},{len(x) % 2}\n" for x in texts))
+    for name in ("clips", "photos/cat", "photos/dog"):
+        Path(name).mkdir(parents=True)
+    for n in range(24):
+        soundfile.write(f"clips/{n}.wav", random.uniform(-1, 1, 200), 8000)
+        picture = Image.fromarray(random.integers(256, size=(3, 3, 3), dtype=np.uint8)).resize((40, 40))
+        picture.save(f"photos/{'cat' if n % 2 else 'dog'}/{n}.png")
+
+
+def hub_stand_ins():
+    """A folder of the same name is found before the hub is asked."""
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[16], depths=[1], id2label={0: "cat", 1: "dog"}
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained("microsoft/resnet-50")
+    settings = {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 32}}
+    Path("microsoft/resnet-50/preprocessor_config.json").write_text(json.dumps(settings))
+    bert(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        transformers.BertForSequenceClassification,
+    )
+    bert(encoder := Path("sentence-transformers/all-MiniLM-L6-v2"), transformers.BertModel)
+    stack = [{"type": f"sentence_transformers.models.{x}", "path": x} for x in ("Transformer", "Pooling")]
+    (encoder / "modules.json").write_text(json.dumps(stack))
+    (encoder / "Pooling").mkdir()
+    (encoder / "Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
 
 
 @pytest.mark.parametrize(

@@ -18,26 +18,8 @@ import nnexport
 from nnexport import cli
 from nnexport.export.needs import runtime_needs
 from nnexport.runtimes import session as sessions
+from tests.hub_models import WORDS, bert, sentences
 from tests.jobs import ALL_INT8, error, mlp, op_types, optimize, run_plain
-
-WORDS = [f"w{n}" for n in range(40)]
-
-
-def sentences(count, seed=0):
-    random = np.random.default_rng(seed)
-    return [" ".join(random.choice(WORDS, random.integers(2, 12))) for _ in range(count)]
-
-
-def bert(folder, kind, **settings):
-    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    config = transformers.BertConfig(
-        vocab_size=45, max_position_embeddings=24, initializer_range=0.2, **sizes, **settings
-    )
-    model = kind(config).eval()
-    model.save_pretrained(folder)
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
-    return model
 
 
 def command(*words):

@@ -1,6 +1,6 @@
 """How far the outputs may drift. The search, the verdict and `nnexport drift` all ask here."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +84,12 @@ class Budget:
         return f"'{name}' has {wording.part_drift(figure)}; {flag} is {budget:g}{limit}."
 
     def task_doubts(self, score: TaskScore | None) -> list[str]:
+        if score and score.mismatched:
+            return [
+                f"The labels may not match the model's classes, since even the original's {score.metric} is "
+                f"{wording.figure(score.reference)}%. Then the task's score shows no loss. Check how they are "
+                "numbered: ImageFolder sorts 10 before 2."
+            ]
         if (
             not score
             or self.max_loss is None
@@ -115,11 +121,14 @@ def make_budget(
     original: Original,
     samples: Part,
     metric: Callable[..., Any] | None = None,
+    classes: Sequence[str] | None = None,
 ) -> Budget:
-    """`specs` are the file's inputs and outputs, and `metric` is the user's own function."""
+    """`specs` are the file's inputs and outputs, `metric` is the user's function, `classes` their names."""
     scores = confirmed(scores, map(original, samples.first(_SAMPLES_TO_CONFIRM)))
     data = samples.samples
-    task = find_task(settings, metric, data, original(data[0]), scores, class_names(original.module))
+    task = find_task(
+        settings, metric, data, original(data[0]), scores, class_names(original.module) or classes
+    )
     if task and task.function:  # so that a mistake in it shows before the long work
         tally = task.tally(few := samples.first(_SAMPLES_TO_CONFIRM))
         for batch in few:

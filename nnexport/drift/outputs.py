@@ -242,6 +242,7 @@ class _Drift:
             yield estimate(part, real.against_spread(not self.logits, self.leads[0] / max(self.leads[1], 1)))
             yield from real.channels(self.max_drift)
             yield from self.loudness.quiet()
+            yield from self.loudness.within(real.variance())
         if self._has("padded"):
             figures = self.spreads["padded"].against_spread(False, self.spreads["real"].variance())
             yield estimate("the padded positions", figures, _PADDING_ALLOWANCE)

@@ -171,17 +171,30 @@ class Loudness:
 
     def __init__(self) -> None:
         self.samples: list[tuple[float, float]] = []
+        self.inner = np.zeros(
+            (FOLDS, 2)
+        )  # by fold: the variance of the error, and of the values, in a sample
+        self.count = 0
         self.probabilities = True  # then a sample in which all are near 0 is not quiet, but a clear no
 
     def add(self, reference: np.ndarray, error: np.ndarray, where: np.ndarray) -> None:
         self.probabilities &= not (where & ((reference < 0) | (reference > 1))).any()
-        for n in range(min(len(reference), _MOST_SAMPLES - len(self.samples))):
-            if (values := reference[n][where[n]]).size >= _SAMPLE_VALUES and (
-                variance := values.var(dtype=float)
-            ):
-                self.samples.append(
-                    (float(np.square(error[n][where[n]], dtype=float).mean()), float(variance))
-                )
+        for n in range(min(len(reference), _MOST_SAMPLES - self.count)):
+            values, own = reference[n][where[n]], error[n][where[n]]
+            if values.size >= _FEWEST_VALUES and (variance := values.var(dtype=float)):
+                self.inner[self.count % FOLDS] += own.var(dtype=float), variance
+                self.count += 1
+                if values.size >= _SAMPLE_VALUES:
+                    self.samples.append((float(np.square(own, dtype=float).mean()), float(variance)))
+
+    def within(self, variance: float) -> Iterator[Estimate]:
+        """Where each sample has a level of its own, as a list of scores or a forecast has, that hides the rest.
+
+        `variance` is that of all samples together.
+        """
+        if not self.probabilities and _SMALLER**2 * self.inner[:, 1].sum() < variance * self.count:
+            figures = ratio(*leave_one_out(self.inner, self.inner[:, 1] > 0).T)
+            yield estimate("the differences within a sample", figures)
 
     def quiet(self) -> Iterator[Estimate]:
         """Each quiet sample has an equal say, against its own spread."""

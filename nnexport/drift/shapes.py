@@ -21,6 +21,7 @@ _FLOAT_NOISE = 1e-3
 _FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that
 _MOST_ELEMENTS = 1 << 16  # and likewise the largest input
 _INDEX_LIMIT = 2**28  # elements; a limit of torch's beyond this is that of a kernel's 32-bit indices
+_FAR, _FEW_ELEMENTS = 16, 1 << 15
 
 
 def necessary_conditions(graph: Graph, run: Runner, recorded: Sequence[Condition]) -> list[Condition]:
@@ -55,11 +56,20 @@ class _BreakingTrial:
 
     def needs(self, condition: Condition, kept: Sequence[Condition]) -> bool:
         """Where every case is too large to run, the condition stays."""
-        cases = [sizes for sizes in self._cases(condition) if not broken(kept, sizes)]
+        cases = self._cases(condition)
+        cases += [other for sizes in cases if condition.is_branch for other in self._around(sizes)]
+        cases = [sizes for sizes in cases if not broken(kept, sizes)]
         if not (feasible := list(filter(self._is_feasible, cases))):
             return bool(cases)
         errors = (error for sizes in feasible if (error := self._error(sizes)) is not None)
         return any(error > max(_FLOAT_NOISE, 10 * (self._error(self._own) or 0)) for error in errors)
+
+    def _around(self, sizes: Sizes) -> Iterator[Sizes]:
+        """The untraced side of a branch may test the other axes too."""
+        for group in (group for group in self._groups if sizes[group[0]] == self._own[group[0]]):
+            for size in (1, _FAR * sizes[group[0]]):
+                if self._elements(other := {**sizes, **dict.fromkeys(group, size)}) <= _FEW_ELEMENTS:
+                    yield other
 
     def _cases(self, condition: Condition) -> list[Sizes]:
         cases = counterexamples(condition, self._own, self._groups)

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from nnexport.drift.metrics import finite
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
+from nnexport.loading.data.arrays import Array
 from nnexport.loading.data.labels import SampleLabels, as_written, numbered, stored_labels, written_labels
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
@@ -19,6 +21,7 @@ from nnexport.report.records import Settings, TaskScore
 from nnexport.tensors import Batch
 
 _RESAMPLES = 200
+_FEWEST, _FAR_BETTER = 20, 0.25  # answers; a share of them
 _IGNORED = -100  # torch's and transformers' label of a position that does not count
 _LABELS_FIRST = ("y_true", "labels", "label", "targets", "target", "references")
 
@@ -60,6 +63,8 @@ def find_task(
             raise InputError("--metric perplexity needs a model that scores the next token at each position.")
         return Task(metric, name, None, settings.max_loss, axis=2)
     labels = None if written_labels(samples) else stored_labels(samples)
+    if labels and not function and all(map(_is_one_hot, labels.arrays)):
+        labels.arrays = [np.asarray(array[...]).argmax(1) for array in labels.arrays]
     name, axis, classes = _answers(outputs, scores, labels[0].shape if labels else None, asked)
     if written_labels(samples):
         labels = numbered(samples, classes, names) if classes else as_written(samples) if function else None
@@ -105,6 +110,11 @@ def _answers(
         elif asked and y.shape[1:] in ((), (1,)) and fits(y.shape[:1]):
             return name, None, 1 << 30 if y.dtype.kind in "iu" else 2
     return None, None, 0
+
+
+def _is_one_hot(array: Array) -> bool:
+    values = np.asarray(array[...]) if array.ndim == 2 and array.shape[1] > 1 else np.zeros((1, 1))
+    return bool(np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all())
 
 
 def _are_classes(labels: SampleLabels, classes: int) -> bool:
@@ -184,7 +194,24 @@ class TaskTally:
             high=finite(high),
             answers=sum(x.size for x in answers[0]),
             changed=changed if answers[0] else None,
+            mismatched=interval and self._are_mismatched(answers[0]),
         )
+
+    def _are_mismatched(self, answers: list[np.ndarray]) -> bool:
+        """The original is no better than chance, or far better with the classes in another order."""
+        if self.task.function or not self.labels or not answers:
+            return False
+        truth, given = (
+            np.concatenate([np.ravel(x) for x in rows]).astype(int) for rows in (self.labels, answers)
+        )
+        truth, given = truth[truth != _IGNORED], given[truth != _IGNORED]
+        pairs = Counter(zip(given.tolist(), truth.tolist(), strict=True))
+        usual = {
+            answer: count - 1 for (answer, _), count in reversed(pairs.most_common())
+        }  # one is no evidence
+        right, commonest = int((truth == given).sum()), max(Counter(truth.tolist()).values(), default=0)
+        is_chance = right <= commonest and 2 * right <= len(truth)
+        return len(truth) >= _FEWEST and (is_chance or sum(usual.values()) > right + _FAR_BETTER * len(truth))
 
     def _decided(self) -> list[list[np.ndarray]]:
         """One float for each sample is a probability of yes, or if it leaves 0 to 1, its logit."""

@@ -125,7 +125,9 @@ def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:
 def _respell(node: fx.Node) -> None:
     """Common operators that the exporter would trace the whole graph again to decompose."""
     if node.target in (aten.__and__.Tensor, aten.__or__.Tensor):
-        node.target = aten.bitwise_and.Tensor if node.target is aten.__and__.Tensor else aten.bitwise_or.Tensor
+        node.target = (
+            aten.bitwise_and.Tensor if node.target is aten.__and__.Tensor else aten.bitwise_or.Tensor
+        )
     elif node.target is aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]:
         node.target, node.args = aten.mean.dim, (node.args[0], [-1, -2], True)
 

@@ -31,7 +31,7 @@ _OTHER_KERNELS = 1e-2  # between devices, or float64 and float32
 _HALF_PRECISION = 0.25
 _COMPARED_SAMPLES = 3
 _BRANCH_SAMPLES = 8
-_CALLS = 4
+_CALLS, _LOUDER, _LONG_HISTORY = 4, 16, 1024
 _JUMPS = (720_719, 10**9 - 1)  # for a counter: one short of a multiple of 1 to 16, and of the powers of ten
 
 
@@ -113,7 +113,11 @@ def _refuse_state(original: Original, samples: Samples) -> None:
                 )
             if not writes:
                 return
-            for history in ([earlier], [later, *[earlier] * _CALLS]):  # a delay line has to fill up first
+            loud = {
+                name: np.asarray(x * _LOUDER) if x.dtype.kind == "f" else x for name, x in earlier.items()
+            }
+            # A delay line has to fill up first, and a running peak to be exceeded.
+            for history in ([earlier], [later, *[earlier] * _CALLS], [loud]):
                 _after(original, before, history)
                 if places := _read_again(original, before.changes(), later, fresh):
                     raise _has_state(places)
@@ -151,10 +155,15 @@ def _exaggerated(value: Any) -> Iterator[Any]:
         yield 1e4 * torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).to(value)
     elif isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype != torch.bool:
         yield from (torch.full_like(value, jump) for jump in _JUMPS if value.itemsize >= 4)
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.itemsize >= 4:
+        yield from (np.full_like(value, jump) for jump in _JUMPS)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         yield from map(type(value), _JUMPS)
     elif isinstance(value, dict | list | tuple) and not hasattr(value, "_fields"):
         entries = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+        if entries and list(entries) == list(range(len(entries))) and not isinstance(value, tuple):
+            history = {n: entries[n % len(entries)] for n in range(_LONG_HISTORY)}
+            yield history if isinstance(value, dict) else list(history.values())
         for key, item in itertools.islice(entries.items(), _CALLS):
             for other in _exaggerated(item):
                 changed = entries | {key: other}

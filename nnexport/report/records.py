@@ -125,6 +125,7 @@ class TaskScore(Record):
     high: float | None
     answers: int = 0
     changed: int | None = None
+    mismatched: bool = False  # the labels seem not to be the model's classes
 
 
 class Needs(Record):

@@ -146,3 +146,10 @@ def test_few_samples_near_the_limit_leave_a_doubt_and_many_do_not(normal):
 
     assert "Too few samples (8 held out)" in doubts(8)[0]
     assert not doubts(1000)
+
+
+def test_a_level_of_each_sample_does_not_hide_the_differences_within_it(normal):
+    lists = 10 * normal(64, 1, 1) + 0.1 * normal(64, 20, 1)
+    output, problems, _ = judge(lists, lists + 0.05 * normal(64, 20, 1))
+    assert value(output, "within a sample") == pytest.approx(0.5, rel=0.1) and "within a sample" in problems
+    assert not judge(lists, lists + 0.05 * normal(64, 1, 1))[1]

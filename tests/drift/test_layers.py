@@ -1,4 +1,5 @@
 import shutil
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ from torch import nn
 import nnexport
 from nnexport.remeasure import drift
 from nnexport.report.advice import worst_layers
-from tests.jobs import ALL_INT8, Residual, error, layers, mlp, optimize
+from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
 
 
 @pytest.fixture(scope="module")
@@ -104,3 +105,30 @@ def test_another_model_is_refused(residual):
     other = nn.Sequential(nn.Conv2d(3, 2, 1), nn.AdaptiveMaxPool2d(1, return_indices=True))
     with pytest.raises(nnexport.InputError):
         drift(other, residual[1].path, data=torch.randn(2, 3, 16, 16))
+
+
+class Moving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.act, self.pool = nn.Conv2d(3, 16, 3), nn.SiLU(), nn.MaxPool2d(2)
+        self.second, self.flatten, self.tanh = nn.Conv2d(16, 8, 3), nn.Flatten(), nn.Tanh()
+
+    def forward(self, x):
+        a, b = self.pool(self.act(self.first(x))).chunk(2, 1)
+        return self.tanh(self.flatten(self.second(torch.cat([b, a + b], 1))))
+
+
+def test_rounding_is_charged_to_the_layer_that_asked_for_it(tmp_path):
+    model, x = Moving(), torch.randn(64, 3, 10, 10)
+    result = optimize(model, x, tmp_path, skip=ALL_INT8)
+    found = {name: layer.local_error for name, layer in layers(result.report).items()}
+    assert found["flatten"] == found["pool"] == 0 and found["tanh"] < 1e-6 and found["act"] > 1e-3
+    counts = Counter(op_types(result))  # it leaves int8 only for SiLU's kernel, and at the end
+    assert (counts["QuickGelu"], counts["QuantizeLinear"], counts["DequantizeLinear"]) == (1, 2, 2)
+    assert error(model(x), *run_plain(result, x=x)) < 0.05
+
+    kept = layers(optimize(model, x, tmp_path, skip=ALL_INT8, keep_float="act").report)
+    assert kept["act"].local_error < 1e-6 and (kept["act"].precision, kept["first"].precision) == (
+        "fp32",
+        "int8",
+    )

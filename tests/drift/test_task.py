@@ -145,3 +145,14 @@ def test_labels_are_names_or_numbers(written, names):
 def test_an_unknown_label_is_named(written, names, cause):
     with pytest.raises(InputError, match=cause):
         numbers(written, names)
+
+
+@pytest.mark.parametrize("order", [[1, 2, 3, 4, 5, 6, 7, 0], [0, 1, 2, 3, 7, 4, 5, 6]])
+def test_labels_in_another_order_get_a_warning(order):
+    _, _, doubts = scored({"input": X, "label": torch.tensor(order)[X.argmax(1)]})
+    assert "may not match the model's classes" in doubts[0]
+
+
+def test_one_hot_labels_are_labels():
+    score, _, doubts = scored({"input": X, "labels": F.one_hot(LABELS).float()})
+    assert score == scored({"input": X, "labels": LABELS})[0] and not doubts

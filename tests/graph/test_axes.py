@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from nnexport.graph.axis_names import named_by_role
 from tests.jobs import error, optimize, run_plain
 from tests.support import Net, assert_same_values, captured
 
@@ -190,3 +191,21 @@ def test_the_range_of_an_exported_program_is_checked(data, tmp_path):
     assert error(model(x), *run_plain(result, x=x)) < 1e-5
     with pytest.raises(Exception, match="captured only for"):
         run_plain(result, x=torch.randn(1, 11, 4))
+
+
+class TwoTexts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn = nn.Embedding(9, 4), nn.GRU(4, 4)
+
+    def forward(self, first, second, steps, points):
+        pooled = self.embed(first).mean(1) + self.embed(second).mean(1)
+        return pooled + self.rnn(steps.transpose(0, 1))[1][0] + points.amax(1)
+
+
+def test_axes_are_named_by_what_reads_them():
+    ids = {name: torch.randint(9, (2, size)) for name, size in (("first", 5), ("second", 6))}
+    graph = captured(TwoTexts(), **ids, steps=torch.randn(2, 7, 4), points=torch.randn(2, 8, 4))
+    names = [spec.shape[1] for spec in named_by_role(graph, ())]
+    assert names == ["sequence", "second_sequence", "steps_sequence", "points_1"]
+    assert [spec.shape[1] for spec in named_by_role(graph, ["first_1"])][:2] == ["first_1", "sequence"]

@@ -6,6 +6,7 @@ import functools
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -47,6 +48,11 @@ def delay_line(m, x):
     return x + m.kept[-4] if len(m.kept) > 3 else x
 
 
+def full_window(m, x):
+    m.kept.append(x)
+    return x - m.kept[0] / 2 if len(m.kept) == 30 else x
+
+
 def warm_up(m, x):
     m.kept += 1
     return x * 2 if m.kept > 500 else x
@@ -81,6 +87,9 @@ def through_data(m, x):
         (previous_input, None, "kept"),
         (slow_average_behind_argmax, nn.Buffer(torch.zeros(4)), "kept"),
         (peak, torch.tensor(1e-3), "kept"),
+        (peak, torch.tensor(6.0), "kept"),
+        (full_window, collections.deque(maxlen=30), "kept"),
+        (warm_up, np.zeros(1), "kept"),
         (delay_line, [], "kept"),
         (delay_line, collections.deque(maxlen=4), "kept"),
         (warm_up, 0, "kept"),

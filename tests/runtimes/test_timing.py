@@ -78,3 +78,10 @@ def test_default_threads_respect_a_containers_quota(monkeypatch, quota, cores):
     monkeypatch.setattr(timing.os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(timing.Path, "read_text", lambda _: quota)
     assert timing.default_threads() == cores
+
+
+def test_rounds_are_noisy_if_they_spread_or_the_thread_waits_for_a_core():
+    steady = timing.Rounds(a=np.array([1, 1.02, 0.98, 1, 3]), b=np.full(5, 2.0))
+    assert not steady.noisy and timing.Rounds(steady, c=np.array([1, 1.5, 1, 2, 1.4])).noisy
+    steady.waited = 0.4
+    assert steady.noisy

@@ -32,6 +32,10 @@ def read_picture(path: Path) -> Any:
         picture = operations.exif_transpose(stored)
         if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
             picture = image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        if picture.mode == "F" and np.asarray(picture).max() <= 1:
+            picture = image.fromarray(np.asarray(picture) * 255)
+        if picture.has_transparency_data:  # as a viewer shows it; what lies under it is often black
+            picture = image.alpha_composite(image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert("RGB")
 
 

@@ -45,7 +45,10 @@ def read_texts(path: Path) -> tuple[list[TextRow], list[str]]:
         raise InputError(f"{path} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
     lines = [(n, line.strip()) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
     rows, notes = [TextRow(n, line, None) for n, line in lines], list[str]()
-    if lines and path.suffix.lower() != ".txt":
+    if lines and path.suffix.lower() == ".txt":
+        blank = lines[-1][0] - len(lines)
+        notes += [f"Left out {blank:,} blank lines of {path}."] * bool(blank)
+    elif lines:
         is_json = path.suffix.lower() == ".jsonl"
         rows, notes = _rows(path, *(_json_table(path, lines) if is_json else _csv_table(path, content)))
     if not rows:

@@ -30,10 +30,12 @@ def test_grey_cmyk_deep_and_rotated_pictures_come_out_alike(tmp_path):
     save(tmp_path / "d.png", upright.convert("RGBA"))
     save(tmp_path / "e.png", Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257))
     save(tmp_path / "f.png", upright.rotate(90, expand=True), exif=exif)
+    save(tmp_path / "g.tif", Image.fromarray((PIXELS[..., 0] + np.float32(0.01)) / np.float32(255.01)))
+    save(tmp_path / "h.png", Image.fromarray(np.dstack([0 * PIXELS, 255 - PIXELS[..., 0]])))  # ink on nothing
     for stray in ("notes.txt", "Thumbs.db", "._a.png"):
         (tmp_path / stray).write_text("no picture")
     arrays, _ = prepared(tmp_path, np.asarray)
-    assert len(arrays) == 6 and all(np.array_equal(x, PIXELS) for x in arrays)
+    assert len(arrays) == 8 and all(np.array_equal(x, PIXELS) for x in arrays)
 
 
 @pytest.mark.parametrize("inside", ["", "pets/", "train/"])
