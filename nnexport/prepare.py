@@ -17,6 +17,7 @@ from nnexport.drift.scores import find_scores
 from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
+from nnexport.export.diagnosis import failing_line, why_different
 from nnexport.export.exporter import Exported, export
 from nnexport.graph import axes, conditions, loops
 from nnexport.graph.axes import Fixing
@@ -208,12 +209,13 @@ class _VerifiedExport:
         announce("Exporting to ONNX")
         try:
             self.exported = export(graph)
-            run = self._open()
+            run = self._open(graph)
             recorded = conditions.simplified(graph.conditions + self.exported.assumed, graph.inputs)
             if faults := _beyond_onnx(graph, recorded):
                 return faults
             graph.conditions = necessary_conditions(graph, run, recorded)
-            faults, self.warnings = check_axes(graph, run, _varying(graph, self.samples))
+            varying = _varying(graph, self.samples)
+            faults, self.warnings = check_axes(graph, run, varying, lambda: self._why(graph))
         except InputError as failure:
             self.first_failure = self.first_failure or failure
             if not (dynamic := list(axes.named_axes(graph.inputs))):
@@ -222,7 +224,12 @@ class _VerifiedExport:
             return dict.fromkeys(others or dynamic, f"the export fails otherwise: {first_line(failure, 120)}")
         return _outside_conditions(graph, self.samples) | faults
 
-    def _open(self) -> OrtRunner:
+    def _why(self, graph: Graph) -> str:
+        with optional("the search for the cause of a wrong export"):
+            return why_different(graph, self.exported, self.scratch.open)
+        return ""
+
+    def _open(self, graph: Graph) -> OrtRunner:
         model = standard.lowered(self.exported.model)
         try:
             return self.scratch.open(model)
@@ -230,8 +237,8 @@ class _VerifiedExport:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(
-                f"ONNX Runtime cannot run the exported model: {first_line(error)}\n"
-                "Write that operation differently, or give it float32 inputs."
+                f"ONNX Runtime cannot run the exported model{failing_line(graph, model, error)}: "
+                f"{first_line(error)}\nWrite that operation differently, or give it float32 inputs."
             ) from error
 
 
@@ -276,8 +283,11 @@ def _check_data_fits(graph: Graph, samples: Samples, cause: InputError | None) -
         for spec in graph.inputs:
             for axis, (size, actual) in enumerate(zip(spec.shape, dict(shapes)[spec.name], strict=True)):
                 if isinstance(size, int) and size != actual:
+                    if cause:  # the axis was fixed only in the hope of getting past that
+                        raise cause
                     reason = graph.fixed.get((spec.name, axis), "the model's code depends on its size")
                     raise InputError(
                         f"Axis {axis} of {spec.name} has to be fixed, because {reason}, but the data holds "
-                        f"both {size} and {actual} there. Pad or cut the samples to one size."
-                    ) from cause
+                        f"both {size} and {actual} there. Change that in the model, or pad or cut the "
+                        "samples to one size."
+                    )

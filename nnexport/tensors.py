@@ -29,5 +29,11 @@ def resized(batch: Batch, axes: Sequence[Axis], size: int) -> Batch:
     """`batch` cut or repeated along `axes`, so that its values stay ones that the model accepts."""
     result = dict(batch)
     for name, axis in axes:
-        result[name] = np.take(result[name], np.arange(size), axis=axis, mode="wrap")
+        x = result[name]
+        result[name] = np.take(x, np.arange(size), axis=axis, mode="clip" if is_ascending(x) else "wrap")
     return result
+
+
+def is_ascending(x: np.ndarray) -> bool:
+    """A list of integers in order, such as the offsets of bags. Out of order it would be invalid."""
+    return x.ndim == 1 and x.dtype.kind == "i" and bool((x[:-1] <= x[1:]).all())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import IO, Any
+from unittest import mock
 
 import sympy
 import torch
@@ -273,6 +274,21 @@ def in_onnx_export(answer: Any) -> Iterator[None]:
         yield
     finally:
         _flags._is_onnx_exporting = before
+
+
+@contextmanager
+def recording_frames(keep: Any) -> Iterator[None]:
+    """A node's `stack_trace` gets the frames that `keep(frames)` picks. torch's own are `forward`'s alone."""
+    tracer = torch.fx.proxy.TracerBase
+    with mock.patch.object(tracer, "_filter_traceback_frames", lambda _, x: keep(x), create=True):
+        yield
+
+
+def failing_node(error: BaseException) -> torch.fx.Node | None:
+    """The node that the ONNX exporter was translating when it raised `error`."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    nodes = (frame.f_locals.get("node") for frame, _ in frames)
+    return next((node for node in nodes if isinstance(node, torch.fx.Node)), None)
 
 
 def watching_operations(listener: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from nnexport.drift.outputs import batch_error
@@ -88,7 +88,9 @@ class _BreakingTrial:
         return self._errors[key]
 
 
-def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dict[str, str], list[str]]:
+def check_axes(
+    graph: Graph, run: Runner, varying: Collection[str], explain: Callable[[], str]
+) -> tuple[dict[str, str], list[str]]:
     """The dynamic axes along which the float export goes wrong, each with the reason; and warnings.
 
     We try a few ordinary sizes, within the graph's conditions. `varying` axes are known to vary.
@@ -100,7 +102,9 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
         raise InputError(f"ONNX Runtime fails on the exported model: {first_line(error)}") from error
     faults: dict[str, str] = {}
     warnings = (
-        [f"Even in fp32, the export differs from the original by {base:.2g}."] if base > _FLOAT_NOISE else []
+        [f"Even in fp32, the export differs from the original by {base:.2g}. {explain()}".strip()]
+        if base > _FLOAT_NOISE
+        else []
     )
     for name, group in axes.named_axes(graph.inputs).items():
         own = sample[group[0][0]].shape[group[0][1]]

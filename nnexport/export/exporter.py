@@ -12,16 +12,20 @@ from onnx_ir.passes import common
 from torch import fx
 from torch.export import ExportedProgram
 
+from nnexport import torch_private
 from nnexport.errors import InputError, first_line
 from nnexport.export import loops, translations
+from nnexport.export.doubles import narrow_doubles
 from nnexport.export.editing import clean_up
 from nnexport.export.probes import Encoding
 from nnexport.graph import axes, conditions, markers
+from nnexport.graph.capture import source_line
 from nnexport.graph.graph import Graph, owners, taps
 from nnexport.graph.layers import Call, LayerInfo, Tap
 from nnexport.tensors import TensorSpec
 
 OPSET = 20  # the newest that TensorRT reads
+REWRITE = "Spell that step with other operations, or move it out of forward."
 
 
 @dataclass
@@ -53,7 +57,7 @@ def export(graph: Graph) -> Exported:
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
     with torch.no_grad():
         program = torch.export.export(marked, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
-    result = _to_onnx(program, translations.OURS, optimize=False)
+    result = _to_onnx(program, translations.OURS, graph, optimize=False)
     model = result.model
     assert result.exported_program is not None
     _record_origins(model, result.exported_program)
@@ -66,6 +70,7 @@ def export(graph: Graph) -> Exported:
     exported.assumed = conditions.recorded(conditions.traced_inputs(result.exported_program, graph.inputs))
     values = _remove_marks(model, outputs)
     _name_interface(model, graph.inputs, graph.outputs)
+    narrow_doubles(model)
     _name_nodes(exported)
     for number, value in values:
         exported.taps.setdefault(str(value.name), []).extend(tapped[number])
@@ -74,7 +79,7 @@ def export(graph: Graph) -> Exported:
 
 def export_stock(program: ExportedProgram, graph: Graph) -> ir.Model:
     """What `torch.onnx.export` makes of the model before our passes: the baseline for speed and size."""
-    model = _to_onnx(program, translations.BOTH, optimize=True).model
+    model = _to_onnx(program, translations.BOTH, graph, optimize=True).model
     for value, spec in zip(model.graph.inputs, graph.inputs, strict=True):
         value.name = spec.name
     common.NameFixPass()(model)
@@ -82,23 +87,34 @@ def export_stock(program: ExportedProgram, graph: Graph) -> ir.Model:
     return model
 
 
-def _to_onnx(program: ExportedProgram, table: dict, *, optimize: bool) -> torch.onnx.ONNXProgram:
-    table = table | loops.scans(program, lambda step: _to_onnx(step, table, optimize=False).model)
+def _to_onnx(
+    program: ExportedProgram, table: dict, graph: Graph, *, optimize: bool
+) -> torch.onnx.ONNXProgram:
+    table = table | loops.scans(program, lambda step: _to_onnx(step, table, graph, optimize=False).model)
     try:
         result = torch.onnx.export(
             program, opset_version=OPSET, custom_translation_table=table, optimize=optimize, verbose=False
         )
     except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        line = re.search(r"%\w+ .*target=(?:torch\.ops\.)?([\w.]+)", str(error.__cause__))
-        raise InputError(
-            f"ONNX cannot express {line[1] if line else 'an operation of this model'}: "
-            f"{first_line(cause, 200)}\nSpell it with other operations, or move it out of forward."
-        ) from error
+        raise _cannot_express(error, graph) from error
     assert result is not None
     return result
+
+
+def _cannot_express(error: Exception, graph: Graph) -> InputError:
+    """The exporter names an operation after it has decomposed the user's, so we look for that one."""
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    failed = torch_private.failing_node(error)
+    made_by = failed.meta.get("custom", {}).get("origin") if failed else None
+    node = next((node for node in graph.nodes() if node.name == made_by), None)
+    named = re.search(r"%\w+ .*target=(?:torch\.ops\.)?([\w.]+)", str(error.__cause__))
+    what = (
+        f"{node.target}{source_line(node)}" if node else named[1] if named else "an operation of this model"
+    )
+    why = "the exporter has no translation" if "No ONNX function" in str(cause) else first_line(cause, 200)
+    return InputError(f"ONNX cannot express {what}: {why.rstrip('.')}.\n{REWRITE}")
 
 
 def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:

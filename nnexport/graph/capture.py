@@ -1,6 +1,8 @@
 """torch.export, with every module call's inputs and outputs tagged."""
 
 import contextlib
+import io
+import itertools
 import operator
 import re
 import traceback
@@ -32,6 +34,10 @@ aten = torch.ops.aten
 # A call begins, a call ends (None), or a tensor crosses its boundary.
 Event = Call | None | Tap
 _REMEDIES = {
+    r"specialized integer": (
+        "That needs a tensor's value as a Python number. For a size, write `t.item()` in place of `int(t)`, "
+        "which can be traced; otherwise use tensor operations, or pass the number in as a constant."
+    ),
     r"data-dependent|DataDependent": (
         "Python code there depends on a tensor's values. Use torch.where or torch.cond instead of `if`, "
         "and tensor operations instead of .item() or .tolist()."
@@ -124,7 +130,10 @@ def _capture(
 ) -> tuple[Graph, ExportedProgram]:
     outputs = list(original(example))
     if not outputs:
-        raise InputError("The model returns no tensor, so there is nothing to export or compare.")
+        raise InputError(
+            f"The model returns no tensor, only a {type(original.call(example)).__name__}. Make forward "
+            "return the tensors that you need: of a distribution, its `mean` or its `logits`, say."
+        )
     events: list[Event] = []
     anchor: list[torch.Tensor] = []
 
@@ -155,6 +164,8 @@ def _capture(
             conditions.branches(caches.are_read_in) as taken,
             caches.tracing(),
             torch_private.watching_fixed_sizes() as fixed,
+            torch_private.recording_frames(_in_the_model),
+            contextlib.redirect_stderr(io.StringIO()),  # torch prints the graph when it fails
         ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
             program = program.run_decompositions(dict(DECOMPOSITIONS))  # removes in-place operations too
@@ -209,6 +220,12 @@ def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
     return [condition for condition in conditions.recorded(traced, taken) if condition.is_branch]
 
 
+def _in_the_model(frames: traceback.StackSummary) -> traceback.StackSummary:
+    """The innermost frame of the user's code, below the call of the model."""
+    inside = itertools.dropwhile(lambda frame: frame.name != "forward", frames)
+    return traceback.StackSummary.from_list([frame for frame in inside if is_users(frame.filename)][-1:])
+
+
 def _read_events(module: fx.GraphModule, events: Sequence[Event]) -> None:
     """Turn the hooks' traces into each node's `owners` and `taps`, and remove them."""
     running: list[Call] = []
@@ -256,6 +273,8 @@ def _copy_body(unlifted: fx.GraphModule, graph: Graph) -> None:
 
 
 def _refuse_randomness(graph: Graph) -> None:
+    dropout = "Pass training=self.training to dropout"
+    sampling = "Return the distribution's mean, mode or parameters and draw from it outside"
     for node in graph.nodes():
         if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
             continue
@@ -264,7 +283,7 @@ def _refuse_randomness(graph: Graph) -> None:
             continue
         raise InputError(
             f"The model draws random numbers in eval mode{source_line(node)}, so no result can be "
-            "compared with it. Pass training=self.training to dropout, or make the noise an input."
+            f"compared with it. {dropout if 'dropout' in str(node.target) else sampling}, or make the noise an input."
         )
 
 

@@ -86,6 +86,69 @@ def _index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     return self.scatter_add(dim, _spread(index, dim, source), source if alpha == 1 else source * alpha)
 
 
+def _diagonal_scatter(self: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """What a write to `x.diagonal()` leaves in the graph."""
+    x = self.movedim((dim1, dim2), (-2, -1))
+    rows, columns = torch.arange(x.shape[-2])[:, None], torch.arange(x.shape[-1])
+    values = src.index_select(-1, (rows[:, 0] + min(offset, 0)).clamp(0, src.shape[-1] - 1))
+    return torch.where(columns - rows == offset, values[..., None], x).movedim((-2, -1), (dim1, dim2))
+
+
+def _ignoring_nan(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda a, b: torch.where(compare(a, b) | (b != b), a, b)
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The exporter's gives -pi where `y` is zero and `x` is negative, and the wrong sign where `x` is -0."""
+    half_turn = torch.where(y < 0, -math.pi, math.pi)
+    slope = torch.atan(y / x)
+    return torch.where(x == 0, y.sign() * (math.pi / 2), torch.where(x < 0, slope + half_turn, slope))
+
+
+def _angle(self: Tensor) -> Any:
+    return _atan2(*torch.view_as_real(self).unbind(-1)[::-1]) if self.is_complex() else NotImplemented
+
+
+def _complex_product(self: Tensor, other: Any) -> Any:
+    """The exporter multiplies complex tensors by one another, but not by a number such as `1j`."""
+    if not (isinstance(other, complex) or (self.is_complex() and isinstance(other, int | float))):
+        return NotImplemented
+    a, b = torch.view_as_real(self).unbind(-1) if self.is_complex() else (self * 1.0, self * 0.0)
+    c, d = complex(other).real, complex(other).imag
+    return torch.view_as_complex(torch.stack([a * c - b * d, a * d + b * c], -1))
+
+
+def _complex_exp(self: Tensor) -> Any:
+    if not self.is_complex():
+        return NotImplemented
+    a, b = torch.view_as_real(self).unbind(-1)
+    return torch.view_as_complex(torch.stack([a.exp() * b.cos(), a.exp() * b.sin()], -1))
+
+
+def _right_of_half(x: Tensor) -> tuple[Tensor, Tensor]:
+    """In float64: `x`, reflected to `1 - x` if it is below 1/2, and that with the 8 integers above it."""
+    z = torch.maximum(x.double(), 1 - x.double())
+    return z + 8, z[..., None] + torch.arange(8)
+
+
+def _lgamma(self: Tensor) -> Tensor:
+    """Stirling's series, eight steps further out. The densities of Beta, Gamma and Student's t need it."""
+    z, steps = _right_of_half(self)
+    series = (1 / 12 - (1 / 360 - 1 / 1260 / (z * z)) / (z * z)) / z
+    y = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series - steps.log().sum(-1)
+    sine = ((self - self.round()).double() * math.pi).sin().abs()
+    return torch.where(self < 0.5, math.log(math.pi) - sine.log() - y, y).to(torch.result_type(self, 1.0))
+
+
+def _digamma(self: Tensor) -> Tensor:
+    """The derivative of `_lgamma`, for those distributions' entropies."""
+    z, steps = _right_of_half(self)
+    series = (1 / 12 - (1 / 120 - 1 / 252 / (z * z)) / (z * z)) / (z * z)
+    y = z.log() - 0.5 / z - series - steps.reciprocal().sum(-1)
+    tangent = ((self - self.round()).double() * math.pi).tan()
+    return torch.where(self < 0.5, y - math.pi / tangent, y).to(torch.result_type(self, 1.0))
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.copy.default: _copy,
     aten.scatter.src: _trimming(aten.scatter.src),
@@ -95,4 +158,13 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce.two: _scatter_reduce,
     aten.index_reduce.default: _index_reduce,
     aten.index_add.default: _index_add,
+    aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.fmax.default: _ignoring_nan(torch.ge),
+    aten.fmin.default: _ignoring_nan(torch.le),
+    aten.atan2.default: _atan2,
+    aten.angle.default: _angle,
+    aten.mul.Tensor: _complex_product,
+    aten.exp.default: _complex_exp,
+    aten.lgamma.default: _lgamma,
+    aten.digamma.default: _digamma,
 }

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from nnexport.graph import structure
 from nnexport.graph.layers import Call, LayerInfo
@@ -17,7 +19,7 @@ from nnexport.graph.size_caches import SizeCaches
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.model import describe
 from nnexport.loading.model.attributes import undone
-from nnexport.tensors import Batch
+from nnexport.tensors import Batch, is_ascending
 
 Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
 
@@ -55,7 +57,8 @@ class Original:
     def attempt(self, batch: Batch) -> Batch | None:
         """The outputs for a shape that the model may not be meant for; None if it fails or gives NaN."""
         try:
-            outputs = self(batch)
+            with _WholeBags() if any(map(is_ascending, batch.values())) else nullcontext():
+                outputs = self(batch)
         except Exception:
             return None
         return None if any(y.dtype.kind == "f" and np.isnan(y).any() for y in outputs.values()) else outputs
@@ -96,6 +99,20 @@ class Original:
                 hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(leave, kind)))
             yield finished
+
+
+class _WholeBags(TorchFunctionMode):
+    """For inputs that we have resized. torch's kernels disagree about the ids past the last bag's end."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is F.embedding_bag and kwargs["include_last_offset"] and args[0].ndim == 1:
+            end, weights = int(kwargs["offsets"][-1]), kwargs["per_sample_weights"]
+            args, kwargs["per_sample_weights"] = (
+                (args[0][:end], *args[1:]),
+                weights if weights is None else weights[:end],
+            )
+        return func(*args, **kwargs)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""During capture, substitute equal operations for those that would fix an axis or export as a loop."""
+"""During capture, substitute equal operations for those that would fail, fix an axis or export as a loop."""
 
 import math
 import re
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nnexport.graph.graph import same
+from nnexport.graph.graph import same, same_shape
 
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
 
@@ -19,12 +19,13 @@ class Substitutes(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None
         if not torch.compiler.is_dynamo_compiling():  # inside torch.cond
-            if func is F.embedding_bag:
-                result = _bags(*args, **kwargs)
-            elif func in (torch.istft, Tensor.istft):
-                result = _istft(*args, **kwargs)
-            elif func in (torch.repeat_interleave, Tensor.repeat_interleave):
-                result = _repeated(*args, **kwargs)
+            if func in _SUBSTITUTES:
+                result = _SUBSTITUTES[func](*args, **kwargs)
+            elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                result = args[0].detach()  # a trace does not follow `.data`
+            elif func == Tensor.data.__set__ and same_shape(args[0].shape, args[1].shape):  # type: ignore[attr-defined]
+                args[0].copy_(args[1])
+                return None
             elif pool := _POOL.fullmatch(getattr(func, "__name__", "")):
                 substitute = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
                 result = substitute(pool[2], int(pool[3]), *args, **kwargs)
@@ -146,13 +147,12 @@ def _bags(
     per_sample_weights: Tensor | None = None,
     padding_idx: int | None = None,
     max_norm: float | None = None,
+    norm_type: float = 2.0,
     include_last_offset: bool = False,
     **_: Any,
 ) -> Tensor | None:
     """Bags are a lookup and a reduction. The exporter would loop over them."""
-    if max_norm is not None:
-        return None
-    rows = F.embedding(input, weight)
+    rows = _rows(input, weight, max_norm=max_norm, norm_type=norm_type)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(-1)
     counted = None if padding_idx is None else input != padding_idx % len(weight)
@@ -165,6 +165,31 @@ def _bags(
         return torch.where(counted.any(1), torch.where(counted, rows, -math.inf).amax(1), 0)
     total = (rows * counted).sum(1)
     return total if mode == "sum" else total / counted.sum(1).clamp(min=1)
+
+
+def _rows(input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: float, **_: Any) -> Tensor:
+    """With `max_norm` torch shrinks the table's rows in place, as they are looked up."""
+    if max_norm is None:
+        return F.embedding(input, weight)
+    norms = weight.norm(norm_type, 1, keepdim=True)
+    return F.embedding(input, torch.where(norms > max_norm, weight * (max_norm / (norms + 1e-7)), weight))
+
+
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    length = F.pad(input.long() + 1, (0, 1)).max().clamp(min=minlength).item()
+    counted = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
+    return counted.new_zeros(length).scatter_add(0, input.long(), counted)  # type: ignore[call-overload]
+
+
+def _fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
+    return (((input * (1 / scale)).round() + zero_point).clamp(quant_min, quant_max) - zero_point) * scale
+
+
+def _fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    sizes = [-1 if n == axis else 1 for n in range(input.ndim)]
+    return _fake_quantize(input, scale.view(sizes), zero_point.view(sizes), quant_min, quant_max)
 
 
 def _ragged_bags(rows: Tensor, offsets: Tensor, mode: str, counted: Tensor | None, has_end: bool) -> Tensor:
@@ -217,3 +242,14 @@ def _istft(
     positions = (torch.arange(length) + start).clamp(max=signal.shape[1])  # zeros follow the last frame
     signal = F.pad(signal, (0, 1)).index_select(1, positions)
     return signal if input.ndim == 3 else signal.squeeze(0)
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
+    F.embedding: lambda *args, **named: None if named["max_norm"] is None else _rows(*args, **named),
+    F.embedding_bag: _bags,
+    torch.fake_quantize_per_tensor_affine: _fake_quantize,
+    torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
+    **dict.fromkeys((torch.bincount, Tensor.bincount), _bincount),
+    **dict.fromkeys((torch.istft, Tensor.istft), _istft),
+    **dict.fromkeys((torch.repeat_interleave, Tensor.repeat_interleave), _repeated),
+}

@@ -62,6 +62,8 @@ def _skip_flags(report: Report) -> list[str]:
 
 
 def _on_data(report: Report) -> Iterator[Advice]:
+    if not report.ok and report.precision == "fp32":  # other samples cannot mend that
+        return
     if report.data.synthetic:
         yield Advice(text="Calibrate and measure on real inputs.", flags=["--data", "samples.npz"])
     elif report.data.held_out < _FEW_SAMPLES:

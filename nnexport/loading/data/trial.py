@@ -54,6 +54,7 @@ class Trial:
     first_norm_spread: float | None = None  # at the first BatchNorm, in its own standard deviations
     width_ratio: float | None = None  # features given over features wanted, if the last call refused them
     other_floats: bool = False  # the last call took a float of another type than float32
+    bfloat16: bool = False  # any call made such a tensor
 
     @property
     def ran(self) -> bool:
@@ -61,9 +62,9 @@ class Trial:
 
 
 def try_model(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
-    """A model that fails on floats of another type than its weights' gets float32 ones from then on."""
+    """A model that fails on other floats gets float32 from then on. So does one that uses bfloat16."""
     trial = _try_once(module, binding, batch)
-    if not trial.ran and trial.other_floats and not floats.is_forced(module):
+    if (trial.bfloat16 or (not trial.ran and trial.other_floats)) and not floats.is_forced(module):
         floats.force_float32(module)
         trial = _try_once(module, binding, batch)
         floats.force_float32(module, trial.ran)
@@ -138,6 +139,7 @@ class _Watcher(TorchFunctionMode):
                     args[0], args[1:3] if func is F.batch_norm else args[3:5]
                 )
         result = func(*args, **(kwargs or {}))
+        self.trial.bfloat16 |= getattr(result, "dtype", None) is torch.bfloat16
         if names:
             self.trial.steps += 1
             self.trial.passed_a_layer |= any(isinstance(x, torch.nn.Parameter) for x in operands)
