@@ -18,6 +18,7 @@ from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import Source, load_model
+from nnexport.optional import lost_stages
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
@@ -82,6 +83,7 @@ def drift(
         budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers, users_metric)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
+        lost = lost_stages()
 
     problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks()]
     precisions = {
@@ -96,7 +98,7 @@ def drift(
         | {"layers": with_precisions(measured.layers, precisions)}
     )
     changed = _changed_layers(stored, report)
-    report.warnings, report.advice = report.warnings + changed, [] if changed else advise(report)
+    report.warnings, report.advice = report.warnings + lost + changed, [] if changed else advise(report)
     if out is not None:
         with staged(Path(out)) as staging:
             write_report(staging, report)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -38,7 +37,8 @@ def why_different(graph: Graph, exported: Exported, open_model: Callable[[ir.Mod
             "branch on `torch.compiler.is_exporting()`; if there is none, --skip the passes that applied."
         )
     last = {origin(node): node.outputs[0] for node in exported.model.graph if len(node.outputs) == 1}
-    names = {node: str(last[node.name].name) for node in graph.nodes() if node.name in last}
+    nodes = [node for node in graph.nodes() if node.name in last and torch.is_tensor(interpreter.env[node])]
+    names = {node: str(last[node.name].name) for node in nodes}
     seen = open_model(instrumented(standard.lowered(exported.model), names.values(), cut=False))(graph.sample)
     wrong = {node: _differs(interpreter.env[node], seen[name + SEEN]) for node, name in names.items()}
     if (node := _first_wrong(graph.module.graph.output_node(), wrong)).op == "output":
@@ -60,9 +60,7 @@ def _first_wrong(node: fx.Node, wrong: dict[fx.Node, bool]) -> fx.Node:
     return node
 
 
-def _differs(expected: Any, actual: np.ndarray) -> bool:
-    if not isinstance(expected, torch.Tensor):
-        return False
+def _differs(expected: torch.Tensor, actual: np.ndarray) -> bool:
     expected = torch.view_as_real(expected.resolve_conj()) if expected.is_complex() else expected
     a, b = (x.double().nan_to_num(0, 0, 0) for x in (expected, torch.tensor(actual)))
     return a.shape != b.shape or bool((a - b).norm() > _NOISE * a.norm() + 1e-6)

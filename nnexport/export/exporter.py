@@ -52,7 +52,33 @@ def origin(node: ir.Node) -> str:
     return node.metadata_props.get("origin", "")
 
 
+class _Inexpressible(InputError):
+    node: fx.Node | None = None
+
+
 def export(graph: Graph) -> Exported:
+    """An operation that ONNX lacks is computed now, if it depends on weights alone."""
+    while True:
+        try:
+            return _export(graph)
+        except _Inexpressible as error:
+            if error.node is None or not _fold(graph, error.node):
+                raise
+
+
+def _fold(graph: Graph, node: fx.Node) -> bool:
+    results = list(node.users) if isinstance(node.meta["val"], tuple | list) else [node]
+    values = [value for value in map(graph.constant, results) if value is not None]
+    if len(values) < len(results):
+        return False
+    for result, value in zip(results, values, strict=True):
+        with graph.editing(result):
+            graph.replace(result, graph.weight(value))
+    graph.tidy()
+    return True
+
+
+def _export(graph: Graph) -> Exported:
     marked, tapped = _marked(graph)
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
     with torch.no_grad():
@@ -114,7 +140,9 @@ def _cannot_express(error: Exception, graph: Graph) -> InputError:
         f"{node.target}{source_line(node)}" if node else named[1] if named else "an operation of this model"
     )
     why = "the exporter has no translation" if "No ONNX function" in str(cause) else first_line(cause, 200)
-    return InputError(f"ONNX cannot express {what}: {why.rstrip('.')}.\n{REWRITE}")
+    refusal = _Inexpressible(f"ONNX cannot express {what}: {why.rstrip('.')}.\n{REWRITE}")
+    refusal.node = node
+    return refusal
 
 
 def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:

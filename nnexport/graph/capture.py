@@ -40,10 +40,13 @@ _REMEDIES = {
     ),
     r"data-dependent|DataDependent": (
         "Python code there depends on a tensor's values. Use torch.where or torch.cond instead of `if`, "
-        "and tensor operations instead of .item() or .tolist()."
+        "and tensor operations instead of a loop over the values."
     ),
     r"numpy": "Use torch operations there: what NumPy computes cannot be traced.",
-    r"data_ptr|data pointer": "That code reads a tensor's memory. Register it with torch.library.custom_op.",
+    r"data_ptr|data pointer": (
+        "That code reads a tensor's memory, as a compiled extension does, and ONNX cannot hold it. Write "
+        "that step in torch operations, or move it out of forward."
+    ),
 }
 
 
@@ -64,7 +67,7 @@ class _Flat(nn.Module):
             torch_private.distributions_unchecked(),
             torch_private.in_onnx_export(self.export_branch),
             _assignable_weights(),
-            Snapshot(self.model),  # torch.export refuses a model whose attributes have changed
+            Snapshot(self.model, tensors=False),  # torch.export refuses a model whose attributes have changed
         ):
             return self.builtins.outputs(self.binding.call(self.model, copies))
 

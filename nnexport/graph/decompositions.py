@@ -125,6 +125,12 @@ def _complex_exp(self: Tensor) -> Any:
     return torch.view_as_complex(torch.stack([a.exp() * b.cos(), a.exp() * b.sin()], -1))
 
 
+def _complex_power(self: Tensor, exponent: Any) -> Any:
+    if not self.is_complex() or isinstance(exponent, complex):
+        return NotImplemented
+    return torch.polar(self.abs() ** exponent, _angle(self) * exponent)
+
+
 def _right_of_half(x: Tensor) -> tuple[Tensor, Tensor]:
     """In float64: `x`, reflected to `1 - x` if it is below 1/2, and that with the 8 integers above it."""
     z = torch.maximum(x.double(), 1 - x.double())
@@ -165,6 +171,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.angle.default: _angle,
     aten.mul.Tensor: _complex_product,
     aten.exp.default: _complex_exp,
+    aten.pow.Tensor_Scalar: _complex_power,
     aten.lgamma.default: _lgamma,
     aten.digamma.default: _digamma,
 }

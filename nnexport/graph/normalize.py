@@ -17,6 +17,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from nnexport.graph.complex_parts import split_complex
 from nnexport.graph.graph import Graph, arguments, same, same_shape, same_type, shape, taps
 from nnexport.graph.substitutes import for_each_axis
 
@@ -38,6 +39,7 @@ _PRODUCTS_AND_SUMS = (aten.addmm.default, aten.baddbmm.default, aten.addmv.defau
 
 def normalize(graph: Graph) -> None:
     _inline_fixed_sizes(graph)
+    split_complex(graph)
     for node in graph.nodes(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default  # a view would fail once a pass changes its input's strides
     if not any(graph.nodes(aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default)):

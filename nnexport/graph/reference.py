@@ -19,7 +19,7 @@ from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import listed, users_line
-from nnexport.loading.model import Source, huggingface
+from nnexport.loading.model import Source, floats, huggingface
 from nnexport.loading.model.attributes import Place, Snapshot, reachable, undone
 from nnexport.loading.model.private_copy import clear_training_flags, unwrap
 from nnexport.tensors import Batch
@@ -39,6 +39,8 @@ def checked_original(source: Source, samples: Samples) -> Original:
     """Raises `InputError` if no stateless export could stand for the caller's model."""
     original = Original(source.module, samples.binding)
     _refuse_state(original, samples)
+    if floats.is_forced(source.module):
+        source.notes.append("The tensors that forward makes in other float types are float32 too.")
     if source.given is not None:
         _refuse_unlike_copy(original, source.given, samples)
         source.given = None  # converted weights need not stay in memory twice
@@ -75,6 +77,8 @@ def _refuse_unlike_copy(original: Original, given: torch.nn.Module, samples: Sam
     weight = next((x for x in given.parameters() if x.is_floating_point()), torch.zeros(()))
     is_alike = (weight.dtype, weight.device.type) == (torch.float32, "cpu")
     limit = 100 * _ROUNDING if is_alike else _HALF_PRECISION if weight.itemsize < 4 else _OTHER_KERNELS
+    if floats.is_forced(original.module):  # the caller's model still rounds where its code says so
+        is_alike, limit = False, _HALF_PRECISION
     for index in range(min(len(samples), _COMPARED_SAMPLES)):
         inputs = {name: torch.tensor(x, device=weight.device) for name, x in samples[index].items()}
         inputs = {name: x.to(weight.dtype) if x.dtype == torch.float32 else x for name, x in inputs.items()}

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -192,6 +194,26 @@ def _fake_quantize_channels(
     return _fake_quantize(input, scale.view(sizes), zero_point.view(sizes), quant_min, quant_max)
 
 
+def _window(
+    shape: Callable[..., np.ndarray], window_length: Any, periodic: bool = True, *args: float, **named: Any
+) -> Tensor | None:
+    """A constant. ONNX's Hamming window has other coefficients than torch's, and some windows it lacks."""
+    if not isinstance(window_length, int) or window_length < 2:
+        return None
+    values = shape(window_length + periodic, *args, **{x: named[x] for x in ("alpha", "beta") if x in named})
+    return torch.tensor(values[:window_length], dtype=named.get("dtype") or torch.float32)
+
+
+def _hamming(length: int, alpha: float = 0.54, beta: float = 0.46) -> np.ndarray:
+    return alpha - beta * np.cos(np.linspace(0, 2 * np.pi, length))
+
+
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor | None:
+    if wrap or x.ndim != 2:
+        return None
+    return x.masked_fill_(torch.arange(x.shape[0])[:, None] == torch.arange(x.shape[1]), fill_value)
+
+
 def _ragged_bags(rows: Tensor, offsets: Tensor, mode: str, counted: Tensor | None, has_end: bool) -> Tensor:
     """A row's bag is the number of offsets up to its position. Bag 0 is a spare one, for the padding."""
     starts = offsets.new_zeros(rows.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
@@ -247,6 +269,12 @@ def _istft(
 _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     F.embedding: lambda *args, **named: None if named["max_norm"] is None else _rows(*args, **named),
     F.embedding_bag: _bags,
+    Tensor.fill_diagonal_: _fill_diagonal,
+    torch.bartlett_window: partial(_window, np.bartlett),
+    torch.blackman_window: partial(_window, np.blackman),
+    torch.hamming_window: partial(_window, _hamming),
+    torch.hann_window: partial(_window, np.hanning),
+    torch.kaiser_window: partial(_window, lambda length, beta=12.0: np.kaiser(length, beta)),
     torch.fake_quantize_per_tensor_affine: _fake_quantize,
     torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
     **dict.fromkeys((torch.bincount, Tensor.bincount), _bincount),

@@ -136,9 +136,12 @@ class Place:
 
 
 class Snapshot:
-    """What a model holds now. As a context it puts that back, but tensors' values only within `undone`."""
+    """What a model holds now. As a context it puts that back, but tensors' values only within `undone`.
 
-    def __init__(self, module: nn.Module) -> None:
+    Inside a trace it must go without `tensors`, since looking at one would be traced.
+    """
+
+    def __init__(self, module: nn.Module, *, tensors: bool = True) -> None:
         self._holders: dict[int, tuple[str, Any, dict[Any, Any], bool]] = {}
         self._tensors: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # each with the memory that it views
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
@@ -148,7 +151,7 @@ class Snapshot:
                 is_cell = isinstance(value, types.CellType)
                 self._holders.setdefault(id(value), (path, value, _contents(value), is_cell))
             elif isinstance(value, torch.Tensor):
-                if _memory(value):
+                if tensors and _memory(value):
                     self._tensors.append((path, value, value.data))
             elif isinstance(value, np.ndarray):
                 if value.size <= _LARGEST_ARRAY and value.flags.writeable and value.dtype != object:

@@ -11,6 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 _FORCED = "_nnexport_float32"
 OTHER_FLOATS = (torch.float64, torch.float16, torch.bfloat16)
+# The ways to make a tensor that no `TorchFunctionMode` hears of.
+_CONSTRUCTORS: dict[str, Any] = {
+    "from_numpy": torch.as_tensor,
+    **dict.fromkeys(("DoubleTensor", "HalfTensor", "BFloat16Tensor"), torch.FloatTensor),
+}
 
 
 def force_float32(module: nn.Module, forced: bool = True) -> None:
@@ -32,6 +37,7 @@ def float_rules(module: nn.Module) -> Iterator[None]:
         for method in ("__enter__", "__exit__"):  # decorators and the subclasses for each device call these
             stack.enter_context(mock.patch.object(torch.autocast, method, lambda *_: None))
         if is_forced(module):
+            stack.enter_context(mock.patch.multiple(torch, **_CONSTRUCTORS))
             stack.enter_context(Float32())
         yield
 

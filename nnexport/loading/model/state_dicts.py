@@ -244,6 +244,7 @@ class ModelKeys:
             for key, saved in weights.tensors.items()
             if torch.is_tensor(own := self.tensors.get(key)) and torch.is_tensor(saved)
             if not nn.parameter.is_lazy(own) and saved.shape != own.shape and saved.numel() * own.numel() != 1
+            if not qat.is_observers_key(key)  # those take the saved shape
         ]
         if wrong:
             raise InputError(f"{file} does not fit {self.name}: {listed(wrong, 2)}. {_REMEDY}")

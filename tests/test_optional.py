@@ -1,0 +1,62 @@
+"""A bug in an optional stage costs that stage, with a warning, and never the result."""
+
+import pytest
+import torch
+
+import nnexport
+from nnexport.passes import sequence
+from tests.jobs import error, mlp, optimize, run_plain
+from tests.support import mostly_slow
+
+pytestmark = pytest.mark.usefixtures("stages_may_fail")
+
+# The function that breaks, and the precision that the result still has.
+STAGES = {
+    "sensitivity": ("nnexport.precision.mix.predict_sensitivity", "int8"),
+    "timing of integer kernels": ("nnexport.precision.mix.time_linears", "int8"),
+    "conversion to int8": ("nnexport.precision.choose.quantize", "fp32"),
+    "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),
+    "fusion of kernels": ("nnexport.targets.cpu.Cpu._faster_fusions", "int8"),
+    "each layer's drift": ("nnexport.drift.verify.measure_layers", "int8"),
+    "stock export": ("nnexport.pipeline.compare_with_stock", "int8"),
+}
+
+
+def broken(*_, **__):
+    raise KeyError("broken")
+
+
+def check(folder, stage, **options):
+    model, x = mlp(64, 64, 8), torch.randn(3, 64)
+    result = optimize(model, torch.randn(100, 64), folder, **options)
+    (warning,) = [text for text in result.report.warnings if "KeyError" in text]
+    assert result.report.ok and stage in warning
+    assert error(model(x), *run_plain(result, input=x)) < 0.05
+    return model, result
+
+
+@pytest.mark.parametrize("stage", mostly_slow(STAGES, ["sensitivity"]))
+def test_a_failing_stage_is_left_out(stage, tmp_path, monkeypatch):
+    function, precision = STAGES[stage]
+    monkeypatch.setattr(function, broken)
+    skip = [] if "timing" in stage else ["tune_speed"]
+    assert check(tmp_path, stage, skip=skip, stock="stock" in stage)[1].report.precision == precision
+
+
+def test_a_pass_that_fails_halfway_leaves_no_trace(tmp_path, monkeypatch):
+    def halfway(graph):
+        for node in graph.nodes(torch.ops.aten.tanh.default):
+            graph.replace(node, node.args[0])
+        graph.tidy()
+        yield broken()
+
+    monkeypatch.setattr(sequence, "EXACT_PASSES", (halfway, *sequence.EXACT_PASSES))
+    check(tmp_path, "the pass halfway", precision="fp32")
+
+
+@pytest.mark.slow
+def test_drift_tells_of_a_lost_stage_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("nnexport.drift.verify.measure_layers", broken)
+    model, result = check(tmp_path, "each layer's drift")
+    report = nnexport.drift(model, result.path, data=torch.randn(50, 64))
+    assert report.ok and any("KeyError" in text for text in report.warnings)
