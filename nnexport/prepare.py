@@ -77,7 +77,13 @@ def rewrite(
         example = _example(original, samples, sample, wanted, settings.skip)
         for name, group in axes.named_axes(wanted).items():
             example = resized(example, group, moved[name]) if name in moved else example
-        graph, program = capture(original, example, wanted)
+        try:
+            graph, program = capture(original, example, wanted)
+        except InputError:
+            if not (rigid := _rigid(original, wanted, sample)):
+                raise
+            fixed |= rigid
+            continue
         graph.sample, fixings = sample, graph.fixings
         scores = find_scores(graph, settings.kl_forced)
         rolled: list[Outcome] = []
@@ -132,6 +138,15 @@ def _at_another_size(
     sizes = (n for n in dict.fromkeys((own - own // 4, own // 2, own - 1, 2 * own)) if n not in (0, 1, own))
     cases = (resized_case(original, wanted, example, name, size) for size in sizes)
     return next((batch for batch, outputs in cases if outputs is not None), None)
+
+
+def _rigid(original: Original, wanted: Sequence[TensorSpec], sample: Batch) -> Faults:
+    """The axes that take no other size. A trace finds them by itself, except inside `torch.cond`."""
+    return {
+        name: _RIGID
+        for name, ((x, axis), *_) in axes.named_axes(wanted).items()
+        if _at_another_size(original, wanted, sample, name, sample[x].shape[axis]) is None
+    }
 
 
 def _off_coincidences(

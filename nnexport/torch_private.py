@@ -31,8 +31,8 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def import_compiler() -> None:
-    """It lists torch's functions as it is imported, so that has to come before any of them is replaced."""
-    importlib.import_module("torch._dynamo")
+    """It lists torch's functions on import and on first use, which must come before any is replaced."""
+    importlib.import_module("torch._dynamo.variables.torch").TorchInGraphFunctionVariable._get_handlers()
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
@@ -281,6 +281,15 @@ def recording_frames(keep: Any) -> Iterator[None]:
     """A node's `stack_trace` gets the frames that `keep(frames)` picks. torch's own are `forward`'s alone."""
     tracer = torch.fx.proxy.TracerBase
     with mock.patch.object(tracer, "_filter_traceback_frames", lambda _, x: keep(x), create=True):
+        yield
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a trace, compute with real tensors, and record nothing."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import nnexport
 from nnexport.passes import sequence
+from nnexport.remeasure import drift
 from tests.jobs import error, mlp, optimize, run_plain
 from tests.support import mostly_slow
 
@@ -58,5 +58,5 @@ def test_a_pass_that_fails_halfway_leaves_no_trace(tmp_path, monkeypatch):
 def test_drift_tells_of_a_lost_stage_too(tmp_path, monkeypatch):
     monkeypatch.setattr("nnexport.drift.verify.measure_layers", broken)
     model, result = check(tmp_path, "each layer's drift")
-    report = nnexport.drift(model, result.path, data=torch.randn(50, 64))
+    report = drift(model, result.path, data=torch.randn(50, 64))
     assert report.ok and any("KeyError" in text for text in report.warnings)

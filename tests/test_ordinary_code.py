@@ -196,7 +196,8 @@ def test_missing_values_are_data_for_optimize_and_for_run(tmp_path):
     result = check(model, draw(64), {"x": x}, tmp_path, 0.05, skip=ALL_INT8)
     np.savez(tmp_path / "in.npz", x=x)
     files = ["--data", str(tmp_path / "in.npz"), "-o", str(tmp_path / "out.npz")]
-    assert cli.main(["run", str(result.path), *files]) == 0
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main(["run", str(result.path), *files])
     assert error(model(x), np.load(tmp_path / "out.npz")["output"]) < 0.05
 
 

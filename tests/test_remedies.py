@@ -27,7 +27,9 @@ def net(forward):
 def succeeds(model, data, folder, x=None):
     x = torch.randn(5, 4) if x is None else x
     result = optimize(model, data, folder, precision="fp32")
-    assert result.report.ok and error(model(x), *run_plain(result, x=x)) < 1e-5
+    assert result.report.ok
+    for signed in (x, -x):  # both sides of a branch on the sum
+        assert error(model(signed), *run_plain(result, x=signed)) < 1e-5
 
 
 def counted(number):
@@ -94,6 +96,35 @@ def test_refused_code_exports_after_the_advised_change(name, tmp_path, capsys):
     assert re.search(HERE, str(refusal.value)) and "sample" not in str(refusal.value).split("\n")[-1].split()
     assert "def forward" not in capsys.readouterr().err
     succeeds(net(changed), data, tmp_path)
+
+
+@pytest.mark.slow
+def test_samples_on_both_sides_of_a_branch_on_size(tmp_path):
+    data = [torch.randn(4, length, 4) for length in (3, 9)]
+    with pytest.raises(InputError, match=r"write the branch with torch\.cond"):
+        optimize(net(lambda m, x: m.fc(x) if x.shape[1] > 5 else -x), data, tmp_path)
+    model = net(lambda m, x: torch.cond(x.shape[1] > 5, m.fc, torch.neg, (x,)))
+    result = optimize(model, data, tmp_path)
+    for x in (torch.randn(2, 4, 4), torch.randn(2, 12, 4)):
+        assert error(model(x), *run_plain(result, x=x)) < 0.05
+
+
+@pytest.mark.slow
+def test_state_becomes_an_input_and_an_output(tmp_path):
+    class Explicit(Net):
+        def forward(self, x, last):
+            return self.fc(x) + last, x
+
+    def hidden(m, x):
+        y, m.last = m.fc(x) + getattr(m, "last", 0), x
+        return y
+
+    x, last = torch.randn(2, 8, 4)
+    with pytest.raises(InputError, match=r"def forward\(self, x, last\)"):
+        optimize(net(hidden), x, tmp_path)
+    model = Explicit(None, fc=nn.Linear(4, 4)).eval()
+    result = optimize(model, {"x": x, "last": last}, tmp_path, precision="fp32")
+    assert error(model(last, x)[0], run_plain(result, x=last, last=x)[0]) < 1e-5
 
 
 @pytest.mark.slow

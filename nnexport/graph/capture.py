@@ -284,9 +284,10 @@ def _refuse_randomness(graph: Graph) -> None:
         named = arguments(node)
         if any(key in named and not named[key] for key in ("dropout_p", "dropout", "train", "training")):
             continue
+        remedy = dropout if "dropout" in str(node.target) else sampling
         raise InputError(
             f"The model draws random numbers in eval mode{source_line(node)}, so no result can be "
-            f"compared with it. {dropout if 'dropout' in str(node.target) else sampling}, or make the noise an input."
+            f"compared with it. {remedy}, or make the noise an input."
         )
 
 

@@ -6,15 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nnexport import torch_private
 from nnexport.graph.graph import same, same_shape
 
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
+_WINDOWS = [
+    getattr(torch, f"{name}_window") for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")
+]
 
 
 class Substitutes(TorchFunctionMode):
@@ -194,18 +197,13 @@ def _fake_quantize_channels(
     return _fake_quantize(input, scale.view(sizes), zero_point.view(sizes), quant_min, quant_max)
 
 
-def _window(
-    shape: Callable[..., np.ndarray], window_length: Any, periodic: bool = True, *args: float, **named: Any
-) -> Tensor | None:
+def _window(make: Callable[..., Tensor], *args: Any, **named: Any) -> Tensor | None:
     """A constant. ONNX's Hamming window has other coefficients than torch's, and some windows it lacks."""
-    if not isinstance(window_length, int) or window_length < 2:
+    if not isinstance(args[0] if args else named["window_length"], int):
         return None
-    values = shape(window_length + periodic, *args, **{x: named[x] for x in ("alpha", "beta") if x in named})
-    return torch.tensor(values[:window_length], dtype=named.get("dtype") or torch.float32)
-
-
-def _hamming(length: int, alpha: float = 0.54, beta: float = 0.46) -> np.ndarray:
-    return alpha - beta * np.cos(np.linspace(0, 2 * np.pi, length))
+    with torch_private.untraced():
+        values = make(*args, **named).numpy()
+    return torch.tensor(values)
 
 
 def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor | None:
@@ -270,11 +268,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     F.embedding: lambda *args, **named: None if named["max_norm"] is None else _rows(*args, **named),
     F.embedding_bag: _bags,
     Tensor.fill_diagonal_: _fill_diagonal,
-    torch.bartlett_window: partial(_window, np.bartlett),
-    torch.blackman_window: partial(_window, np.blackman),
-    torch.hamming_window: partial(_window, _hamming),
-    torch.hann_window: partial(_window, np.hanning),
-    torch.kaiser_window: partial(_window, lambda length, beta=12.0: np.kaiser(length, beta)),
+    **{make: partial(_window, make) for make in _WINDOWS},
     torch.fake_quantize_per_tensor_affine: _fake_quantize,
     torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
     **dict.fromkeys((torch.bincount, Tensor.bincount), _bincount),

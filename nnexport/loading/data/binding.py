@@ -53,7 +53,10 @@ class Binding:
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
         weight = next(module.parameters(), None)  # only the caller's own model can be on a GPU
-        with float_rules(module), on_cpu() if weight is None or weight.is_cpu else nullcontext():
+        device = on_cpu() if weight is None or weight.is_cpu else nullcontext()
+        # torch.cond compiles its branches on every call, and that fails once a call of ours has watched it.
+        stance = nullcontext() if torch.compiler.is_exporting() else torch.compiler.set_stance("force_eager")
+        with stance, float_rules(module), device:
             result = module(*bound.args, **bound.kwargs)
         return self.select(result) if self.select else result
 

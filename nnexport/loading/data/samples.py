@@ -201,7 +201,7 @@ def _check_filled_in(samples: Samples, name: str, index: int) -> None:
         raise InputError(
             f"{name} holds {'NaN' if np.isnan(samples[index][name]).any() else 'infinity'} in "
             f"{samples.place(index)}, and the model does not replace it. Remove or repair that sample. If "
-            f"it marks a missing value, fill it in at the top of forward, as `{name}.nan_to_num(0, 0, 0)` does."
+            f"it marks a missing value, fill it in first in forward, as `{name}.nan_to_num(0, 0, 0)` does."
         )
 
 
