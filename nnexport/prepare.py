@@ -70,6 +70,7 @@ def rewrite(
     named = axes.requested(sample, samples.batch_axes, samples.specs or ())
     fixed: Faults = {}
     moved: dict[str, int] = {}  # the axes that are captured at another size than the sample's
+    may_move = True
     not_rolled: list[Pass] = []
     while True:
         announce("Capturing and rewriting the model" + (", with fewer dynamic axes" if fixed else ""))
@@ -80,9 +81,9 @@ def rewrite(
         try:
             graph, program = capture(original, example, wanted)
         except InputError:
-            if not (rigid := _rigid(original, wanted, sample)):
+            if not moved:
                 raise
-            fixed |= rigid
+            moved, may_move = {}, False  # only one side of a torch.cond takes that size
             continue
         graph.sample, fixings = sample, graph.fixings
         scores = find_scores(graph, settings.kl_forced)
@@ -90,7 +91,7 @@ def rewrite(
         if "pack_gates" not in settings.skip:
             with optional("the rolling of loops"), graph.all_or_nothing():
                 graph, rolled = roll_loops(graph)
-        if not moved and (moved := _off_coincidences(graph, wanted, fixings)):
+        if may_move and not moved and (moved := _off_coincidences(graph, wanted, fixings)):
             continue
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)
         graph.fixed = _reasons(graph, wanted, fixings, samples) | graph.fixed
@@ -138,15 +139,6 @@ def _at_another_size(
     sizes = (n for n in dict.fromkeys((own - own // 4, own // 2, own - 1, 2 * own)) if n not in (0, 1, own))
     cases = (resized_case(original, wanted, example, name, size) for size in sizes)
     return next((batch for batch, outputs in cases if outputs is not None), None)
-
-
-def _rigid(original: Original, wanted: Sequence[TensorSpec], sample: Batch) -> Faults:
-    """The axes that take no other size. A trace finds them by itself, except inside `torch.cond`."""
-    return {
-        name: _RIGID
-        for name, ((x, axis), *_) in axes.named_axes(wanted).items()
-        if _at_another_size(original, wanted, sample, name, sample[x].shape[axis]) is None
-    }
 
 
 def _off_coincidences(

@@ -181,9 +181,9 @@ def _rows(input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: f
 
 
 def _bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
-    length = F.pad(input.long() + 1, (0, 1)).max().clamp(min=minlength).item()
+    length: Any = F.pad(input.long() + 1, (0, 1)).max().clamp(min=minlength).item()
     counted = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
-    return counted.new_zeros(length).scatter_add(0, input.long(), counted)  # type: ignore[call-overload]
+    return counted.new_zeros(length).scatter_add(0, input.long(), counted)
 
 
 def _fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:

@@ -138,7 +138,7 @@ def _branch(graph: Graph, term: _Term, channels: int) -> _Branch:
     def varies(arg: Any) -> bool:
         return isinstance(arg, fx.Node) and graph.constant(arg) is None
 
-    node, nodes = term.node, []
+    node, nodes = term.node, list[fx.Node]()
     scale = torch.full((channels,), term.factor, dtype=torch.float64)
     shift = torch.zeros_like(scale)
     while len(node.users) == 1 and (affine := read_affine(graph, node, varies)):
