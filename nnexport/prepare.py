@@ -14,9 +14,10 @@ from torch.export import ExportedProgram
 
 from nnexport.drift.outputs import Scores
 from nnexport.drift.scores import find_scores
-from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case, varying_axes
+from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
+from nnexport.export.diagnosis import failing_line, why_different
 from nnexport.export.exporter import Exported, export
 from nnexport.graph import axes, conditions, loops
 from nnexport.graph.axes import Fixing
@@ -70,6 +71,7 @@ def rewrite(
     named = axes.requested(sample, samples.batch_axes, samples.specs or ())
     fixed: Faults = {}
     moved: dict[str, int] = {}  # the axes that are captured at another size than the sample's
+    may_move = True
     not_rolled: list[Pass] = []
     while True:
         announce("Capturing and rewriting the model" + (", with fewer dynamic axes" if fixed else ""))
@@ -77,14 +79,20 @@ def rewrite(
         example = _example(original, samples, sample, wanted, settings.skip)
         for name, group in axes.named_axes(wanted).items():
             example = resized(example, group, moved[name]) if name in moved else example
-        graph, program = capture(original, example, wanted)
+        try:
+            graph, program = capture(original, example, wanted)
+        except InputError:
+            if not moved:
+                raise
+            moved, may_move = {}, False  # only one side of a torch.cond takes that size
+            continue
         graph.sample, fixings = sample, graph.fixings
         scores = find_scores(graph, settings.kl_forced)
         rolled: list[Outcome] = []
         if "pack_gates" not in settings.skip:
             with optional("the rolling of loops"), graph.all_or_nothing():
                 graph, rolled = roll_loops(graph)
-        if not moved and (moved := _off_coincidences(graph, wanted, fixings)):
+        if may_move and not moved and (moved := _off_coincidences(graph, wanted, fixings)):
             continue
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)
         graph.fixed = _reasons(graph, wanted, fixings, samples) | graph.fixed
@@ -210,12 +218,13 @@ class _VerifiedExport:
         announce("Exporting to ONNX")
         try:
             self.exported = export(graph)
-            run = self._open()
+            run = self._open(graph)
             recorded = conditions.simplified(graph.conditions + self.exported.assumed, graph.inputs)
             if faults := _beyond_onnx(graph, recorded):
                 return faults
             graph.conditions = necessary_conditions(graph, run, recorded)
-            faults, self.warnings = check_axes(graph, run, varying_axes(graph, self.samples))
+            varying = _varying(graph, self.samples)
+            faults, self.warnings = check_axes(graph, run, varying, lambda: self._why(graph))
         except InputError as failure:
             self.first_failure = self.first_failure or failure
             if not (dynamic := list(axes.named_axes(graph.inputs))):
@@ -224,7 +233,12 @@ class _VerifiedExport:
             return dict.fromkeys(others or dynamic, f"the export fails otherwise: {first_line(failure, 120)}")
         return _outside_conditions(graph, self.samples) | faults
 
-    def _open(self) -> OrtRunner:
+    def _why(self, graph: Graph) -> str:
+        with optional("the search for the cause of a wrong export"):
+            return why_different(graph, self.exported, self.scratch.open)
+        return ""
+
+    def _open(self, graph: Graph) -> OrtRunner:
         model = standard.lowered(self.exported.model)
         try:
             return self.scratch.open(model)
@@ -232,9 +246,16 @@ class _VerifiedExport:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(
-                f"ONNX Runtime cannot run the exported model: {first_line(error)}\n"
-                "Write that operation differently, or give it float32 inputs."
+                f"ONNX Runtime cannot run the exported model{failing_line(graph, model, error)}: "
+                f"{first_line(error)}\nWrite that operation differently, or give it float32 inputs."
             ) from error
+
+
+def _varying(graph: Graph, samples: Samples) -> set[str]:
+    """The batch axis, those that the user named, and those that differ between samples."""
+    seen = samples.sizes(axes.named_axes(graph.inputs))
+    differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)
+    return {"batch", *axes.named_axes(samples.specs or ()), *differing}
 
 
 def _beyond_onnx(graph: Graph, recorded: Collection[conditions.Condition]) -> Faults:
@@ -271,8 +292,11 @@ def _check_data_fits(graph: Graph, samples: Samples, cause: InputError | None) -
         for spec in graph.inputs:
             for axis, (size, actual) in enumerate(zip(spec.shape, dict(shapes)[spec.name], strict=True)):
                 if isinstance(size, int) and size != actual:
+                    if cause:  # the axis was fixed only in the hope of getting past that
+                        raise cause
                     reason = graph.fixed.get((spec.name, axis), "the model's code depends on its size")
                     raise InputError(
                         f"Axis {axis} of {spec.name} has to be fixed, because {reason}, but the data holds "
-                        f"both {size} and {actual} there. Pad or cut the samples to one size."
-                    ) from cause
+                        f"both {size} and {actual} there. Change that in the model, or pad or cut the "
+                        "samples to one size."
+                    )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import IO, Any
+from unittest import mock
 
 import sympy
 import torch
@@ -31,8 +32,8 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def import_compiler() -> None:
-    """It lists torch's functions as it is imported, so that has to come before any of them is replaced."""
-    importlib.import_module("torch._dynamo")
+    """It lists torch's functions on import and on first use, which must come before any is replaced."""
+    importlib.import_module("torch._dynamo.variables.torch").TorchInGraphFunctionVariable._get_handlers()
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
@@ -274,6 +275,30 @@ def in_onnx_export(answer: Any) -> Iterator[None]:
         yield
     finally:
         _flags._is_onnx_exporting = before
+
+
+@contextmanager
+def recording_frames(keep: Any) -> Iterator[None]:
+    """A node's `stack_trace` gets the frames that `keep(frames)` picks. torch's own are `forward`'s alone."""
+    tracer = torch.fx.proxy.TracerBase
+    with mock.patch.object(tracer, "_filter_traceback_frames", lambda _, x: keep(x), create=True):
+        yield
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a trace, compute with real tensors, and record nothing."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def failing_node(error: BaseException) -> torch.fx.Node | None:
+    """The node that the ONNX exporter was translating when it raised `error`."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    nodes = (frame.f_locals.get("node") for frame, _ in frames)
+    return next((node for node in nodes if isinstance(node, torch.fx.Node)), None)
 
 
 def watching_operations(listener: Any) -> Any:

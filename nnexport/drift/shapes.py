@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from nnexport.drift.outputs import batch_error
@@ -11,7 +11,6 @@ from nnexport.graph import axes
 from nnexport.graph.conditions import Condition, Sizes, broken, counterexamples, sizes_of, tightest
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
-from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
 from nnexport.report.records import Check
 from nnexport.runtimes.refusals import refused_conditions
@@ -99,14 +98,9 @@ class _BreakingTrial:
         return self._errors[key]
 
 
-def varying_axes(graph: Graph, samples: Samples) -> set[str]:
-    """The batch axis, those that the user named, and those that differ between samples."""
-    seen = samples.sizes(axes.named_axes(graph.inputs))
-    differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)
-    return {"batch", *axes.named_axes(samples.specs or ()), *differing}
-
-
-def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dict[str, str], list[str]]:
+def check_axes(
+    graph: Graph, run: Runner, varying: Collection[str], explain: Callable[[], str]
+) -> tuple[dict[str, str], list[str]]:
     """The dynamic axes along which the float export goes wrong, each with the reason; and warnings.
 
     We try a few ordinary sizes, within the graph's conditions. `varying` axes are known to vary.
@@ -118,7 +112,9 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
         raise InputError(f"ONNX Runtime fails on the exported model: {first_line(error)}") from error
     faults: dict[str, str] = {}
     warnings = (
-        [f"Even in fp32, the export differs from the original by {base:.2g}."] if base > _FLOAT_NOISE else []
+        [f"Even in fp32, the export differs from the original by {base:.2g}. {explain()}".strip()]
+        if base > _FLOAT_NOISE
+        else []
     )
     for name, group in axes.named_axes(graph.inputs).items():
         own = sample[group[0][0]].shape[group[0][1]]
