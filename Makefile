@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST ?= .venv-oldest
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: setup demo test test-slow test-all lint
+.PHONY: setup demo test test-slow test-all test-oldest lint
 
 setup: $(VENV)/.ready
 
@@ -25,6 +26,16 @@ test-slow: setup
 	$(PYTEST) --dist worksteal -m slow
 
 test-all: test test-slow
+
+# Each lower bound in pyproject.toml becomes an exact version.
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	grep -oE '[a-z0-9-]+>=[0-9.]+' $< | grep -v setuptools | sed 's/>=/==/' > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
+	touch $@
+
+test-oldest: $(OLDEST)/.ready
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses auto --dist loadfile -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
