@@ -202,7 +202,6 @@ _UNET: _Settings = dict(block_out_channels=(16, 32), layers_per_block=1, norm_nu
 _PICTURE, _WAVE = (32, 48), (800, 1100)
 _images = partial(_pictures, "images")
 
-# fmt: off
 KINDS: dict[str, dict[str, Case]] = {
     "classification": {
         "mobilenet-v3": Case("torchvision", networks.mobilenet_v3, _x, _PICTURE),
@@ -334,5 +333,4 @@ KINDS: dict[str, dict[str, Case]] = {
                     lambda draw: {"user": _words(draw)[:, -1] + _WORDS, "candidates": _words(draw)}, (20, 33), None),
     },
 }
-# fmt: on
 CASES = {name: case for cases in KINDS.values() for name, case in cases.items()}
