@@ -183,22 +183,40 @@ def _transformers(
 
 
 _Settings = dict[str, Any]
-_LAYER: _Settings = dict(hidden_size=64, num_hidden_layers=1, num_attention_heads=4, intermediate_size=128)
-_TEXT = _LAYER | dict(vocab_size=_WORDS)
-_TOKENS: _Settings = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
-_DECODER = _TEXT | _TOKENS | dict(num_key_value_heads=2, head_dim=16)
-_VISION = _LAYER | dict(image_size=32, patch_size=8)
-_SPEECH = _LAYER | dict(
-    conv_dim=(32, 32), conv_stride=(5, 4), conv_kernel=(10, 8), num_conv_pos_embeddings=16
-)
-_BOTH_HALVES: _Settings = dict(d_model=64) | {
+_LAYER: _Settings = {
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "intermediate_size": 128,
+}
+_TEXT = _LAYER | {"vocab_size": _WORDS}
+_TOKENS: _Settings = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_DECODER = _TEXT | _TOKENS | {"num_key_value_heads": 2, "head_dim": 16}
+_VISION = _LAYER | {"image_size": 32, "patch_size": 8}
+_SPEECH = _LAYER | {
+    "conv_dim": (32, 32),
+    "conv_stride": (5, 4),
+    "conv_kernel": (10, 8),
+    "num_conv_pos_embeddings": 16,
+}
+_BOTH_HALVES: _Settings = {"d_model": 64} | {
     f"{half}_{name}": size
     for half in ("encoder", "decoder")
-    for name, size in dict(layers=1, attention_heads=4, ffn_dim=128).items()
+    for name, size in {"layers": 1, "attention_heads": 4, "ffn_dim": 128}.items()
 }
-_RESNET: _Settings = dict(model_type="resnet", embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1])
-_SERIES: _Settings = dict(num_input_channels=3, context_length=32, prediction_length=8, patch_length=8)
-_UNET: _Settings = dict(block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=8)
+_RESNET: _Settings = {
+    "model_type": "resnet",
+    "embedding_size": 16,
+    "hidden_sizes": [32, 64],
+    "depths": [1, 1],
+}
+_SERIES: _Settings = {
+    "num_input_channels": 3,
+    "context_length": 32,
+    "prediction_length": 8,
+    "patch_length": 8,
+}
+_UNET: _Settings = {"block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 8}
 _PICTURE, _WAVE = (32, 48), (800, 1100)
 _images = partial(_pictures, "images")
 
@@ -214,37 +232,89 @@ KINDS: dict[str, dict[str, Case]] = {
         "swin": _torchvision("SwinTransformer", [4, 4], 32, [2], [2], [4, 4]),
         "resnet-d": _timm("resnet10t", channels=(16, 32, 32, 64)),
         "nfnet": _timm("test_nfnet"),
-        "eva02": _timm("eva02_tiny_patch14_224", img_size=32, patch_size=8, embed_dim=64, depth=1, num_heads=2),
+        "eva02": _timm(
+            "eva02_tiny_patch14_224", img_size=32, patch_size=8, embed_dim=64, depth=1, num_heads=2
+        ),
         "beit": _timm("beit_base_patch16_224", img_size=32, patch_size=8, embed_dim=64, depth=1, num_heads=2),
         "cait": _timm("cait_xxs24_224", img_size=32, patch_size=8, embed_dim=64, depth=1, depth_token_only=1),
         "poolformer": _timm("MetaFormer", depths=(1, 1), dims=(32, 64)),
         "xcit": _timm("xcit_nano_12_p8_224", embed_dim=64, depth=1, cls_attn_layers=1),
-        "pvt-v2": _timm("pvt_v2_b0", depths=(1, 1), embed_dims=(32, 64), num_heads=(1, 2), sr_ratios=(2, 1),
-                        mlp_ratios=(2, 2)),
-        "levit": _timm("levit_128s", img_size=64, sizes=(64, 96), embed_dim=(32, 64), num_heads=(2, 4), depth=(1, 1)),
-        "dinov2": _transformers("Dinov2ForImageClassification", _pixel_values, _PICTURE, num_labels=20, **_VISION),
-        "videomae": _transformers("VideoMAEForVideoClassification", _clips, _PICTURE, num_frames=4, num_labels=20,
-                                  **_VISION),
+        "pvt-v2": _timm(
+            "pvt_v2_b0",
+            depths=(1, 1),
+            embed_dims=(32, 64),
+            num_heads=(1, 2),
+            sr_ratios=(2, 1),
+            mlp_ratios=(2, 2),
+        ),
+        "levit": _timm(
+            "levit_128s", img_size=64, sizes=(64, 96), embed_dim=(32, 64), num_heads=(2, 4), depth=(1, 1)
+        ),
+        "dinov2": _transformers(
+            "Dinov2ForImageClassification", _pixel_values, _PICTURE, num_labels=20, **_VISION
+        ),
+        "videomae": _transformers(
+            "VideoMAEForVideoClassification", _clips, _PICTURE, num_frames=4, num_labels=20, **_VISION
+        ),
     },
     "detection": {
         "faster-rcnn": Case("torchvision", networks.faster_rcnn, _images, (64, 80), None, detections=True),
         "retinanet": Case("torchvision", networks.retinanet, _images, (64, 80), None, detections=True),
-        "detr": _transformers("DetrForObjectDetection", _pixel_values, _PICTURE, num_queries=10, num_labels=5,
-                              backbone_config=_RESNET, **_BOTH_HALVES),
-        "yolos": _transformers("YolosForObjectDetection", _pixel_values, _PICTURE, num_detection_tokens=10,
-                               num_labels=5, **_VISION | dict(image_size=[32, 32])),
+        "detr": _transformers(
+            "DetrForObjectDetection",
+            _pixel_values,
+            _PICTURE,
+            num_queries=10,
+            num_labels=5,
+            backbone_config=_RESNET,
+            **_BOTH_HALVES,
+        ),
+        "yolos": _transformers(
+            "YolosForObjectDetection",
+            _pixel_values,
+            _PICTURE,
+            num_detection_tokens=10,
+            num_labels=5,
+            **_VISION | {"image_size": [32, 32]},
+        ),
     },
     "segmentation and depth": {
         "deeplab-v3": Case("torchvision", networks.deeplab, _x, (32, 50), 1),
         "lraspp": Case("torchvision", networks.lraspp, partial(_pictures, "input"), (32, 50), 1),
-        "segformer": _transformers("SegformerForSemanticSegmentation", _pixel_values, _PICTURE, 1,
-                                   num_encoder_blocks=2, depths=[1, 1], sr_ratios=[2, 1], hidden_sizes=[32, 64],
-                                   decoder_hidden_size=32, num_labels=5),
-        "upernet": _transformers("UperNetForSemanticSegmentation", _pixel_values, _PICTURE, 1, hidden_size=32,
-                                 backbone_config=_RESNET | dict(out_indices=[1, 2]), pool_scales=[1, 2],
-                                 use_auxiliary_head=False, num_labels=5),
-        "glpn": _transformers("GLPNForDepthEstimation", _pixel_values, _PICTURE, None, num_encoder_blocks=2,
-                              depths=[1, 1], sr_ratios=[2, 1], hidden_sizes=[32, 64], decoder_hidden_size=32),
+        "segformer": _transformers(
+            "SegformerForSemanticSegmentation",
+            _pixel_values,
+            _PICTURE,
+            1,
+            num_encoder_blocks=2,
+            depths=[1, 1],
+            sr_ratios=[2, 1],
+            hidden_sizes=[32, 64],
+            decoder_hidden_size=32,
+            num_labels=5,
+        ),
+        "upernet": _transformers(
+            "UperNetForSemanticSegmentation",
+            _pixel_values,
+            _PICTURE,
+            1,
+            hidden_size=32,
+            backbone_config=_RESNET | {"out_indices": [1, 2]},
+            pool_scales=[1, 2],
+            use_auxiliary_head=False,
+            num_labels=5,
+        ),
+        "glpn": _transformers(
+            "GLPNForDepthEstimation",
+            _pixel_values,
+            _PICTURE,
+            None,
+            num_encoder_blocks=2,
+            depths=[1, 1],
+            sr_ratios=[2, 1],
+            hidden_sizes=[32, 64],
+            decoder_hidden_size=32,
+        ),
         "unet": Case("torch", networks.UNet, _image, (32, 50), 1),
     },
     "speech": {
@@ -253,84 +323,202 @@ KINDS: dict[str, dict[str, Case]] = {
         "whisper": _transformers(
             "WhisperForConditionalGeneration",
             lambda draw: {"input_features": _walks(draw, 16, 60).transpose(0, 2, 1).copy()} | _answer(draw),
-            vocab_size=_WORDS, num_mel_bins=16, max_source_positions=30, decoder_start_token_id=1,
-            **_BOTH_HALVES, **_TOKENS),
+            vocab_size=_WORDS,
+            num_mel_bins=16,
+            max_source_positions=30,
+            decoder_start_token_id=1,
+            **_BOTH_HALVES,
+            **_TOKENS,
+        ),
         "speech2text": _transformers(
-            "Speech2TextForConditionalGeneration", lambda draw: {"input_features": _walks(draw, 16)} | _answer(draw),
-            vocab_size=_WORDS, input_feat_per_channel=16, conv_channels=64, **_BOTH_HALVES),
-        "ast": _transformers("ASTForAudioClassification", lambda draw: {"input_values": _walks(draw, 36)}, (46, 56),
-                             max_length=46, num_mel_bins=36, num_labels=10, **_LAYER),
+            "Speech2TextForConditionalGeneration",
+            lambda draw: {"input_features": _walks(draw, 16)} | _answer(draw),
+            vocab_size=_WORDS,
+            input_feat_per_channel=16,
+            conv_channels=64,
+            **_BOTH_HALVES,
+        ),
+        "ast": _transformers(
+            "ASTForAudioClassification",
+            lambda draw: {"input_values": _walks(draw, 36)},
+            (46, 56),
+            max_length=46,
+            num_mel_bins=36,
+            num_labels=10,
+            **_LAYER,
+        ),
     },
     "text encoder": {
         "bert": _transformers("BertForSequenceClassification", num_labels=5, **_TEXT),
         "roberta": _transformers("RobertaForMaskedLM", partial(_text, padding=1), **_TEXT),
-        "distilbert": _transformers("DistilBertForQuestionAnswering", vocab_size=_WORDS, dim=64, n_layers=1,
-                                    n_heads=4, hidden_dim=128),
-        "albert": _transformers("AlbertModel", class_axis=None, embedding_size=32, **_TEXT | dict(num_hidden_layers=2)),
-        "deberta-v2": _transformers("DebertaV2ForTokenClassification", relative_attention=True, position_buckets=16,
-                                    pos_att_type=["p2c", "c2p"], num_labels=9, **_TEXT),
+        "distilbert": _transformers(
+            "DistilBertForQuestionAnswering", vocab_size=_WORDS, dim=64, n_layers=1, n_heads=4, hidden_dim=128
+        ),
+        "albert": _transformers(
+            "AlbertModel", class_axis=None, embedding_size=32, **_TEXT | {"num_hidden_layers": 2}
+        ),
+        "deberta-v2": _transformers(
+            "DebertaV2ForTokenClassification",
+            relative_attention=True,
+            position_buckets=16,
+            pos_att_type=["p2c", "c2p"],
+            num_labels=9,
+            **_TEXT,
+        ),
         "mpnet": _transformers("MPNetModel", partial(_text, padding=1), class_axis=None, **_TEXT),
-        "modernbert": _transformers("ModernBertForTokenClassification", num_labels=9, local_attention=16,
-                                    cls_token_id=1, sep_token_id=2, **_TEXT | _TOKENS | dict(num_hidden_layers=2)),
+        "modernbert": _transformers(
+            "ModernBertForTokenClassification",
+            num_labels=9,
+            local_attention=16,
+            cls_token_id=1,
+            sep_token_id=2,
+            **_TEXT | _TOKENS | {"num_hidden_layers": 2},
+        ),
     },
     "text decoder": {
-        "gpt2": _transformers("GPT2LMHeadModel", vocab_size=_WORDS, n_embd=64, n_layer=1, n_head=4, **_TOKENS),
+        "gpt2": _transformers(
+            "GPT2LMHeadModel", vocab_size=_WORDS, n_embd=64, n_layer=1, n_head=4, **_TOKENS
+        ),
         "llama": _transformers("LlamaForCausalLM", **_DECODER),
         "gemma2": _transformers("Gemma2ForCausalLM", sliding_window=16, **_DECODER),
         "gpt-neox": _transformers("GPTNeoXForCausalLM", **_TEXT),
         "bloom": _transformers("BloomForCausalLM", vocab_size=_WORDS, hidden_size=64, n_layer=1, n_head=4),
         "mixtral": _transformers("MixtralForCausalLM", num_local_experts=4, **_DECODER),
-        "mamba": _transformers("MambaForCausalLM", lambda draw: {"input_ids": _words(draw)}, (8, 13),
-                               vocab_size=_WORDS, hidden_size=32, num_hidden_layers=1, state_size=4),
+        "mamba": _transformers(
+            "MambaForCausalLM",
+            lambda draw: {"input_ids": _words(draw)},
+            (8, 13),
+            vocab_size=_WORDS,
+            hidden_size=32,
+            num_hidden_layers=1,
+            state_size=4,
+        ),
     },
     "encoder-decoder": {
-        "t5": _transformers("T5ForConditionalGeneration", _text_pair, vocab_size=_WORDS, d_model=64, d_kv=16,
-                            d_ff=128, num_layers=1, num_heads=4),
-        "bart": _transformers("BartForConditionalGeneration", partial(_text_pair, padding=1), vocab_size=_WORDS,
-                              **_BOTH_HALVES),
-        "m2m-100": _transformers("M2M100ForConditionalGeneration", partial(_text_pair, padding=1),
-                                 vocab_size=_WORDS, **_BOTH_HALVES),
+        "t5": _transformers(
+            "T5ForConditionalGeneration",
+            _text_pair,
+            vocab_size=_WORDS,
+            d_model=64,
+            d_kv=16,
+            d_ff=128,
+            num_layers=1,
+            num_heads=4,
+        ),
+        "bart": _transformers(
+            "BartForConditionalGeneration", partial(_text_pair, padding=1), vocab_size=_WORDS, **_BOTH_HALVES
+        ),
+        "m2m-100": _transformers(
+            "M2M100ForConditionalGeneration",
+            partial(_text_pair, padding=1),
+            vocab_size=_WORDS,
+            **_BOTH_HALVES,
+        ),
         "translator": Case("torch", networks.Translator, _translations, (24, 35)),
     },
     "vision-language": {
-        "clip": _transformers("CLIPModel", _captioned, class_axis=None, text_config=_TEXT | _TOKENS,
-                              vision_config=_VISION, projection_dim=32),
-        "siglip": _transformers("SiglipModel", _captioned, class_axis=None, text_config=_TEXT | _TOKENS,
-                                vision_config=_VISION),
-        "blip": _transformers("BlipForConditionalGeneration", _captioned, vision_config=_VISION,
-                              text_config=_TEXT | _TOKENS | dict(encoder_hidden_size=64, sep_token_id=2)),
-        "llava": _transformers("LlavaForConditionalGeneration", _prompted, image_token_index=3,
-                               vision_feature_layer=-1, text_config=_DECODER | dict(model_type="llama"),
-                               vision_config=_VISION | dict(model_type="clip_vision_model")),
+        "clip": _transformers(
+            "CLIPModel",
+            _captioned,
+            class_axis=None,
+            text_config=_TEXT | _TOKENS,
+            vision_config=_VISION,
+            projection_dim=32,
+        ),
+        "siglip": _transformers(
+            "SiglipModel", _captioned, class_axis=None, text_config=_TEXT | _TOKENS, vision_config=_VISION
+        ),
+        "blip": _transformers(
+            "BlipForConditionalGeneration",
+            _captioned,
+            vision_config=_VISION,
+            text_config=_TEXT | _TOKENS | {"encoder_hidden_size": 64, "sep_token_id": 2},
+        ),
+        "llava": _transformers(
+            "LlavaForConditionalGeneration",
+            _prompted,
+            image_token_index=3,
+            vision_feature_layer=-1,
+            text_config=_DECODER | {"model_type": "llama"},
+            vision_config=_VISION | {"model_type": "clip_vision_model"},
+        ),
         "reader": Case("torch", networks.Reader, partial(_image, height=32), (40, 60)),
     },
     "diffusion": {
-        "unet-2d": _diffusers("UNet2DModel", _noised, down_block_types=("DownBlock2D",) * 2,
-                              up_block_types=("UpBlock2D",) * 2, **_UNET),
+        "unet-2d": _diffusers(
+            "UNet2DModel",
+            _noised,
+            down_block_types=("DownBlock2D",) * 2,
+            up_block_types=("UpBlock2D",) * 2,
+            **_UNET,
+        ),
         "unet-2d-condition": _diffusers(
-            "UNet2DConditionModel", lambda draw: _noised(draw) | {"encoder_hidden_states": _walks(draw, 32, 7)},
-            in_channels=3, out_channels=3, cross_attention_dim=32, down_block_types=("DownBlock2D",) * 2,
-            up_block_types=("UpBlock2D",) * 2, **_UNET),
-        "vae": _diffusers("AutoencoderKL", partial(_pictures, "sample"), block_out_channels=(16,),
-                          norm_num_groups=8),
+            "UNet2DConditionModel",
+            lambda draw: _noised(draw) | {"encoder_hidden_states": _walks(draw, 32, 7)},
+            in_channels=3,
+            out_channels=3,
+            cross_attention_dim=32,
+            down_block_types=("DownBlock2D",) * 2,
+            up_block_types=("UpBlock2D",) * 2,
+            **_UNET,
+        ),
+        "vae": _diffusers(
+            "AutoencoderKL", partial(_pictures, "sample"), block_out_channels=(16,), norm_num_groups=8
+        ),
         "dit": _diffusers(
             "DiTTransformer2DModel",
             lambda draw: _noised(draw, "hidden_states") | {"class_labels": _words(draw)[:, 0]},
-            num_attention_heads=4, attention_head_dim=16, in_channels=3, num_layers=1, sample_size=16, patch_size=4),
+            num_attention_heads=4,
+            attention_head_dim=16,
+            in_channels=3,
+            num_layers=1,
+            sample_size=16,
+            patch_size=4,
+        ),
     },
     "time series": {
-        "patchtst": _transformers("PatchTSTForPrediction", lambda draw: {"past_values": _walks(draw, 3)}, (32, 48),
-                                  None, patch_stride=8, d_model=32, num_hidden_layers=1, ffn_dim=64, **_SERIES),
-        "patchtsmixer": _transformers("PatchTSMixerForPrediction", lambda draw: {"past_values": _walks(draw, 3)},
-                                      (32, 48), None, patch_stride=8, d_model=32, num_layers=1, **_SERIES),
-        "timesfm": _transformers("TimesFmModelForPrediction", lambda draw: {"past_values": _walks(draw, 1)[..., 0]},
-                                 (32, 48), None, patch_length=8, context_length=32, horizon_length=8, head_dim=16,
-                                 **_LAYER),
+        "patchtst": _transformers(
+            "PatchTSTForPrediction",
+            lambda draw: {"past_values": _walks(draw, 3)},
+            (32, 48),
+            None,
+            patch_stride=8,
+            d_model=32,
+            num_hidden_layers=1,
+            ffn_dim=64,
+            **_SERIES,
+        ),
+        "patchtsmixer": _transformers(
+            "PatchTSMixerForPrediction",
+            lambda draw: {"past_values": _walks(draw, 3)},
+            (32, 48),
+            None,
+            patch_stride=8,
+            d_model=32,
+            num_layers=1,
+            **_SERIES,
+        ),
+        "timesfm": _transformers(
+            "TimesFmModelForPrediction",
+            lambda draw: {"past_values": _walks(draw, 1)[..., 0]},
+            (32, 48),
+            None,
+            patch_length=8,
+            context_length=32,
+            horizon_length=8,
+            head_dim=16,
+            **_LAYER,
+        ),
     },
     "recommender": {
         "dlrm": Case("torch", networks.Recommender, _clicks, (20, 33), None),
-        "ncf": Case("torch", networks.MatrixFactorization,
-                    lambda draw: {"user": _words(draw)[:, -1] + _WORDS, "candidates": _words(draw)}, (20, 33), None),
+        "ncf": Case(
+            "torch",
+            networks.MatrixFactorization,
+            lambda draw: {"user": _words(draw)[:, -1] + _WORDS, "candidates": _words(draw)},
+            (20, 33),
+            None,
+        ),
     },
 }
 CASES = {name: case for cases in KINDS.values() for name, case in cases.items()}
