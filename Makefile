@@ -27,10 +27,10 @@ test-slow: setup
 
 test-all: test test-slow
 
-# Each lower bound in pyproject.toml becomes an exact version.
+# Each lower bound in pyproject.toml becomes an exact version, but for those of the build and the tensorrt extra.
 $(OLDEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
-	grep -oE '[a-z0-9-]+>=[0-9.]+' $< | grep -v setuptools | sed 's/>=/==/' > $(OLDEST)/constraints.txt
+	grep -vE '^(requires|tensorrt) =' $< | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
 	touch $@
 
