@@ -91,6 +91,7 @@ def sweep_one(name: str, exporter: str, data: Path, folder: Path) -> Row:
     case, row = CASES[name], Row(name, exporter)
     given = case.inputs(Draw(data, _GIVEN, case.sizes[0], fresh=False))
     EXPORTERS[exporter](row, case.model(given), given, folder)
+    torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded positions, unlike the model's own code
     if row.verdict == "verified":
         verify(row, case, case.model(given), folder / "model.onnx", data)
     row.cpu_seconds = round(time.process_time(), 1)
@@ -99,7 +100,6 @@ def sweep_one(name: str, exporter: str, data: Path, folder: Path) -> Row:
 
 def verify(row: Row, case: Case, model: torch.nn.Module, file: Path, data: Path) -> None:
     """Run the file on fresh samples at both sizes, as far as the model and the file's own shapes allow."""
-    torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded positions, unlike the model's own code
     first, second = (case.inputs(Draw(data, _FRESH, size, fresh=True)) for size in case.sizes)
     try:
         options = onnxruntime.SessionOptions()

@@ -3,34 +3,44 @@
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
-import torch
 
-from nnexport.report.records import Settings
 from tests.support import Net
-from tools.sweep import Row, drift, judged
+from tools.sweep import Row, drift, verify
+from tools.sweep_cases import Case
+
+
+def case(**settings):
+    def inputs(draw):
+        return {"x": draw.rng().normal(size=(draw.count, draw.size)).astype(np.float32)}
+
+    return Case("torch", lambda: Net(lambda m, x: x), inputs, (4, 6), **settings)
 
 
 @pytest.mark.parametrize(
-    ("figures", "ok", "verdict"),
+    ("shape", "body", "class_axis", "outcome"),
     [
-        ({"error": 0.05, "kl": 0.01, "speedup": 2}, True, "verified"),
-        ({"error": 0.11}, True, "WRONG"),
-        ({"error": float("nan")}, True, "WRONG"),
-        ({"error": 0.05, "kl": 0.03}, True, "WRONG"),
-        ({"error": 0.11}, False, "refused"),
-        ({"error": 0.05, "speedup": 0.8}, True, "SLOWER"),
-        ({"error": 0.05, "speedup": 0.8, "said_slower": True}, True, "verified"),
+        ("B, N", "y = Identity(x)", -1, ("verified", True, True)),
+        ("2, 4", "y = Identity(x)", -1, ("verified", False, False)),
+        ("B, N", "c = Constant<value = float {1.05}>() y = Mul(x, c)", -1, ("verified", True, True)),
+        ("B, N", "c = Constant<value = float {1.15}>() y = Mul(x, c)", None, ("WRONG", True, True)),
+        ("B, N", "y = Sqrt(x)", None, ("WRONG", True, True)),
+        ("B, N", "c = Constant<value_ints = [-1, 4]>() y = Reshape(x, c)", None, ("WRONG", True, True)),
     ],
+    ids=["exact", "fixed", "within the budget", "over the budget", "NaN", "fails at another length"],
 )
-def test_verdicts(figures, ok, verdict):
-    report = SimpleNamespace(ok=ok, problems=["over"], settings=Settings(max_drift=0.1, max_kl=0.02))
-    assert judged(Row("net", "verified", **figures), report).verdict == verdict
+def test_verdicts(tmp_path, shape, body, class_axis, outcome):
+    header = '<ir_version: 10, opset_import: ["": 20]>'
+    text = f"{header} net (float[{shape}] x) => (float[?, ?] y) {{ {body} }}"
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    row, checked = Row("net", "nnexport"), case(class_axis=class_axis)
+    verify(row, checked, checked.build(), tmp_path / "model.onnx", tmp_path)
+    assert (row.verdict, row.other_batch, row.other_size) == outcome
 
 
-def test_the_outside_figures_against_a_worked_example(monkeypatch):
-    monkeypatch.setattr(torch.backends.mha, "set_fastpath_enabled", lambda _: None)
+def test_the_outside_figures_against_a_worked_example():
     session = SimpleNamespace(run=lambda _, batch: [batch["x"] + [np.log(3), 0]])
-    error, kl = drift(Net(lambda m, x: x), session, [{"x": np.ones((1, 2))}], -1)
+    error, kl = drift(Net(lambda m, x: x), session, [{"x": np.ones((1, 2))}], case())
     assert error == pytest.approx(np.log(3) / 2**0.5)
     assert kl == pytest.approx((np.log(0.5 / 0.75) + np.log(0.5 / 0.25)) / 2)
