@@ -129,6 +129,21 @@ def _at_another_size(
     return next((batch for batch, outputs in cases if outputs is not None), None)
 
 
+def _past_sizes_of_one(graph: Graph) -> Batch:
+    """The example, twice as large where strides bring an axis down to 1: tracing takes that 1 to be fixed."""
+    equal = [x for x in graph.conditions if x.term.name == "==" and not x.is_branch]
+    bounds = [x for x in conditions.simplified(equal, graph.inputs) if x.is_bound and x.term.name == "<="]
+    limits = {x.axes[0]: x.term.operands[1] for x in bounds if len(x.axes) == 1}
+    larger = graph.example
+    for group in axes.named_axes(graph.inputs).values():
+        if ends := [limit for axis in group if isinstance(limit := limits.get(axis), int)]:
+            larger = resized(larger, group, 2 * max(ends))
+    branches = [x for x in graph.conditions if x.is_branch and x.is_computable]
+    if larger is graph.example or conditions.broken(branches, conditions.sizes_of(larger)):
+        return graph.example
+    return graph.example if graph.original.attempt(larger) is None else larger
+
+
 def _off_coincidences(
     graph: Graph, wanted: list[TensorSpec], fixings: Mapping[Axis, Fixing]
 ) -> dict[str, int]:
@@ -136,7 +151,7 @@ def _off_coincidences(
 
     `table[:length]` is contiguous only where the length is the table's own, and tracing asks whether it is.
     """
-    example = graph.example
+    example = _past_sizes_of_one(graph)
     tested = {
         axis
         for condition in graph.conditions

@@ -139,6 +139,13 @@ def test_a_table_that_the_samples_fill(forward, tmp_path):
     assert exported(model, torch.randn(4, 8, 4), tmp_path, (1, 8, 4), (3, 5, 4), (2, 1, 4)).ok
 
 
+def test_an_axis_that_strides_bring_down_to_one(tmp_path):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    net = Net(lambda m, x: m.body(x), body=model)
+    report = exported(net, torch.randn(4, 2, 4, 4), tmp_path, (1, 2, 4, 4), (3, 2, 9, 14), (2, 2, 3, 7))
+    assert report.ok and not report.size_conditions
+
+
 @pytest.mark.parametrize(
     "forward",
     [
