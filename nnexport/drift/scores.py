@@ -1,8 +1,8 @@
 """Decide which outputs are class or token scores, which the KL budget then covers."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from torch import fx
 
 from nnexport.drift.informative import masked
 from nnexport.drift.outputs import Scores
-from nnexport.graph.graph import Graph, arguments, shape
-from nnexport.tensors import Batch
+from nnexport.graph.graph import Graph, arguments, same, shape
+from nnexport.tensors import BATCH, Batch
 
 aten = torch.ops.aten
 
@@ -42,6 +42,10 @@ def _judge(graph: Graph, name: str, node: fx.Node, forced: bool) -> Scores:
         axis = 1 if spatial and len(sizes) > 1 else len(sizes) - 1
     if isinstance(sizes[axis], int) and sizes[axis] < 2:
         return Scores("it has a single value for each sample or position")
+    if any(
+        same(sizes[axis], size) for size in _batch_sizes(graph)
+    ):  # as in similarities of texts to pictures
+        return Scores("it has a value for each sample where the classes would be")
     if kind in _SOFTMAX:
         return Scores("it comes from a softmax", axis, _SOFTMAX[kind], certain=True)
     if re.search("logit|score", name, re.IGNORECASE):
@@ -57,6 +61,13 @@ def _judge(graph: Graph, name: str, node: fx.Node, forced: bool) -> Scores:
     ):
         return Scores("it comes straight from a final linear layer", axis)
     return Scores("it comes from neither a softmax nor a final linear layer")
+
+
+def _batch_sizes(graph: Graph) -> Iterator[Any]:
+    placeholders = graph.module.graph.find_nodes(op="placeholder")
+    for spec, node in zip(graph.inputs, placeholders, strict=True):
+        if BATCH in spec.shape:
+            yield shape(node)[spec.shape.index(BATCH)]
 
 
 def confirmed(scores: Mapping[str, Scores], outputs: Iterable[Batch]) -> dict[str, Scores]:

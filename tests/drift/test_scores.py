@@ -26,3 +26,11 @@ def test_which_outputs_are_scores(case):
     assert (found.axis, found.probabilities) == expected
     (forced,) = find_scores(graph, forced=True).values()
     assert forced.axis is not None
+
+
+def test_the_samples_of_a_batch_are_no_classes():
+    def similarities(m, x):
+        return {"logits_per_sample": m.fc(x), "logits_per_class": m.fc(x).t(), "scores": m.fc(x).sum(1)}
+
+    found = find_scores(captured(Net(similarities, fc=nn.Linear(4, 7)), x=torch.randn(3, 4)), forced=True)
+    assert [scores.axis for scores in found.values()] == [1, None, None]
