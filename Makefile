@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST ?= .venv-oldest
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: setup demo test test-slow test-all test-oldest lint
+.PHONY: setup demo test test-slow test-all test-oldest lint check-gpu
 
 setup: $(VENV)/.ready
 
@@ -36,6 +36,9 @@ $(OLDEST)/.ready: pyproject.toml
 
 test-oldest: $(OLDEST)/.ready
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest --numprocesses auto --dist loadfile -m "not slow"
+
+check-gpu: setup
+	$(BIN)/python -m tools.check_gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -10,8 +10,8 @@ from tools.peers import STOCK, CTranslate2
 
 OURS = "nnexport"
 PEER_RULE = (
-    "The peer is the fastest other ONNX or torch recipe at the smaller batch, fp32 included, whose accuracy is at most 2 points "
-    "below PyTorch's, or whose perplexity is at most 2% above it."
+    "The peer is the fastest other ONNX or torch recipe at the smaller batch, fp32 included, whose "
+    "accuracy is at most 2 points below PyTorch's, or whose perplexity is at most 2% above it."
 )
 
 # One workload's results: `reference`, `recipes` by name, and `rounds` by batch size and name.

@@ -62,7 +62,7 @@ class GatedBlock(nn.Module):
 
 
 def _classifier(stages: list[nn.Module], width: int) -> nn.Module:
-    """With seeded weights and a head, so that KL can be measured. The norms take their statistics from noise."""
+    """With seeded weights, and a head so that KL can be measured. The norms are fitted to noise."""
     model = nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000))
     torch.manual_seed(0)
     for module in model.modules():

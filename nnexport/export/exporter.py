@@ -26,7 +26,7 @@ from nnexport.tensors import TensorSpec
 
 aten = torch.ops.aten
 
-OPSET = 20  # the newest that TensorRT reads
+OPSET = 20
 REWRITE = "Spell that step with other operations, or move it out of forward."
 
 

@@ -59,7 +59,7 @@ def histogram_chart(histogram: Histogram) -> Chart:
 
 
 def trade_off_chart(trials: Sequence[TradeOff], speed: Speed | None) -> Chart:
-    """Float is at the left, and the fastest mix at the right. Drift far over the budget lies on the top edge."""
+    """Float is at the left, and the fastest mix at the right. Far too much drift lies on the top edge."""
     top = min(_round_top([1, *(severity(trial.budget_used) for trial in trials)]), _MOST_OVER)
     most = max(trial.time_saved for trial in trials) or 1
 

@@ -185,7 +185,7 @@ class _Packing:
     # Which positions to keep. Each flag is a float, since older runtimes reduce no booleans.
 
     def _kept(self) -> ir.Value:
-        """(batch, time), in 0 and 1. A query that sees no key averages all of its row, so that is kept whole."""
+        """(batch, time), in 0 and 1. A query that sees no key averages its row, so that is kept whole."""
         op, readers = self.op, self.proof.readers
         softmaxes = dict.fromkeys(x for x in readers if isinstance(x, MaskedSoftmax))
         seen = [self._softmax(softmax) for softmax in softmaxes]
