@@ -44,9 +44,7 @@ from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
 from nnexport.workspace import ordinary_torch, workspace
 
-_TOO_NOISY = (
-    "Timing was too noisy to use, so some kernels were chosen by a fixed rule. Optimize on an idle machine."
-)
+_TOO_NOISY = "Timing was too noisy to use, so a fixed rule chose some kernels. Optimize on an idle machine."
 
 
 @dataclass

@@ -42,7 +42,7 @@ class Budget:
     def measure_with_task(
         self, run: Runner, original: Original, samples: Part
     ) -> tuple[list[Output], TaskScore | None]:
-        reference, tally = self.reference(original), self.task and self.task.tally(samples)
+        reference, tally = self.reference(original), self.task.tally(samples) if self.task else None
         outputs = self.compare(run, ((batch, reference(batch)) for batch in samples), tally)
         return outputs, tally.record() if tally else None
 
@@ -123,7 +123,7 @@ def make_budget(
     metric: Callable[..., Any] | None = None,
     classes: Sequence[str] | None = None,
 ) -> Budget:
-    """`specs` are the file's inputs and outputs, `metric` is the user's function, `classes` their names."""
+    """`specs` are the file's inputs and outputs. `classes` name those of a model that has no names."""
     scores = confirmed(scores, map(original, samples.first(_SAMPLES_TO_CONFIRM)))
     data = samples.samples
     task = find_task(

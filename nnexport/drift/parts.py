@@ -91,7 +91,7 @@ class Spread:
 
     def _totals(self, axis: int) -> np.ndarray:
         """(kind of sum, total or fold left out, channel)"""
-        return leave_one_out(self.sums[axis], self.sums[axis][:, 0].any(1)).swapaxes(0, 1)
+        return leave_one_out(self.sums[axis], np.asarray(self.sums[axis][:, 0].any(1))).swapaxes(0, 1)
 
     def against_size(self) -> np.ndarray:
         _, _, squares, error, *_ = self._totals(self.axes[0]).sum(2)
@@ -188,7 +188,7 @@ class Loudness:
                     self.samples.append((float(np.square(own, dtype=float).mean()), float(variance)))
 
     def within(self, variance: float) -> Iterator[Estimate]:
-        """Where each sample has a level of its own, as a list of scores or a forecast has, that hides the rest.
+        """Where each sample has a level of its own, as a forecast has, that hides the rest.
 
         `variance` is that of all samples together.
         """

@@ -221,7 +221,8 @@ class TaskTally:
         return [[y > threshold for y in side] for side in self.answers]
 
     def _score(self, side: int, answers: list[np.ndarray], rows: np.ndarray) -> float:
-        kept, labels = ([each[n] for n in rows] if each else [] for each in (self.kept[side], self.labels))
+        kept = [self.kept[side][n] for n in rows] if self.kept[side] else []
+        labels = [self.labels[n] for n in rows] if self.labels else []
         if self.task.function:
             return _users_score(self.task.function, kept, labels)
         if self.task.metric == "perplexity":

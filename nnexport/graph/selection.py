@@ -40,7 +40,7 @@ class _Selection:
 
 
 def zero_padding(module: torch.nn.Module, samples: Samples, value: int | None = None) -> int:
-    """From now on, outputs that follow the mask are zero where it has `value`, which is found and returned."""
+    """From now on, outputs that follow the mask are zero where it has `value`. Returns that value."""
     sample, original = samples[0], Original(module, samples.binding)
     masks = [
         name

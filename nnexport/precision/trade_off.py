@@ -20,12 +20,10 @@ def trade_off(
     taken: int,
     measured: Mapping[int, Figure | None],
 ) -> Search | None:
-    """`measured` has the worst figure after some numbers of steps. None if the result has no rounded weight."""
+    """`measured` has the worst figure after some numbers of steps. None if no weight is rounded."""
     now = {weight: own[0] for weight, own in options.items()}
     # Float's own cost includes its size on disk, which is no time.
-    in_float = {
-        w: next((x for x in own if not (x.form and x.form.integer))).cost for w, own in options.items()
-    }
+    in_float = {w: next(x for x in own if not (x.form and x.form.integer)).cost for w, own in options.items()}
     path, chosen = [], now
     for count in range(len(steps) + 1):
         saved = {weight: max(in_float[weight] - option.cost, 0) for weight, option in now.items()}

@@ -59,7 +59,7 @@ class Validation:
     def _within(self, run: Runner, part: Part, drift_share: float, kl_share: float) -> bool:
         """Where the interval of an error is wider than the margin, as for one value a sample, it binds."""
         task = self.budget.task if self.budget.max_loss is not None and part is self.samples else None
-        outputs = self.budget.compare(run, self._cases(part), tally := task and task.tally(part))
+        outputs = self.budget.compare(run, self._cases(part), tally := task.tally(part) if task else None)
         figures = [figure for output in outputs for figure in output.parts]
         self.used = max(figures, key=wording.limit_used, default=None) if part is self.samples else self.used
         if tally and not _keeps_score(tally.record(interval=False), tally.task):

@@ -39,7 +39,7 @@ def find_items(path: Path) -> Items | None:
         return Items(path, kind, [Item(str(path), path)])
     if path.is_file() and path.suffix.lower() in TEXT_SUFFIXES:
         rows, notes = read_texts(path)
-        return Items(path, "text", [Item(f"line {n} of {path}", *row) for n, *row in rows], notes)
+        return Items(path, "text", [Item(f"line {x.line} of {path}", x.text, x.label) for x in rows], notes)
     return None
 
 

@@ -94,7 +94,7 @@ def _nothing(reason: str) -> Pruned:
 
 
 def _sizes(cuts: Sequence[Cut], share: float) -> dict[Cut, int]:
-    """Each cut keeps what is worth one price in drift for its work. The price is the least that meets `share`."""
+    """All cuts pay one price in drift for their work: the least that leaves `share` of it."""
     wanted, low, high = share * sum(cut.work(None) for cut in cuts), -80.0, 40.0
     for _ in range(40):
         middle = (low + high) / 2

@@ -31,7 +31,7 @@ class Linear(NamedTuple):
 
 
 class Cut(ABC):
-    """Units that can go, ranked by the share of the budget that each would spend. `last` makes up for them."""
+    """Units that can go, ranked by the budget that each would spend. `last` makes up for them."""
 
     importance: np.ndarray  # falling
 
@@ -96,7 +96,7 @@ class Cut(ABC):
 
 
 class Neurons(Cut):
-    """linear -> activation -> linear, with or without a gate. The last layer is fitted again, by least squares."""
+    """linear -> activation -> linear, with or without a gate. The last layer is fitted again."""
 
     def __init__(self, graph: Graph, nodes: Sequence[fx.Node]) -> None:
         self.width = shape(nodes[-1].args[0])[-1]
@@ -105,7 +105,7 @@ class Neurons(Cut):
         self._sums = torch.zeros(3, self.width, dtype=torch.float64)
 
     def _add(self, x: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Enough to get the mean of (sum over the rows of (x - mean) * gradient) ** 2, once the mean is known."""
+        """The terms of (sum over the rows of (x - mean) * gradient) ** 2, for when the mean is known."""
         own = gradient @ self.weights[-1].weight
         product, plain = (x * own).sum(0).double(), own.sum(0).double()
         self._sums += torch.stack([product**2, product * plain, plain**2])
@@ -152,7 +152,7 @@ class Neurons(Cut):
 
 
 class Rank(Cut):
-    """One layer as two thin ones, along the directions that matter most, given its inputs and its gradients."""
+    """One layer as two thin ones, along the directions that its inputs and gradients make matter most."""
 
     def __init__(self, graph: Graph, node: fx.Node) -> None:
         super().__init__(graph, [node], sum(shape(node.args[1])))
@@ -207,7 +207,7 @@ def find_cuts(graph: Graph, keep_float: Sequence[str]) -> list[Cut]:
             free = {x: None for x in free if x not in nodes}
     sizes = {node: shape(node.args[1]) for node in free}
     return cuts + [
-        Rank(graph, x) for x, own in sizes.items() if _SECOND_PRODUCT < min(own) and max(own) <= _WIDEST
+        Rank(graph, x) for x, own in sizes.items() if min(own) > _SECOND_PRODUCT and max(own) <= _WIDEST
     ]
 
 

@@ -120,7 +120,9 @@ def _branch(
     kept = ir.Value(name=editor.fresh("t"), type=end.type)
     constant = ir.node("Constant", [], {"value": ir.tensor(stored)}, outputs=[kept], name=editor.fresh("n"))
     sizes = op("Concat", *usual, axis=0) if usual else editor.constant([0])
-    distance = op("ReduceMax", op("Abs", op("Sub", sizes, np.concatenate([*usual.values()] or [[0]]))))
+    distance = op(
+        "ReduceMax", op("Abs", op("Sub", sizes, np.concatenate([*usual.values()] or [np.array([0])])))
+    )
     branches = {
         "then_branch": ir.Graph([], [kept], nodes=[constant], name="usual_sizes"),
         "else_branch": ir.Graph([], [copies[end]], nodes=body, name="other_sizes"),
