@@ -55,7 +55,7 @@ class Result:
 
     @cached_property
     def module(self) -> nn.Module:
-        """The model after the exact rewrites and any pruning, in float. It runs, compiles and exports in PyTorch."""
+        """The rewritten (and pruned) model, in float. It runs, compiles and exports in PyTorch."""
         with ordinary_torch():
             return restored(self._graph)
 

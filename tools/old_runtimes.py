@@ -51,7 +51,10 @@ def in_release(release: str, cache: Path, code: str, *arguments: Path) -> str:
         packages = [f"onnxruntime=={release}", *["numpy<2"] * (parsed(release) < (1, 19))]
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(folder)]
         subprocess.run([*install, *packages], check=True)
-    command, environment = [sys.executable, "-c", code, *arguments], os.environ | {"PYTHONPATH": str(folder)}
+    command, environment = (
+        [sys.executable, "-c", code, *map(str, arguments)],
+        os.environ | {"PYTHONPATH": str(folder)},
+    )
     return subprocess.run(
         command, env=environment, cwd=cache, check=True, capture_output=True, text=True
     ).stdout

@@ -87,8 +87,8 @@ class Budget:
         if score and score.mismatched:
             return [
                 f"The labels may not match the model's classes, since even the original's {score.metric} is "
-                f"{wording.figure(score.reference)}%. Then the task's score shows no loss. Check how they are "
-                "numbered: ImageFolder sorts 10 before 2."
+                f"{wording.figure(score.reference)}%. Then the task's score shows no loss. Check how "
+                "they are numbered: ImageFolder sorts 10 before 2."
             ]
         if (
             not score

@@ -167,7 +167,7 @@ def test_an_ordinary_network_gets_no_check(tmp_path):
     [
         (lambda batch, h, w: h == w, "x.shape[1] == x.shape[2]", (1, 7, 7), (1, 6, 7)),
         (lambda batch, h, w: h == 1, "x_1 != 1", (1, 2, 1), (1, 1, 6)),
-        (lambda batch, h, w: batch == 1 and h > 50, "batch != 1", (2, 60, 6), (1, 60, 6)),
+        (lambda batch, h, w: batch == 1 and h > 50, "x_1 <= 50", (1, 50, 6), (1, 60, 6)),
         (lambda batch, h, w: batch * h > 12, "batch * x_1 <= 12", (4, 3, 9), (3, 6, 6)),
     ],
 )

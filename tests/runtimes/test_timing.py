@@ -17,6 +17,8 @@ class Machine:
     def perf_counter(self):
         return self.now
 
+    thread_time = perf_counter
+
     def process_time(self):
         return self.cpu
 

@@ -13,7 +13,7 @@ from nnexport.errors import InputError
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
-from nnexport.precision.pruning.cuts import Cut, Linear, find_cuts
+from nnexport.precision.pruning.cuts import Cut, LinearWeights, find_cuts
 from nnexport.precision.sensitivity import traced_with_gradients
 from nnexport.precision.validation import Validation
 from nnexport.report import wording
@@ -106,7 +106,7 @@ def _sizes(cuts: Sequence[Cut], share: float) -> dict[Cut, int]:
 class _Trying(fx.Interpreter):
     """Runs the graph with other weights in some linear layers."""
 
-    def __init__(self, graph: Graph, changes: Mapping[fx.Node, Linear]) -> None:
+    def __init__(self, graph: Graph, changes: Mapping[fx.Node, LinearWeights]) -> None:
         super().__init__(graph.module)
         self.inputs, self.outputs, self.changes = graph.inputs, graph.outputs, changes
 

@@ -25,7 +25,7 @@ _SECOND_PRODUCT = 128  # a factored layer writes and rounds once more, which cos
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default)
 
 
-class Linear(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor
 
@@ -76,9 +76,9 @@ class Cut(ABC):
         sizes = [None, *range(_MULTIPLE, len(self.importance), _MULTIPLE)]
         return min(sizes, key=lambda size: (0 if size is None else lost[size]) + price * self.work(size))
 
-    def _with_mean_kept(self, weight: torch.Tensor) -> Linear:
+    def _with_mean_kept(self, weight: torch.Tensor) -> LinearWeights:
         old = self.weights[-1]
-        return Linear(weight, old.bias + (old.weight - weight) @ self.inputs.mean)
+        return LinearWeights(weight, old.bias + (old.weight - weight) @ self.inputs.mean)
 
     @abstractmethod
     def _add(self, x: torch.Tensor, gradient: torch.Tensor) -> None: ...
@@ -87,7 +87,7 @@ class Cut(ABC):
     def _rank(self) -> None: ...
 
     @abstractmethod
-    def dense(self, size: int) -> Linear:
+    def dense(self, size: int) -> LinearWeights:
         """Weights of the old shape with which `last` gives what the pruned layers would."""
 
     @abstractmethod
@@ -118,7 +118,7 @@ class Neurons(Cut):
     def _kept(self, size: int) -> torch.Tensor:
         return self.order[:size].sort().values
 
-    def dense(self, size: int) -> Linear:
+    def dense(self, size: int) -> LinearWeights:
         kept, gone, old = self._kept(size), self.order[size:], self.weights[-1].weight
         factor = torch.linalg.cholesky(self.covariance[kept][:, kept])
         weight = torch.zeros_like(old)
@@ -173,7 +173,7 @@ class Rank(Cut):
         self.importance = strengths.double().square().numpy()
         del self.covariance, self._gradients
 
-    def dense(self, size: int) -> Linear:
+    def dense(self, size: int) -> LinearWeights:
         return self._with_mean_kept(self.up[:, :size] @ self.down[:size])
 
     def apply(self, size: int) -> str:
@@ -234,10 +234,10 @@ def _feed_forward(last: fx.Node, free: Mapping[fx.Node, None]) -> list[fx.Node]:
     return [*ancestors([hidden], lambda node: node not in nodes), last] if fits else []
 
 
-def _linear(graph: Graph, node: fx.Node) -> Linear:
+def _linear(graph: Graph, node: fx.Node) -> LinearWeights:
     weight, bias = (graph.constant(arg) for arg in (*node.args, None)[1:3])
     assert weight is not None
-    return Linear(weight, torch.zeros(len(weight)) if bias is None else bias.expand(len(weight)))
+    return LinearWeights(weight, torch.zeros(len(weight)) if bias is None else bias.expand(len(weight)))
 
 
 def _ridged(covariance: torch.Tensor | None) -> torch.Tensor:
