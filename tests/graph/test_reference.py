@@ -148,13 +148,15 @@ def test_caches_logs_and_scratch_space_are_not_state(tmp_path):
     assert result.report.ok and error(model(x), *run_plain(result, x=x)) < 1e-5
 
 
-def test_a_cache_keyed_by_size_fixes_that_axis():
+def test_a_cache_keyed_by_size_is_no_state():
     def forward(m, x):
         return x + m.cache.setdefault(x.shape[1], torch.arange(x.shape[1]))
 
     model = Net(forward, cache={})
     reference(model)
-    assert captured(model, x=torch.randn(2, 5)).inputs[0].shape == ("batch", 5) and not model.cache
+    graph = captured(model, x=torch.randn(2, 5))
+    assert graph.inputs[0].shape == ("batch", "x_1") and not model.cache
+    assert graph.module(torch.zeros(1, 7))[0].tolist() == [list(range(7))]
 
 
 def store(target, _module, _inputs, y):
