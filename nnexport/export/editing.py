@@ -61,7 +61,8 @@ class Editor:
         self.shared: dict[
             object, ir.Value
         ] = {}  # values that several nodes read, by what they were made from
-        self._names = {value.name for node in model.graph for value in node.outputs}
+        nodes = ir.traversal.RecursiveGraphIterator(model.graph)
+        self._names = {value.name for node in nodes for value in node.outputs}
         self._names.update(model.graph.initializers)
         self._numbers = itertools.count()
         self._constants: dict[object, tuple[ir.Value, np.ndarray]] = {}

@@ -41,8 +41,8 @@ def skip_padding(exported: Exported, split: Split, scratch: Scratch) -> tuple[Ex
     refusals: list[Outcome] = []
     for length in _lengths(graph, batch):
         proof = Proof(graph, batch, length)
-        if all(isinstance(reader, Slicing) for reader in proof.readers):
-            continue  # no mask was met
+        if not proof.met_padding:
+            continue
         linears = [node for node in proof.packed if node.op_type == "Linear"]
         names = list(dict.fromkeys(call.name for node in linears for call in result.owners_of(node)))
         if proof.leak is not None:

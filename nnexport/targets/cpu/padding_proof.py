@@ -117,6 +117,17 @@ class Proof:
                 self.spoiled.update(dict.fromkeys(node.outputs, found))
         self.leak = next(filter(self.is_wrong, self.graph.outputs), None)
 
+    @property
+    def met_padding(self) -> bool:
+        """Whether some mask comes from the inputs' values. A causal one follows from their sizes alone."""
+        given: set[object] = set(self.graph.inputs)
+        for node in self.graph:
+            if node.op_type != "Shape" and given.intersection(node.inputs):
+                given.update(node.outputs)
+        steps = (step for x in self.readers if isinstance(x, MaskedSoftmax) for step in x.terms)
+        masks = [x.mask for x in self.readers if isinstance(x, Cutoff)]
+        return not given.isdisjoint([*masks, *(x for step in steps for x in (step.value, step.condition))])
+
     def is_wrong(self, value: ir.Value | None) -> bool:
         return value in self.spoiled and bool(self.spoiled[value].wrong)
 
