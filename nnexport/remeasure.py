@@ -13,16 +13,17 @@ from nnexport.errors import InputError
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.reference import checked_original
-from nnexport.graph.selection import keep_outputs
+from nnexport.graph.selection import keep_outputs, zero_padding
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import Source, load_model
+from nnexport.optional import lost_stages
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
-from nnexport.report.folder import check_destination, staged, write_report
+from nnexport.report.folder import LABELS_FILE, check_destination, staged, write_report
 from nnexport.report.machine import describe_machine
 from nnexport.report.progress import Progress, announce
 from nnexport.report.records import Layer, Report
@@ -76,12 +77,22 @@ def drift(
         )
         samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
         _keep_shipped(source, samples, outputs)
+        if settings.zero_padding:
+            zero_padding(source.module, samples, settings.padding_value)
         original = checked_original(source, samples)
         scores = _scores(stored, original(samples[0]), settings.kl_forced)
         split = all_held_out(samples)
-        budget = make_budget(settings, scores, [*inputs, *outputs], original, split.layers, users_metric)
+        classes = (
+            (folder / LABELS_FILE).read_text("utf-8").splitlines()
+            if (folder / LABELS_FILE).is_file()
+            else None
+        )
+        budget = make_budget(
+            settings, scores, [*inputs, *outputs], original, split.layers, users_metric, classes
+        )
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
+        lost = lost_stages()
 
     problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks()]
     precisions = {
@@ -96,7 +107,7 @@ def drift(
         | {"layers": with_precisions(measured.layers, precisions)}
     )
     changed = _changed_layers(stored, report)
-    report.warnings, report.advice = report.warnings + changed, [] if changed else advise(report)
+    report.warnings, report.advice = report.warnings + lost + changed, [] if changed else advise(report)
     if out is not None:
         with staged(Path(out)) as staging:
             write_report(staging, report)

@@ -3,10 +3,12 @@
 import importlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import IO, Any
+from unittest import mock
 
 import sympy
 import torch
@@ -30,8 +32,8 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def import_compiler() -> None:
-    """It lists torch's functions as it is imported, so that has to come before any of them is replaced."""
-    importlib.import_module("torch._dynamo")
+    """It lists torch's functions on import and on first use, which must come before any is replaced."""
+    importlib.import_module("torch._dynamo.variables.torch").TorchInGraphFunctionVariable._get_handlers()
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
@@ -247,6 +249,58 @@ def masks_taken_as_given() -> Iterator[None]:
         transformer._detect_is_causal_mask = detect
 
 
+@contextmanager
+def distributions_unchecked() -> Iterator[None]:
+    """torch.distributions test their arguments' values, which cannot be traced and changes no result."""
+    kind: Any = torch.distributions.Distribution
+    build, check = kind.__init__, kind._validate_sample
+
+    def unchecked(self: Any, batch_shape: Any = (), event_shape: Any = (), validate_args: Any = None) -> None:
+        build(self, torch.Size(batch_shape), torch.Size(event_shape), False)
+
+    kind.__init__, kind._validate_sample = unchecked, lambda *_: None
+    try:
+        yield
+    finally:
+        kind.__init__, kind._validate_sample = build, check
+
+
+@contextmanager
+def in_onnx_export(answer: Any) -> Iterator[None]:
+    """What `torch.onnx.is_in_onnx_export` says, under whatever name the model has imported it."""
+    from torch.onnx._internal.exporter import _flags
+
+    before, _flags._is_onnx_exporting = _flags._is_onnx_exporting, answer
+    try:
+        yield
+    finally:
+        _flags._is_onnx_exporting = before
+
+
+@contextmanager
+def recording_frames(keep: Any) -> Iterator[None]:
+    """A node's `stack_trace` gets the frames that `keep(frames)` picks. torch's own are `forward`'s alone."""
+    tracer = torch.fx.proxy.TracerBase
+    with mock.patch.object(tracer, "_filter_traceback_frames", lambda _, x: keep(x), create=True):
+        yield
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a trace, compute with real tensors, and record nothing."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def failing_node(error: BaseException) -> torch.fx.Node | None:
+    """The node that the ONNX exporter was translating when it raised `error`."""
+    frames = traceback.walk_tb((error.__cause__ or error).__traceback__)
+    nodes = (frame.f_locals.get("node") for frame, _ in frames)
+    return next((node for node in nodes if isinstance(node, torch.fx.Node)), None)
+
+
 def watching_operations(listener: Any) -> Any:
     """A context in which `listener(operation, args, result)` hears of every ATen kernel that runs."""
 
@@ -296,3 +350,20 @@ def watching_writes(listener: Callable[[torch.Tensor], None]) -> Any:
             return func(*args, **kwargs)
 
     return Watching()
+
+
+def decompose_only_if_needed(program: torch.export.ExportedProgram) -> None:
+    """The ONNX exporter traces a program once more, to decompose what it cannot translate.
+
+    A program that is functional already, and holds no such operator, is now spared that trace.
+    """
+    decompose = weakref.WeakMethod(program.run_decompositions)
+    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    operators = {node.target for node in nodes if isinstance(node.target, torch._ops.OperatorBase)}
+
+    def run_decompositions(table: Any) -> torch.export.ExportedProgram:
+        usual: Any = decompose()
+        plain = (isinstance(x, torch._ops.OpOverload) and not x._schema.is_mutable for x in operators)
+        return usual.__self__ if all(plain) and not any(x in table for x in operators) else usual(table)
+
+    program.run_decompositions = run_decompositions  # type: ignore[assignment]

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from nnexport.drift.outputs import batch_error
@@ -20,6 +20,7 @@ _FLOAT_NOISE = 1e-3
 _FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that
 _MOST_ELEMENTS = 1 << 16  # and likewise the largest input
 _INDEX_LIMIT = 2**28  # elements; a limit of torch's beyond this is that of a kernel's 32-bit indices
+_FAR, _FEW_ELEMENTS = 16, 1 << 15
 
 
 def necessary_conditions(graph: Graph, run: Runner, recorded: Sequence[Condition]) -> list[Condition]:
@@ -54,11 +55,20 @@ class _BreakingTrial:
 
     def needs(self, condition: Condition, kept: Sequence[Condition]) -> bool:
         """Where every case is too large to run, the condition stays."""
-        cases = [sizes for sizes in self._cases(condition) if not broken(kept, sizes)]
+        cases = self._cases(condition)
+        cases += [other for sizes in cases if condition.is_branch for other in self._around(sizes)]
+        cases = [sizes for sizes in cases if not broken(kept, sizes)]
         if not (feasible := list(filter(self._is_feasible, cases))):
             return bool(cases)
         errors = (error for sizes in feasible if (error := self._error(sizes)) is not None)
         return any(error > max(_FLOAT_NOISE, 10 * (self._error(self._own) or 0)) for error in errors)
+
+    def _around(self, sizes: Sizes) -> Iterator[Sizes]:
+        """The untraced side of a branch may test the other axes too."""
+        for group in (group for group in self._groups if sizes[group[0]] == self._own[group[0]]):
+            for size in (1, _FAR * sizes[group[0]]):
+                if self._elements(other := {**sizes, **dict.fromkeys(group, size)}) <= _FEW_ELEMENTS:
+                    yield other
 
     def _cases(self, condition: Condition) -> list[Sizes]:
         cases = counterexamples(condition, self._own, self._groups)
@@ -88,7 +98,9 @@ class _BreakingTrial:
         return self._errors[key]
 
 
-def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dict[str, str], list[str]]:
+def check_axes(
+    graph: Graph, run: Runner, varying: Collection[str], explain: Callable[[], str]
+) -> tuple[dict[str, str], list[str]]:
     """The dynamic axes along which the float export goes wrong, each with the reason; and warnings.
 
     We try a few ordinary sizes, within the graph's conditions. `varying` axes are known to vary.
@@ -100,7 +112,9 @@ def check_axes(graph: Graph, run: Runner, varying: Collection[str]) -> tuple[dic
         raise InputError(f"ONNX Runtime fails on the exported model: {first_line(error)}") from error
     faults: dict[str, str] = {}
     warnings = (
-        [f"Even in fp32, the export differs from the original by {base:.2g}."] if base > _FLOAT_NOISE else []
+        [f"Even in fp32, the export differs from the original by {base:.2g}. {explain()}".strip()]
+        if base > _FLOAT_NOISE
+        else []
     )
     for name, group in axes.named_axes(graph.inputs).items():
         own = sample[group[0][0]].shape[group[0][1]]

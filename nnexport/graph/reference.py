@@ -5,6 +5,7 @@ Both are decided by running the model.
 
 import contextlib
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
 from nnexport.loading.data.samples import Samples
-from nnexport.loading.messages import listed
-from nnexport.loading.model import Source, huggingface
+from nnexport.loading.messages import listed, users_line
+from nnexport.loading.model import Source, floats, huggingface
 from nnexport.loading.model.attributes import Place, Snapshot, reachable, undone
 from nnexport.loading.model.private_copy import clear_training_flags, unwrap
 from nnexport.tensors import Batch
@@ -28,7 +30,8 @@ _ROUNDING = 1e-5  # relative, between two runs of the same code
 _OTHER_KERNELS = 1e-2  # between devices, or float64 and float32
 _HALF_PRECISION = 0.25
 _COMPARED_SAMPLES = 3
-_CALLS = 4
+_BRANCH_SAMPLES = 8
+_CALLS, _LOUDER, _LONG_HISTORY = 4, 16, 1024
 _JUMPS = (720_719, 10**9 - 1)  # for a counter: one short of a multiple of 1 to 16, and of the powers of ten
 
 
@@ -36,10 +39,36 @@ def checked_original(source: Source, samples: Samples) -> Original:
     """Raises `InputError` if no stateless export could stand for the caller's model."""
     original = Original(source.module, samples.binding)
     _refuse_state(original, samples)
+    if floats.is_forced(source.module):
+        source.notes.append("The tensors that forward makes in other float types are float32 too.")
     if source.given is not None:
         _refuse_unlike_copy(original, source.given, samples)
         source.given = None  # converted weights need not stay in memory twice
+    _choose_export_branch(original, samples)
     return original
+
+
+def _choose_export_branch(original: Original, samples: Samples) -> None:
+    """Code under `is_in_onnx_export()` is captured if it gives the model's own outputs.
+
+    Often it does not: it may leave out the last steps, or return placeholders.
+    """
+    lines: list[str] = []
+
+    class Yes(int):
+        def __bool__(self) -> bool:
+            lines.append(users_line(traceback.extract_stack()))
+            return True
+
+    for index in range(min(len(samples), _BRANCH_SAMPLES)):
+        with torch_private.in_onnx_export(Yes(1)), undone(original.module):
+            actual = _outputs(partial(original.run, samples[index]))
+        if not lines:
+            return
+        if _differ(_outputs(partial(original.call, samples[index])), actual, 100 * _ROUNDING):
+            original.other_branch = lines[0]
+            return
+    original.export_branch = True
 
 
 def _refuse_unlike_copy(original: Original, given: torch.nn.Module, samples: Samples) -> None:
@@ -48,6 +77,8 @@ def _refuse_unlike_copy(original: Original, given: torch.nn.Module, samples: Sam
     weight = next((x for x in given.parameters() if x.is_floating_point()), torch.zeros(()))
     is_alike = (weight.dtype, weight.device.type) == (torch.float32, "cpu")
     limit = 100 * _ROUNDING if is_alike else _HALF_PRECISION if weight.itemsize < 4 else _OTHER_KERNELS
+    if floats.is_forced(original.module):  # the caller's model still rounds where its code says so
+        is_alike, limit = False, _HALF_PRECISION
     for index in range(min(len(samples), _COMPARED_SAMPLES)):
         inputs = {name: torch.tensor(x, device=weight.device) for name, x in samples[index].items()}
         inputs = {name: x.to(weight.dtype) if x.dtype == torch.float32 else x for name, x in inputs.items()}
@@ -86,7 +117,11 @@ def _refuse_state(original: Original, samples: Samples) -> None:
                 )
             if not writes:
                 return
-            for history in ([earlier], [later, *[earlier] * _CALLS]):  # a delay line has to fill up first
+            loud = {
+                name: np.asarray(x * _LOUDER) if x.dtype.kind == "f" else x for name, x in earlier.items()
+            }
+            # A delay line has to fill up first, and a running peak to be exceeded.
+            for history in ([earlier], [later, *[earlier] * _CALLS], [loud]):
                 _after(original, before, history)
                 if places := _read_again(original, before.changes(), later, fresh):
                     raise _has_state(places)
@@ -124,10 +159,15 @@ def _exaggerated(value: Any) -> Iterator[Any]:
         yield 1e4 * torch.randn(value.shape, generator=torch.Generator().manual_seed(0)).to(value)
     elif isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype != torch.bool:
         yield from (torch.full_like(value, jump) for jump in _JUMPS if value.itemsize >= 4)
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.itemsize >= 4:
+        yield from (np.full_like(value, jump) for jump in _JUMPS)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         yield from map(type(value), _JUMPS)
     elif isinstance(value, dict | list | tuple) and not hasattr(value, "_fields"):
         entries = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+        if entries and list(entries) == list(range(len(entries))) and not isinstance(value, tuple):
+            history = {n: entries[n % len(entries)] for n in range(_LONG_HISTORY)}
+            yield history if isinstance(value, dict) else list(history.values())
         for key, item in itertools.islice(entries.items(), _CALLS):
             for other in _exaggerated(item):
                 changed = entries | {key: other}

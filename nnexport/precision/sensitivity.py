@@ -7,7 +7,7 @@ and the projection is drawn so that the expected square of this is the share of 
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -30,6 +30,7 @@ Sensitivity = dict[tuple[Weight, Form], float]
 
 # Errors also act through argmax and the like, so a local error always counts a little.
 _WITHOUT_GRADIENT = 1e-4
+_ROWS = 32  # of a linear layer, for each batch: about this many at random, and as many that weigh most
 _MASK, _FEWEST_VALUES = -1e9, 8
 
 
@@ -49,6 +50,23 @@ class _Recorder(fx.Interpreter):
         return result
 
 
+class Traced(NamedTuple):
+    args: tuple
+    result: torch.Tensor
+    gradient: torch.Tensor | None  # of the random projection; None if no output depends on the node
+
+
+def traced_with_gradients(
+    graph: Graph, wanted: Iterable[str], batch: Batch, budget: Budget, random: torch.Generator
+) -> dict[str, Traced]:
+    """For the nodes of these names."""
+    recorder = _Recorder(graph.module, wanted)
+    with torch.enable_grad():
+        outputs = recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
+        gradients = _gradients(outputs, budget, recorder.seen, random)
+    return {name: Traced(args, y.detach(), gradients[name]) for name, (args, y) in recorder.seen.items()}
+
+
 def predict_sensitivity(
     graph: Graph,
     exported: Exported,
@@ -64,32 +82,44 @@ def predict_sensitivity(
     count = 0
     for batch in batches:
         count += 1
-        recorder = _Recorder(graph.module, uses)
-        with torch.enable_grad():
-            outputs = recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
-            gradients = _gradients(outputs, budget, recorder.seen, random)
-        for name, (args, result) in recorder.seen.items():
-            (weight, node), y, gradient = uses[name], result.detach(), gradients.pop(name)
+        for name, (args, y, gradient) in traced_with_gradients(graph, uses, batch, budget, random).items():
+            (weight, node), factor = uses[name], torch.ones(())
+            if node.op_type == "Linear" and gradient is not None and gradient.any():
+                rows, factor = _telling_rows(gradient, random)
+                x, y, gradient = (z.detach().reshape(-1, z.shape[-1])[rows] for z in (args[0], y, gradient))
+                args = (x, *args[1:])
             for form, quantized in candidates[weight].items():
                 with torch.no_grad():
                     error = _simulate(node, args, quantized, activations, exported) - y
                 share = _WITHOUT_GRADIENT * error.square().sum() / y.square().sum().clamp(min=1e-30)
                 if gradient is not None:
-                    share += (
-                        (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1).square().sum()
-                    )
+                    moved = (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1)
+                    share += (factor * moved.square()).sum()
                 totals[weight, form] += float(share.nan_to_num(1e30))
-    return {key: total / count for key, total in totals.items()} | {
-        (weight, form): _in_a_loop(weight, quantized, budget)
-        for weight in candidates
-        if weight.recurrent
-        for form, quantized in candidates[weight].items()
+    in_loops = {weight: found for weight, found in candidates.items() if weight.recurrent}
+    return {key: total / count for key, total in totals.items()} | rough_sensitivity(in_loops, budget)
+
+
+def _telling_rows(gradient: torch.Tensor, random: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows drawn by the size of their gradient, with the factors that keep a sum over them unbiased."""
+    size = gradient.reshape(-1, gradient.shape[-1]).double().nan_to_num(0, 0, 0).square().sum(1)
+    chance = (_ROWS * size / size.sum()).clamp(min=_ROWS / len(size), max=1) * (size > 0)
+    rows = (torch.rand(len(size), generator=random) < chance).nonzero()[:, 0]
+    return rows, (1 / chance[rows]).float()
+
+
+def rough_sensitivity(candidates: Mapping[Weight, Candidates], budget: Budget) -> Sensitivity:
+    """From each weight's rounding alone. It only orders the search, which measures."""
+    return {
+        (weight, form): _from_rounding(weight, quantized, budget)
+        for weight, found in candidates.items()
+        for form, quantized in found.items()
     }
 
 
-def _in_a_loop(weight: Weight, quantized: QuantizedWeight, budget: Budget) -> float:
-    """A rough figure, from the weight's rounding alone. It only orders the search, which measures."""
-    error = quantized.values * quantized.row_scale() - weight.array
+def _from_rounding(weight: Weight, quantized: QuantizedWeight, budget: Budget) -> float:
+    smoothing = 1 if quantized.smoothing is None else quantized.smoothing
+    error = quantized.values * quantized.row_scale() / smoothing - weight.array
     relative = np.linalg.norm(error) / max(float(np.linalg.norm(weight.array)), 1e-30)
     return float(relative / max(budget.max_drift, 1e-9)) ** 2 * (2 if quantized.form.integer else 1)
 

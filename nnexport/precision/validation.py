@@ -14,7 +14,7 @@ from nnexport.drift.task import Task
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report import wording
-from nnexport.report.records import TaskScore
+from nnexport.report.records import Figure, TaskScore
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, Runner
 
@@ -42,12 +42,16 @@ class Validation:
     original: Original
     samples: Part
     scratch: Scratch
+    used: Figure | None = None  # the latest candidate's worst figure
     _expected: dict[tuple[int, int], tuple[Expected, list[Path]]] = field(default_factory=dict)
 
     def fits(self, model: ir.Model) -> bool:
-        run = self.scratch.open(model)
+        return self.holds(self.scratch.open(model), _DRIFT_SHARE, _KL_SHARE)
+
+    def holds(self, run: Runner, drift_share: float, kl_share: float) -> bool:
+        """Whether it spends at most these shares of the limits."""
         doubt = max(1, _ENOUGH / len(self.samples)) ** 0.5
-        if not self._within(run, self.samples, _DRIFT_SHARE**doubt, _KL_SHARE**doubt):
+        if not self._within(run, self.samples, drift_share**doubt, kl_share**doubt):
             return False
         share = _LARGER_SHARE**doubt
         return not self.samples.larger or self._within(run, self.samples.larger, share, share)
@@ -55,10 +59,11 @@ class Validation:
     def _within(self, run: Runner, part: Part, drift_share: float, kl_share: float) -> bool:
         """Where the interval of an error is wider than the margin, as for one value a sample, it binds."""
         task = self.budget.task if self.budget.max_loss is not None and part is self.samples else None
-        outputs = self.budget.compare(run, self._cases(part), tally := task and task.tally(part))
+        outputs = self.budget.compare(run, self._cases(part), tally := task.tally(part) if task else None)
+        figures = [figure for output in outputs for figure in output.parts]
+        self.used = max(figures, key=wording.limit_used, default=None) if part is self.samples else self.used
         if tally and not _keeps_score(tally.record(interval=False), tally.task):
             return False
-        figures = [figure for output in outputs for figure in output.parts]
         values = (x for output in outputs if not output.logits for x in output.parts)  # KL has a wide margin
         bounded = [x for x in values if x.metric == "error" and not x.picked and len(part) >= _ENOUGH]
         return (

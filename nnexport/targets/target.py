@@ -65,6 +65,10 @@ class Target(ABC):
         """Empty if the result takes any size. Refuses a model that the target cannot build."""
         return {}
 
+    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+        """Exact rewrites that suit this target and these samples, before any precision is chosen."""
+        return exported, []
+
     @property
     @abstractmethod
     def kernels(self) -> Kernels:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from nnexport.graph.axis_names import named_by_role
 from tests.jobs import error, optimize, run_plain
 from tests.support import Net, assert_same_values, captured
 
@@ -139,6 +140,13 @@ def test_a_table_that_the_samples_fill(forward, tmp_path):
     assert exported(model, torch.randn(4, 8, 4), tmp_path, (1, 8, 4), (3, 5, 4), (2, 1, 4)).ok
 
 
+def test_an_axis_that_strides_bring_down_to_one(tmp_path):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    net = Net(lambda m, x: m.body(x), body=model)
+    report = exported(net, torch.randn(4, 2, 4, 4), tmp_path, (1, 2, 4, 4), (3, 2, 9, 14), (2, 2, 3, 7))
+    assert report.ok and not report.size_conditions
+
+
 @pytest.mark.parametrize(
     "forward",
     [
@@ -190,3 +198,21 @@ def test_the_range_of_an_exported_program_is_checked(data, tmp_path):
     assert error(model(x), *run_plain(result, x=x)) < 1e-5
     with pytest.raises(Exception, match="captured only for"):
         run_plain(result, x=torch.randn(1, 11, 4))
+
+
+class TwoTexts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.rnn = nn.Embedding(9, 4), nn.GRU(4, 4)
+
+    def forward(self, first, second, steps, points):
+        pooled = self.embed(first).mean(1) + self.embed(second).mean(1)
+        return pooled + self.rnn(steps.transpose(0, 1))[1][0] + points.amax(1)
+
+
+def test_axes_are_named_by_what_reads_them():
+    ids = {name: torch.randint(9, (2, size)) for name, size in (("first", 5), ("second", 6))}
+    graph = captured(TwoTexts(), **ids, steps=torch.randn(2, 7, 4), points=torch.randn(2, 8, 4))
+    names = [spec.shape[1] for spec in named_by_role(graph, ())]
+    assert names == ["sequence", "second_sequence", "steps_sequence", "points_1"]
+    assert [spec.shape[1] for spec in named_by_role(graph, ["first_1"])][:2] == ["first_1", "sequence"]

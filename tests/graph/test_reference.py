@@ -6,6 +6,7 @@ import functools
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -47,6 +48,11 @@ def delay_line(m, x):
     return x + m.kept[-4] if len(m.kept) > 3 else x
 
 
+def full_window(m, x):
+    m.kept.append(x)
+    return x - m.kept[0] / 2 if len(m.kept) == 30 else x
+
+
 def warm_up(m, x):
     m.kept += 1
     return x * 2 if m.kept > 500 else x
@@ -81,6 +87,9 @@ def through_data(m, x):
         (previous_input, None, "kept"),
         (slow_average_behind_argmax, nn.Buffer(torch.zeros(4)), "kept"),
         (peak, torch.tensor(1e-3), "kept"),
+        (peak, torch.tensor(6.0), "kept"),
+        (full_window, collections.deque(maxlen=30), "kept"),
+        (warm_up, np.zeros(1), "kept"),
         (delay_line, [], "kept"),
         (delay_line, collections.deque(maxlen=4), "kept"),
         (warm_up, 0, "kept"),
@@ -148,13 +157,15 @@ def test_caches_logs_and_scratch_space_are_not_state(tmp_path):
     assert result.report.ok and error(model(x), *run_plain(result, x=x)) < 1e-5
 
 
-def test_a_cache_keyed_by_size_fixes_that_axis():
+def test_a_cache_keyed_by_size_is_no_state():
     def forward(m, x):
         return x + m.cache.setdefault(x.shape[1], torch.arange(x.shape[1]))
 
     model = Net(forward, cache={})
     reference(model)
-    assert captured(model, x=torch.randn(2, 5)).inputs[0].shape == ("batch", 5) and not model.cache
+    graph = captured(model, x=torch.randn(2, 5))
+    assert graph.inputs[0].shape == ("batch", "x_1") and not model.cache
+    assert graph.module(torch.zeros(1, 7))[0].tolist() == [list(range(7))]
 
 
 def store(target, _module, _inputs, y):

@@ -30,6 +30,7 @@ from nnexport.loading.data.batches import (
 )
 from nnexport.loading.devices import on_cpu
 from nnexport.loading.messages import listed
+from nnexport.loading.model.floats import float_rules
 
 # Optional arguments that make a model return its training loss.
 _LOSS_ARGUMENT = re.compile(r"labels?|targets?|(start|end)_positions|next_sentence_label")
@@ -45,6 +46,7 @@ class Binding:
     constants: dict[str, Any] = field(default_factory=dict)
     inner_constants: dict[KeyPath, Any] = field(default_factory=dict)  # beside tensors, inside an argument
     select: Callable[[Any], Any] | None = None  # keeps the wanted outputs of what `forward` returns
+    finish: Callable[[Any, Mapping[str, torch.Tensor]], Any] | None = None  # of those, and of the inputs
 
     def call(self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
         values = {path: tensors[name] for name, path in self.paths.items()} | self.inner_constants
@@ -52,9 +54,13 @@ class Binding:
         bound = inspect.signature(module.forward).bind_partial()
         bound.arguments.update(arguments)
         weight = next(module.parameters(), None)  # only the caller's own model can be on a GPU
-        with on_cpu() if weight is None or weight.is_cpu else nullcontext():
+        device = on_cpu() if weight is None or weight.is_cpu else nullcontext()
+        # torch.cond compiles its branches on every call, and that fails once a call of ours has watched it.
+        stance = nullcontext() if torch.compiler.is_exporting() else torch.compiler.set_stance("force_eager")
+        with stance, float_rules(module), device:
             result = module(*bound.args, **bound.kwargs)
-        return self.select(result) if self.select else result
+        result = self.select(result) if self.select else result
+        return self.finish(result, tensors) if self.finish else result
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:

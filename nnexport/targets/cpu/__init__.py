@@ -14,17 +14,22 @@ from nnexport.export.layer_map import attach_layer_map
 from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.loading.data.split import Split
+from nnexport.optional import optional
 from nnexport.precision.forms import FORMS, STATIC
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.report.folder import MODEL_FILE
 from nnexport.report.progress import announce
+from nnexport.report.records import Pass
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.runtimes.session import run_checked
 from nnexport.runtimes.versions import Version, parsed
 from nnexport.targets.cpu import fusions, layouts
 from nnexport.targets.cpu.convolutions import lower_convolutions
+from nnexport.targets.cpu.padding import skip_padding
 from nnexport.targets.cpu.recurrences import drop_zero_states, lower_recurrences
+from nnexport.targets.cpu.size_work import store_size_work
 from nnexport.targets.target import Built, Profile, Shipped, Target
 from nnexport.tensors import Runner
 
@@ -40,12 +45,22 @@ class Cpu(Target):
         if self.settings.shape_range:
             raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
 
+    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+        passes: list[Pass] = []
+        for name, rewrite in (("skip_padding", skip_padding), ("store_size_work", store_size_work)):
+            if name not in self.settings.skip and self.settings.lowest_precision != "fp16":
+                with optional(f"the pass {name}"):
+                    rewritten, outcomes = rewrite(exported, split, scratch)
+                    if any(outcome.applied for outcome in outcomes):
+                        scratch.open(standard.lowered(rewritten.model))(split.served)  # so a fault shows here
+                        exported = rewritten
+                    passes += [outcome.record(name) for outcome in outcomes]
+        return exported, passes
+
     @property
     def kernels(self) -> Kernels:
         forms = tuple(form for form in FORMS if form.onnxruntime <= self._runtime)
-        return Kernels(
-            partial(lower, using=self._fusions), forms, layouts.neighbours, signed=False, timed=True
-        )
+        return Kernels(self._lower, forms, layouts.neighbours, signed=False, timed=True)
 
     def build(
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
@@ -53,8 +68,7 @@ class Cpu(Target):
         if chosen.fp16:
             save(with_size_checks(chosen.fp16.model, graph.conditions, graph.inputs), folder / MODEL_FILE)
             return Built(chosen.layers)
-        using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
-        model = lower(chosen.exported, chosen.plan, using)
+        model, outcomes = self._fused(chosen, stopwatch)
         save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
         return Built(chosen.layers, [outcome.record("fuse_kernels") for outcome in outcomes])
 
@@ -72,6 +86,17 @@ class Cpu(Target):
         """The oldest ONNX Runtime that has to run the file."""
         return min(VERSION, parsed(self.settings.min_runtime)) if self.settings.min_runtime else VERSION
 
+    def _lower(self, exported: Exported, plan: Plan) -> ir.Model:
+        with optional("the fusion of kernels"):
+            return lower(exported, plan, self._fusions)
+        return lower(exported, plan, ())
+
+    def _fused(self, chosen: Precisions, stopwatch: Stopwatch) -> tuple[ir.Model, list[Outcome]]:
+        with optional("the fusion of kernels"):
+            using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
+            return lower(chosen.exported, chosen.plan, using), outcomes
+        return lower(chosen.exported, chosen.plan, ()), []
+
     def _faster_fusions(
         self, exported: Exported, plan: Plan, stopwatch: Stopwatch
     ) -> tuple[set[str], list[Outcome]]:
@@ -86,7 +111,7 @@ class Cpu(Target):
                 speedup = stopwatch.speedup(
                     lower(exported, plan, using - {name}), lower(exported, plan, using)
                 )
-                if speedup < 1 or (speedup == 1 and name == ATTENTION):
+                if speedup is not None and (speedup < 1 or (speedup == 1 and name == ATTENTION)):
                     using.remove(name)
             layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))
             slower = f"{name} is {'no faster' if name == ATTENTION else 'slower'} on this CPU"

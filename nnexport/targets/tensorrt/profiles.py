@@ -31,6 +31,10 @@ def make_profile(
 ) -> dict[str, Range]:
     """Ranges that are not `given` come from the data. Those of axes are tried on the original model."""
     groups, values = axes.named_axes(graph.inputs), _value_ranges(samples, read_as_sizes)
+    by_number = {f"{x}_{axis}": name for name, group in groups.items() for x, axis in group}
+    given = {
+        name if name in (*groups, *values) else by_number.get(name, name): x for name, x in given.items()
+    }
     for name in given:
         if name not in groups and name not in values:
             listed = ", ".join([*groups, *values])
