@@ -1,6 +1,7 @@
 import pytest
 from torch import nn
 
+from nnexport.runtimes import tensorrt as nvidia
 from tools import check_gpu
 
 
@@ -28,3 +29,12 @@ def test_a_runtime_that_is_off_or_crashes_fails_and_the_others_go_on(tmp_path, c
     )
     verdicts = [line.split(" | ")[-1] for line in capsys.readouterr().out.splitlines()[2:]]
     assert "promised less" in verdicts[0] and "FAILED" in verdicts[1] and verdicts[2:] == ["agrees |"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not nvidia.library(nvidia.RTX), reason="needs tensorrt-rtx")
+@pytest.mark.parametrize("name", ["cnn", "transformer", "lstm"])
+def test_the_peers_engine_builds(name, tmp_path):
+    assert (
+        len(check_gpu.stock_engine(nvidia.library(nvidia.RTX), check_gpu.Subject(name, tmp_path).stock)) > 1e5
+    )

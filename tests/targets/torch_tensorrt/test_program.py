@@ -15,6 +15,7 @@ from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import split_samples
 from nnexport.loading.model import load_model
 from nnexport.precision.fp16 import convert_to_fp16
+from nnexport.precision.plan import Fp16Model
 from nnexport.prepare import prepare
 from nnexport.remeasure import drift
 from nnexport.report.folder import write_report
@@ -24,6 +25,7 @@ from nnexport.targets.torch_tensorrt.program import export_program
 from nnexport.workspace import workspace
 from tests.gpu_models import case
 from tests.jobs import error, optimize
+from tests.support import Net, captured_static
 
 MISSING = torch_tensorrt.obstacle()
 
@@ -61,6 +63,15 @@ def test_the_program_has_the_profiles_bounds_and_the_chosen_precisions():
     model, inputs = case("transformer", count=3)
     (actual,) = program.module()(*inputs.values())
     assert actual.dtype == torch.float32 and 1e-5 < error(model(**inputs), actual.numpy()) < 0.005
+
+
+@pytest.mark.slow
+def test_a_mask_too_large_for_fp16_is_raised_in_the_program():
+    model, x = Net(lambda _, x: x.masked_fill(x < 0, -1e9).softmax(-1)), torch.tensor([[1.0, -1, 2]] * 2)
+    graph = captured_static(model, x=x)
+    names = {node.name for node in graph.nodes()}
+    (actual,) = export_program(graph, {}, Fp16Model(None, names, names)).module()(x)
+    assert 0 < error(model(x), actual.numpy()) < 0.001
 
 
 def test_a_packed_recurrence_points_to_the_other_target():
