@@ -12,7 +12,7 @@ import torch
 
 from nnexport.drift.detail import Detail, StepErrors
 from nnexport.drift.metrics import Tally, finite
-from nnexport.export.editing import EXACT, FED, SEEN, extracted, instrumented
+from nnexport.export.editing import EXACT, FED, SEEN, attribute, extracted, instrumented
 from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
 from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
@@ -26,7 +26,7 @@ from nnexport.tensors import Batch, Runner, TensorSpec
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors
 _MOVING = {  # such an operation adds no error, though it passes on the rounding of what it reads
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Slice", "Split", "Concat"),
-    *("MaxPool", "Expand", "DepthToSpace", "SpaceToDepth", "DequantizeLinear"),
+    *("MaxPool", "Pad", "Expand", "DepthToSpace", "SpaceToDepth", "DequantizeLinear"),
 }
 
 
@@ -112,10 +112,14 @@ def _without_a_map(original: Original, batch: Batch) -> list[Layer]:
 def _only_moves(value: ir.Value, probed: Collection[str]) -> bool:
     """Whether `value` holds nothing but values of the probed tensors before it."""
     node = value.producer()
-    if node is None or node.op_type not in _MOVING:
+    if node is None or not (node.op_type in _MOVING or _repeats(node)):
         return False
     data = node.inputs if node.op_type == "Concat" else node.inputs[:1]
     return all(x is not None and (x.name in probed or _only_moves(x, probed)) for x in data)
+
+
+def _repeats(node: ir.Node) -> bool:
+    return node.op_type == "Resize" and attribute(node, "mode", "nearest") == "nearest"
 
 
 class _References:

@@ -54,7 +54,7 @@ def _detailed_layers(report: Report) -> list[Layer]:
     return [
         layer
         for rank, layer in enumerate(worst_layers(report, len(report.layers)))
-        if layer.histogram or layer.channel_error or (rank < _WORST_SHOWN and layer.local_error != 0)
+        if layer.local_error != 0 and (layer.histogram or layer.channel_error or rank < _WORST_SHOWN)
     ]
 
 

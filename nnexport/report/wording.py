@@ -73,7 +73,8 @@ def speed_spread(speed: Speed) -> list[str]:
     """One line, or none for a report that did not store it."""
     if speed.low is None or speed.high is None:
         return []
-    return [f"{speed.low:.2f}x to {speed.high:.2f}x in most rounds" + "; the machine was busy" * speed.noisy]
+    low, high = (speed.low, speed.high) if speed.speedup >= 1 else (1 / speed.high, 1 / speed.low)
+    return [f"{low:.2f}x to {high:.2f}x in most rounds" + "; the machine was busy" * speed.noisy]
 
 
 def size_gain(size: Size) -> str:

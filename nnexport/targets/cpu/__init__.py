@@ -50,10 +50,7 @@ class Cpu(Target):
         for name, rewrite in (("skip_padding", skip_padding), ("store_size_work", store_size_work)):
             if name not in self.settings.skip and self.settings.lowest_precision != "fp16":
                 with optional(f"the pass {name}"):
-                    rewritten, outcomes = rewrite(exported, split, scratch)
-                    if any(outcome.applied for outcome in outcomes):
-                        scratch.open(standard.lowered(rewritten.model))(split.served)  # so a fault shows here
-                        exported = rewritten
+                    exported, outcomes = rewrite(exported, split, scratch)
                     passes += [outcome.record(name) for outcome in outcomes]
         return exported, passes
 

@@ -14,12 +14,13 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.drift.metrics import Tally
 from nnexport.export import standard
 from nnexport.export.editing import SEEN, Editor, extracted, operand, source
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import absorbed
 from nnexport.graph.outcome import Applied, Outcome, Refused
-from nnexport.loading.data.split import Split
+from nnexport.loading.data.split import Part, Split
 from nnexport.runtimes.scratch import Scratch
 from nnexport.targets.cpu.padding_proof import Cutoff, MaskedSoftmax, Proof, Slicing, Stride
 
@@ -27,7 +28,7 @@ from nnexport.targets.cpu.padding_proof import Cutoff, MaskedSoftmax, Proof, Sli
 _HIDDEN, _SHOWN = -5000, -1000
 _OVERHEAD = 6e6  # finding the tokens takes about as long as this many multiplications
 _PADDED_BATCH, _UNNOTICED = 8, 0.02  # the rows of a batch that needs padding; a share of the time
-_SAMPLES = 32
+_SAMPLES, _CONFIRMED, _FLOAT_NOISE = 32, 4, 1e-3
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose")
 _TOKENS = "kept_tokens"
 _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
@@ -50,9 +51,14 @@ def skip_padding(exported: Exported, split: Split, scratch: Scratch) -> tuple[Ex
             continue
         weights = sum(math.prod(shape.numpy()) for x in linears if (shape := source(x, 1).shape))
         _Packing(result, proof).rewrite()
-        if _pays(result, weights, split, scratch):
-            return result, [Applied(names, "computed for real tokens alone, since masks hide the others")]
-        return exported, [Refused(names, "the layers are too small to gain from leaving out padding")]
+        kept = _kept_in_samples(result, split, scratch)
+        spared = np.mean([_PADDED_BATCH * (row == 0).sum() + _UNNOTICED * len(row) for row in kept])
+        if spared * weights <= _OVERHEAD:
+            hidden = np.mean(np.concatenate(kept) == 0)
+            reason = f"masks hide {hidden:.0%} of the samples' positions: too few, for layers of this size"
+            return exported, [Refused(names, reason)]
+        _confirm(exported, result, split.held_out.first(_CONFIRMED), {len(row) for row in kept}, scratch)
+        return result, [Applied(names, "computed for real tokens alone, since masks hide the others")]
     return exported, refusals[:1]
 
 
@@ -63,13 +69,26 @@ def _refusal(leak: ir.Node | ir.Value, exported: Exported) -> str:
     return f"padded positions may reach an output through the {leak.op_type}{layer}"
 
 
-def _pays(exported: Exported, weights: int, split: Split, scratch: Scratch) -> bool:
-    """It does where the samples hold padding, and costs nothing that shows where the layers are large."""
+def _kept_in_samples(exported: Exported, split: Split, scratch: Scratch) -> list[np.ndarray]:
     name = str(exported.kept)
     run = scratch.open(standard.lowered(extracted(exported.model, [name])))
-    rows = [row for batch in split.held_out.first(_SAMPLES) for row in run(batch)[name + SEEN]]
-    spared = np.mean([_PADDED_BATCH * (row == 0).sum() + _UNNOTICED * len(row) for row in rows])
-    return bool(spared * weights > _OVERHEAD)
+    return [row for batch in split.held_out.first(_SAMPLES) for row in run(batch)[name + SEEN]]
+
+
+def _confirm(plain: Exported, packed: Exported, samples: Part, lengths: set[int], scratch: Scratch) -> None:
+    """The samples have padding only at one end, so the proof is also tried with their positions shuffled."""
+    batches = list(samples)
+    for batch in batches[:]:
+        batches.append(shuffled := dict(batch))
+        for name, x in batch.items():
+            for axis in [n for n, size in enumerate(x.shape) if size in lengths][:1]:
+                shuffled[name] = x.take(np.random.default_rng(0).permutation(x.shape[axis]), axis)
+    runs = (scratch.open(standard.lowered(each.model)) for each in (plain, packed))
+    for expected, actual in zip(*(list(map(run, batches)) for run in runs), strict=True):
+        for name in (name for name, y in expected.items() if y.dtype.kind == "f" and np.isfinite(y).all()):
+            (tally := Tally()).add(expected[name], actual[name])
+            if not (tally.error < _FLOAT_NOISE or tally.largest < _FLOAT_NOISE**2):
+                raise ArithmeticError(f"'{name}' changes by {tally.error:.2g} without the padding")
 
 
 def _lengths(graph: ir.Graph, batch: int | ir.SymbolicDim) -> list[int | ir.SymbolicDim]:

@@ -169,7 +169,7 @@ class Proof:
             return False
         if node.op_type in (*_RESHAPES, "Transpose"):
             return self._pack_view(node)
-        if not self._is_per_token(node) or self._gate(node):
+        if not self._is_per_token(node) or self._gate(node) or node in self._masking:  # masks act on padding
             return False
         tokens = [x for x in node.inputs if x is not None and any(self._layouts(x))]
         tokens = (

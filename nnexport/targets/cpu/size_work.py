@@ -40,6 +40,7 @@ def store_size_work(exported: Exported, split: Split, scratch: Scratch) -> tuple
     known = {name: seen[name + SEEN] for name in names}
     weights = (x.const_value.nbytes for x in graph.initializers.values() if x.const_value is not None)
     room, outcomes = _ROOM_BYTES + _ROOM_SHARE * sum(weights), list[Outcome]()
+    made = []
     for end, nodes in [(end, _needed_by(end, work)) for end in reversed(ends)]:
         stored = known[str(end.name)]
         time = sum(
@@ -47,6 +48,7 @@ def store_size_work(exported: Exported, split: Split, scratch: Scratch) -> tuple
         )
         if time > 2 * (_BRANCH + stored.size) and stored.nbytes <= room:
             room -= stored.nbytes
+            made.append(end.name)
             layers = list(dict.fromkeys(call.name for node in nodes for call in result.owners_of(node)))
             roots = dict.fromkeys(x for node in nodes for x in node.inputs if x in sizes)
             _branch(editor, end, nodes, {x: known[str(x.name)] for x in roots if x is not None}, stored)
@@ -54,6 +56,8 @@ def store_size_work(exported: Exported, split: Split, scratch: Scratch) -> tuple
                 Applied(layers, "it depends on sizes alone, and is stored for those of the samples")
             )
     editor.finish()
+    if outcomes:  # a fault costs only this pass if it shows here
+        scratch.open(standard.lowered(extracted(result.model, [str(x) for x in made])))(sample)
     return result, outcomes
 
 

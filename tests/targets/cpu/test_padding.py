@@ -59,6 +59,10 @@ def mean(x, real):
     return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
 
 
+def weighted(x, real):
+    return (x[..., :1].masked_fill(~real[..., None], -1e9).softmax(1) * x).sum(1)
+
+
 def largest(x, real):
     return x.masked_fill(~real[..., None], -9).amax(1)
 
@@ -123,7 +127,7 @@ def assert_exact(result, model, inputs):
 
 
 CASES = [(fused, first), (filled, mean), (added, last), (both_ways, largest), (rotary, mean)]
-CASES += [(True, mean), (False, first), (softly, first)]
+CASES += [(True, mean), (False, first), (softly, first), (fused, weighted)]
 
 
 @pytest.mark.parametrize("case", mostly_slow(CASES, [(fused, first), (filled, mean)]))
