@@ -144,6 +144,13 @@ def example_size(size: Any, fallback: int) -> int:
     return hint(size, fallback=fallback)
 
 
+def python_kernels() -> Any:
+    """A context with the kernels that tracing uses. In torch 2.11 the C++ `matmul` takes no traced size."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 def size_guards(size: Any) -> list[Any]:
     """All that the trace which made `size` has assumed of its sizes, as SymPy expressions."""
     shapes = size.node.shape_env

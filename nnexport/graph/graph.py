@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
+from nnexport import torch_private
 from nnexport.graph.axes import Fixing, dynamic_axes
 from nnexport.graph.conditions import Condition
 from nnexport.graph.layers import Call, LayerInfo, Tap
@@ -124,7 +125,7 @@ class Graph:
         )
         node = self.module.graph.call_function(target, tuple(args), dict(kwargs))
         fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-        with self._fake_mode():
+        with self._fake_mode(), torch_private.python_kernels():
             node.meta.update(val=target(*fake_args, **fake_kwargs), owners=self._owners)
         return node
 

@@ -15,6 +15,7 @@ from nnexport import torch_private
 from nnexport.graph.graph import same, same_shape
 
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
+_GROUPED = re.compile(r"(_grouped_mm|grouped_mm_fallback)(\.default)?")  # torch's operator, and transformers'
 _WINDOWS = [
     getattr(torch, f"{name}_window") for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")
 ]
@@ -31,6 +32,8 @@ class Substitutes(TorchFunctionMode):
             elif func == Tensor.data.__set__ and same_shape(args[0].shape, args[1].shape):  # type: ignore[attr-defined]
                 args[0].copy_(args[1])
                 return None
+            elif _GROUPED.fullmatch(getattr(func, "__name__", "")):
+                result = _grouped_product(*args, **kwargs)
             elif pool := _POOL.fullmatch(getattr(func, "__name__", "")):
                 substitute = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
                 result = substitute(pool[2], int(pool[3]), *args, **kwargs)
@@ -51,6 +54,20 @@ def _repeated(
     x, axis = (input.flatten(), 0) if dim is None else (input, dim % input.ndim)
     sizes = (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
     return x.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1)
+
+
+def _grouped_product(
+    input: Tensor, weight: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Tensor | None:
+    """A mixture of experts: the rows up to each of `offs` meet one matrix of `weight`. ONNX lacks it."""
+    if offs is None or bias is not None or out_dtype is not None or (input.ndim, weight.ndim) != (2, 3):
+        return None
+    groups = (torch.arange(input.shape[0], device=input.device)[:, None] >= offs).sum(1)
+    result = input.new_zeros(input.shape[0], weight.shape[2])
+    for group in range(weight.shape[0]):
+        rows = (groups == group).nonzero()[:, 0]
+        result = result.index_put((rows,), input.index_select(0, rows) @ weight[group])
+    return result
 
 
 def _reduced(kind: str, x: Tensor, axes: list[int]) -> Tensor:

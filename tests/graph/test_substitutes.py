@@ -37,3 +37,14 @@ def test_bags_of_one_length_are_a_lookup(mode, padding):
     graph = captured(model, x=torch.randint(5, (2, 3)))
     assert op_counts(graph)["embedding"] == 1
     assert_same_values(graph, {"x": torch.tensor([[0, 0, 0, 0], [1, 0, 4, 4], [2, 3, 1, 0]])})
+
+
+def test_a_grouped_product_takes_any_sizes_of_groups():
+    model = Net(
+        lambda m, x, ends: F.grouped_mm(x, m.experts, offs=ends), experts=nn.Parameter(torch.randn(3, 8, 4))
+    )
+    graph = captured(model, x=torch.randn(6, 8), ends=torch.tensor([2, 3, 6], dtype=torch.int32))
+    assert op_counts(graph)["linear"] == 3
+    x, (a, _, c) = torch.randn(9, 8), model.experts
+    (y,) = graph.module(x, torch.tensor([4, 4, 9], dtype=torch.int32))
+    torch.testing.assert_close(y, torch.cat([x[:4] @ a, x[4:] @ c]))

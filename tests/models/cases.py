@@ -5,6 +5,7 @@ inputs = case.inputs(batch=4, length=7)  # tensors keyed by forward's argument n
 model(**inputs, **case.options)          # options: forward's arguments that are not tensors
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,10 @@ from nnexport import models
 
 B, T, S = "batch", "time", "source"  # The source is the other sequence in cross-attention.
 VOCAB = 11
+
+_NO_BIAS = (
+    {"bias": False} if "bias" in inspect.signature(nn.BatchNorm2d).parameters else {}
+)  # not in torch 2.11
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,7 @@ CASES = [
     case("BatchNorm1d", SIGNAL, 4, eps=1e-3, momentum=0.3),
     case("BatchNorm1d-cumulative", ROWS, 8, momentum=None, affine=False),
     case("BatchNorm2d", IMAGE, 4),
-    case("BatchNorm2d-untracked", IMAGE, 4, track_running_stats=False, bias=False),
+    case("BatchNorm2d-untracked", IMAGE, 4, track_running_stats=False, **_NO_BIAS),
     case("InstanceNorm1d", SIGNAL, 4),
     case("InstanceNorm2d", IMAGE, 4, affine=True, track_running_stats=True),
     case("GroupNorm", SIGNAL, 2, 4),

@@ -77,6 +77,8 @@ def test_takes_the_twins_arguments(case):
         return  # Its signature is (*args, **kwargs); the cases pass its arguments by position.
     if issubclass(case.twin, nn.RNNBase):
         assert arguments(case.layer) == arguments(nn.RNNBase)[1:]
+    elif "Norm" in case.twin.__name__ and "bias" not in inspect.signature(case.twin).parameters:  # torch 2.11
+        assert [x for x in arguments(case.layer) if x[0] != "bias"] == arguments(case.twin)
     else:
         assert arguments(case.layer) == arguments(case.twin)
 
