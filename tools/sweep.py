@@ -66,7 +66,9 @@ def ours(row: Row, model: torch.nn.Module, given: Batch, folder: Path) -> None:
         row.verdict, row.reason = "CRASHED", first_line(error)
     else:
         row.precision = report.precision
-        if not report.ok:
+        if lost := [text for text in report.warnings if "a bug in nnexport" in text]:
+            row.verdict, row.reason = "CRASHED", lost[0]
+        elif not report.ok:
             row.verdict, row.reason = "over budget", " ".join(report.problems)
 
 

@@ -19,6 +19,7 @@ from nnexport.graph.conditions import Condition, sizes_of
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis
 from nnexport.tensors import Batch, resized
+from nnexport.torch_private import python_kernels
 
 aten = torch.ops.aten
 
@@ -136,7 +137,7 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
     granted = {spec.name: spec.shape for spec in graph.inputs}
     if any(isinstance(granted[name][axis], int) for time in times for name, axis in time.axes):
         raise FixedLengthError("the model's code depends on that exact length")
-    with inputs[0].fake_mode, torch.no_grad():
+    with inputs[0].fake_mode, python_kernels(), torch.no_grad():
         _Retracer(graph.module).run(*inputs)
     recorded = graph.conditions + branches_past_loops(graph)
     graph.conditions = [_after_rolling(condition, graph.example, times) for condition in recorded]
