@@ -40,11 +40,17 @@ def test_bags_of_one_length_are_a_lookup(mode, padding):
 
 
 def test_a_grouped_product_takes_any_sizes_of_groups():
-    model = Net(
-        lambda m, x, ends: F.grouped_mm(x, m.experts, offs=ends), experts=nn.Parameter(torch.randn(3, 8, 4))
-    )
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.Parameter(torch.randn(3, 8, 4))
+
+        def forward(self, x, ends):
+            return F.grouped_mm(x, self.experts, offs=ends)
+
+    model = Mixture()
     graph = captured(model, x=torch.randn(6, 8), ends=torch.tensor([2, 3, 6], dtype=torch.int32))
     assert op_counts(graph)["linear"] == 3
-    x, (a, _, c) = torch.randn(9, 8), model.experts
+    x, (first, _, last) = torch.randn(9, 8), model.experts
     (y,) = graph.module(x, torch.tensor([4, 4, 9], dtype=torch.int32))
-    torch.testing.assert_close(y, torch.cat([x[:4] @ a, x[4:] @ c]))
+    torch.testing.assert_close(y, torch.cat([x[:4] @ first, x[4:] @ last]))
