@@ -189,11 +189,12 @@ _LAYER: _Settings = {
     "num_attention_heads": 4,
     "intermediate_size": 128,
 }
-_TEXT = _LAYER | {"vocab_size": _WORDS}
+_TEXT: _Settings = _LAYER | {"vocab_size": _WORDS}
+_TWO_LAYERS: _Settings = _TEXT | {"num_hidden_layers": 2}
 _TOKENS: _Settings = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_DECODER = _TEXT | _TOKENS | {"num_key_value_heads": 2, "head_dim": 16}
-_VISION = _LAYER | {"image_size": 32, "patch_size": 8}
-_SPEECH = _LAYER | {
+_DECODER: _Settings = _TEXT | _TOKENS | {"num_key_value_heads": 2, "head_dim": 16}
+_VISION: _Settings = _LAYER | {"image_size": 32, "patch_size": 8}
+_SPEECH: _Settings = _LAYER | {
     "conv_dim": (32, 32),
     "conv_stride": (5, 4),
     "conv_kernel": (10, 8),
@@ -275,7 +276,9 @@ KINDS: dict[str, dict[str, Case]] = {
             _PICTURE,
             num_detection_tokens=10,
             num_labels=5,
-            **_VISION | {"image_size": [32, 32]},
+            image_size=[32, 32],
+            patch_size=8,
+            **_LAYER,
         ),
     },
     "segmentation and depth": {
@@ -354,9 +357,7 @@ KINDS: dict[str, dict[str, Case]] = {
         "distilbert": _transformers(
             "DistilBertForQuestionAnswering", vocab_size=_WORDS, dim=64, n_layers=1, n_heads=4, hidden_dim=128
         ),
-        "albert": _transformers(
-            "AlbertModel", class_axis=None, embedding_size=32, **_TEXT | {"num_hidden_layers": 2}
-        ),
+        "albert": _transformers("AlbertModel", class_axis=None, embedding_size=32, **_TWO_LAYERS),
         "deberta-v2": _transformers(
             "DebertaV2ForTokenClassification",
             relative_attention=True,
@@ -372,7 +373,8 @@ KINDS: dict[str, dict[str, Case]] = {
             local_attention=16,
             cls_token_id=1,
             sep_token_id=2,
-            **_TEXT | _TOKENS | {"num_hidden_layers": 2},
+            **_TWO_LAYERS,
+            **_TOKENS,
         ),
     },
     "text decoder": {
