@@ -25,6 +25,7 @@ from nnexport.paths import checked_path, files_in
 from nnexport.report.progress import announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.records import Precision, Report, TargetName
 from nnexport.report.terminal import plain, print_summary
+from nnexport.report.wording import visible
 from nnexport.settings import limit
 from nnexport.tensors import TensorSpec
 
@@ -105,6 +106,7 @@ def optimize(
     weights: Weights = None,
     target: Annotated[TargetName, Option(help="What will run the result.")] = "cpu",
     precision: Annotated[Precision, Option(help="fp32 applies only the exact rewrites.")] = "int8",
+    generate: Annotated[bool, Option("--generate", help="Export a language model with a cache.")] = False,
     max_drift: Annotated[float, _MAX_DRIFT] = 0.10,
     max_kl: Annotated[str, _MAX_KL] = "auto",
     max_loss: MaxLoss = None,
@@ -142,6 +144,7 @@ def optimize(
             metric=metric,
             output=tuple(output or ()),
             min_runtime=min_runtime,
+            generate=generate,
             progress=progress,
             **options,
         )
@@ -225,6 +228,41 @@ def run(
         print(json.dumps({"path": str(out), "arrays": [spec._asdict() for spec in stored]}, indent=1))
     else:
         Console().print(plain(f"Wrote {out}: {_listing(stored)}"), soft_wrap=True)
+
+
+@app.command()
+def generate(
+    folder: Folder,
+    prompt: Annotated[str, _option("TEXT", "The text to continue.")],
+    max_new_tokens: Annotated[int | None, _option("N", "Default: 128, if the context has room.")] = None,
+    temperature: Annotated[float | None, _option("T", "Draw tokens at random. Default: greedy.")] = None,
+    top_k: Annotated[int | None, _option("K", "Draw from the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _option("P", "Draw from the likeliest that add up to P.")] = None,
+    seed: Annotated[int | None, _option("S", "Makes the draws repeatable.")] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a text with a result of `optimize --generate`."""
+    from nnexport.runtimes.session import load
+
+    session = load(folder, threads=threads)
+    if not session.report.ok:
+        print_to_stderr(f"Warning: {folder} failed its checks. {' '.join(session.report.problems[:1])}")
+    text = session.generate(
+        prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        on_text=None if as_json else _print_piece,
+    )
+    print(json.dumps({"text": text}) if as_json else "")
+
+
+def _print_piece(text: str) -> None:
+    """A model may write control characters, which must not reach the terminal."""
+    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: visible(found[0]), text), end="", flush=True)
 
 
 @app.command()

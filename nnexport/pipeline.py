@@ -14,6 +14,8 @@ from nnexport.drift.baseline import compare_with_stock
 from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.export.needs import runtime_needs
+from nnexport.generation.prepare import prepare_decoder, with_perplexity
+from nnexport.generation.sequences import token_samples
 from nnexport.graph import structure
 from nnexport.graph.conditions import requirement
 from nnexport.graph.cost import flops, sample_ratio
@@ -78,6 +80,7 @@ def optimize(
     metric: str | Callable[..., Any] | None = None,
     output: Sequence[str] | str = (),
     min_runtime: str | None = None,
+    generate: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Optimize a module, or a model file, into the folder `out`. The arguments mirror the command's flags.
@@ -96,6 +99,7 @@ def optimize(
         shape_range=shape_range,
         output=output,
         min_runtime=min_runtime,
+        generate=generate,
     )
     settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
     runtime = target_for(settings)
@@ -106,11 +110,15 @@ def optimize(
         path = checked_path("-o", f"{source.name}.nnexport" if out is None else out)
         check_destination(path, files_in(model, data, code))
         companions = Companions(source, scratch.path("companions"))
-        samples = companions.samples(data, as_list("--input", input), preprocess)
-        keep_outputs(source.module, samples, settings.output)
+        if settings.generate:
+            samples = token_samples(companions, data, as_list("--input", input), preprocess, settings.output)
+        else:
+            samples = companions.samples(data, as_list("--input", input), preprocess)
+            keep_outputs(source.module, samples, settings.output)
         original = checked_original(source, samples)
+        runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
-        prepared = prepare(original, samples, settings, scratch)
+        prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
         with staged(path) as folder:
             report = _build_and_measure(companions, samples, prepared, users_metric, runtime, scratch, folder)
             write_report(folder, report)
@@ -145,7 +153,7 @@ def _build_and_measure(
 
     shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
     measured = target.measure(graph.original, shipped, split, budget, scratch)
-    stock = compare_with_stock(
+    stock = built.comparison or compare_with_stock(
         shipped.file, prepared.program, graph, exported, split.held_out, scratch, timed=kernels.timed
     )
 
@@ -169,6 +177,7 @@ def _build_and_measure(
         gpu=built.gpu,
         needs=needs,
         task=measured.task,
+        generation=built.generation,
         inputs=_inputs(graph, split),
         size_conditions=requirement(graph.conditions, graph.inputs),
         outputs=measured.outputs,

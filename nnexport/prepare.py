@@ -59,11 +59,15 @@ def prepare(original: Original, samples: Samples, settings: Settings, scratch: S
 
 
 def rewrite(
-    original: Original, samples: Samples, settings: Settings, verify: Callable[[Graph], Faults] = lambda _: {}
+    original: Original,
+    samples: Samples,
+    settings: Settings,
+    verify: Callable[[Graph], Faults] = lambda _: {},
+    sample: Batch | None = None,
 ) -> Rewritten:
     """Capture and rewrite the model, with ever fewer dynamic axes until `verify` finds no fault."""
     first = range(min(len(samples), 256))
-    sample = samples[min(first, key=lambda n: sum(s.count(1) for s in samples.shapes(n).values()))]
+    sample = sample or samples[min(first, key=lambda n: sum(s.count(1) for s in samples.shapes(n).values()))]
     named = axes.requested(sample, samples.batch_axes, samples.specs or ())
     fixed: Faults = {}
     moved: dict[str, int] = {}  # the axes that are captured at another size than the sample's
@@ -209,7 +213,7 @@ class _VerifiedExport:
             if faults := _beyond_onnx(graph, recorded):
                 return faults
             graph.conditions = necessary_conditions(graph, run, recorded)
-            faults, self.warnings = check_axes(graph, run, _varying(graph, self.samples))
+            faults, self.warnings = check_axes(graph, run, varying_axes(graph, self.samples))
         except InputError as failure:
             self.first_failure = self.first_failure or failure
             if not (dynamic := list(axes.named_axes(graph.inputs))):
@@ -231,7 +235,7 @@ class _VerifiedExport:
             ) from error
 
 
-def _varying(graph: Graph, samples: Samples) -> set[str]:
+def varying_axes(graph: Graph, samples: Samples) -> set[str]:
     """The batch axis, those that the user named, and those that differ between samples."""
     seen = samples.sizes(axes.named_axes(graph.inputs))
     differing = (name for name, sizes in seen.items() if len(set(sizes)) > 1)

@@ -10,6 +10,7 @@ import numpy as np
 from nnexport.drift.budget import make_budget
 from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
+from nnexport.generation.sequences import token_samples
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.reference import checked_original
@@ -74,8 +75,11 @@ def drift(
             [str(x) for x in inputs if x.shape],
             Companions(source, scratch.path("companions")),
         )
-        samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
-        _keep_shipped(source, samples, outputs)
+        if settings.generate:
+            samples = token_samples(companions, data, (), preprocess, settings.output, stored.data.sample_rate)
+        else:
+            samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
+            _keep_shipped(source, samples, outputs)
         original = checked_original(source, samples)
         scores = _scores(stored, original(samples[0]), settings.kl_forced)
         split = all_held_out(samples)

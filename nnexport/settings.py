@@ -29,9 +29,12 @@ def make_settings(
     shape_range: Sequence[str] = (),
     output: Sequence[str] = (),
     min_runtime: str | None = None,
+    generate: bool = False,
 ) -> Settings:
     _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
+    if precision == "int4" and not generate:
+        raise InputError("--precision int4 pays only when decoding token by token. Add --generate, or use int8.")
     skip = as_list("--skip", skip)
     for name in skip:
         _one_of("--skip", name, passes.NAMES)
@@ -42,6 +45,7 @@ def make_settings(
         "skip": skip,
         "shape_range": _shape_ranges(as_list("--shape-range", shape_range)),
         "output": list(dict.fromkeys(as_list("--output", output))),
+        "generate": bool(generate),
         "min_runtime": None if min_runtime is None else _runtime_version(min_runtime),
     }
     return with_limits(Settings.model_validate(chosen), max_drift=max_drift, max_kl=max_kl, threads=threads)

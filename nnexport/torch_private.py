@@ -9,6 +9,7 @@ from types import FrameType
 from typing import IO, Any
 
 import sympy
+import sympy
 import torch
 import torch.fx.experimental.symbolic_shapes
 
@@ -133,6 +134,11 @@ SIZE_OPERATIONS = {
 def size_symbol(size: Any) -> Any:
     """The symbol that an input's size began as, even if tracing has since replaced it; else None."""
     return size.node._expr if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol else None
+
+
+def size_expression(size: Any) -> Any:
+    """A size, traced or fixed, as a SymPy expression in the inputs' sizes."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 def example_size(size: Any, fallback: int) -> int:

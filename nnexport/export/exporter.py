@@ -48,12 +48,13 @@ def origin(node: ir.Node) -> str:
     return node.metadata_props.get("origin", "")
 
 
-def export(graph: Graph) -> Exported:
+def export(graph: Graph, extra: dict | None = None) -> Exported:
+    """`extra` are the translations of further operators."""
     marked, tapped = _marked(graph)
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
     with torch.no_grad():
         program = torch.export.export(marked, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
-    result = _to_onnx(program, translations.OURS, optimize=False)
+    result = _to_onnx(program, translations.OURS | (extra or {}), optimize=False)
     model = result.model
     assert result.exported_program is not None
     _record_origins(model, result.exported_program)

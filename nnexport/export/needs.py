@@ -18,6 +18,7 @@ from nnexport.runtimes.versions import OLDEST, Version, parsed, spelled
 
 OPSETS = {20: OLDEST, 23: (1, 23)}  # the first runtime that reads each
 EIGHT_BIT_BLOCKS = (1, 22)  # MatMulNBits is older, but took only 4 bits
+CACHE = (1, 23)  # GroupQueryAttention is older, but took no bias, and its window was one position wider
 
 
 def runtime_needs(file: Path, min_runtime: str | None) -> tuple[Needs, list[str]]:
@@ -44,6 +45,8 @@ def _kernels() -> dict[str, dict[str, dict[str, str]]]:
 def _needs(node: ir.Node, opset: int) -> Iterator[tuple[Version, str]]:
     if node.op_type == "MatMulNBits" and node.attributes.get_int("bits") == 8:
         yield EIGHT_BIT_BLOCKS, "8-bit MatMulNBits"
+    if node.op_type == "GroupQueryAttention":
+        yield CACHE, "key-value cache"
     if node.domain or not (since := _kernels()[str(opset)].get(node.op_type)):
         return
     if "" in since:

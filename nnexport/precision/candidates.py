@@ -54,6 +54,7 @@ def _possible_forms(weight: Weight, calibration: Calibration, kernels: Kernels) 
         if weight.op in form.ops
         and (has_ranges or not form.calibrated)
         and (form.readable or not weight.lookups)
+        and all(kernels.suits(node, form) for node in weight.nodes)
     ]
 
 

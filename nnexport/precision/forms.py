@@ -246,6 +246,8 @@ class WeightOnly(Form):
 
 STATIC, DYNAMIC, BLOCKWISE, WEIGHT_ONLY = Static(), Dynamic(), Blockwise(), WeightOnly()
 FORMS = (STATIC, DYNAMIC, BLOCKWISE, WEIGHT_ONLY)  # from the fastest to the most exact
+DECODING_FORMS = (BLOCKWISE,)
+FOUR_BIT_FORMS = ()
 
 _PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 

@@ -22,6 +22,7 @@ from nnexport.report.staging import staging_folder, swap_in
 from nnexport.tensors import TensorSpec
 
 MODEL_FILE = "model.onnx"
+ENCODER_FILE = "encoder.onnx"
 ENGINE_FILE = "model.engine"
 PROGRAM_FILE = "model.pt2"
 REPORT_FILE = "report.json"

@@ -9,7 +9,7 @@ from nnexport.tensors import TensorSpec
 FORMAT = 1
 
 TargetName = Literal["cpu", "tensorrt", "torch-tensorrt"]
-Precision = Literal["int8", "fp16", "fp32"]
+Precision = Literal["int4", "int8", "fp16", "fp32"]
 Metric = Literal["error", "KL", "mismatch"]
 Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
@@ -37,6 +37,7 @@ class Settings(Record):
     preprocess: str | None = None
     output: list[str] = []
     min_runtime: str | None = None
+    generate: bool = False
 
     @property
     def lowest_precision(self) -> Precision:
@@ -126,6 +127,22 @@ class Needs(Record):
 
     onnxruntime: str
     opset: int
+
+
+class Generation(Record):
+    """Of a result that has a cache. The times are for one row, after a prompt of `timed_prompt` tokens."""
+
+    tokens: str  # the input that takes the prompt
+    context: int | None  # the most tokens that a sequence may have
+    vocabulary: int
+    last_only: bool = False  # the model scores only its last position
+    start: list[int] = []  # what a decoder begins with, after an encoder
+    stop: list[int] = []
+    padding_token: int | None = None  # the model hides it from attention, wherever it stands
+    proven_length: int = 0  # up to which the float cache was compared with `forward`
+    timed_prompt: int = 0
+    first_token_ms: float = 0.0
+    tokens_per_second: float = 0.0
 
 
 class Histogram(Record):
@@ -230,6 +247,7 @@ class Report(Record):
     gpu: Gpu | None = None
     needs: Needs | None = None
     task: TaskScore | None = None
+    generation: Generation | None = None
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
     size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one

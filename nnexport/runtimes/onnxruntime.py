@@ -36,19 +36,19 @@ class OrtRunner:
     ) -> None:
         providers = _providers(provider)
         source = model if isinstance(model, bytes) else str(model)
-        self._session = ort.InferenceSession(source, _options(threads, alone), providers, enable_fallback=0)
-        if providers[0] not in self._session.get_providers():
+        self.session = ort.InferenceSession(source, _options(threads, alone), providers, enable_fallback=0)
+        if providers[0] not in self.session.get_providers():
             raise InputError(
                 f"ONNX Runtime could not start its {provider} provider. "
                 "Check the GPU's driver and libraries, or use --provider cpu."
             )
-        self.inputs = [_spec(value) for value in self._session.get_inputs()]
-        self.outputs = [_spec(value) for value in self._session.get_outputs()]
+        self.inputs = [_spec(value) for value in self.session.get_inputs()]
+        self.outputs = [_spec(value) for value in self.session.get_outputs()]
         self._output_names = [spec.name for spec in self.outputs]
 
     def __call__(self, batch: Batch) -> Batch:
         names = self._output_names
-        return dict(zip(names, self._session.run(names, batch), strict=True))
+        return dict(zip(names, self.session.run(names, batch), strict=True))
 
 
 def _providers(provider: str) -> list[str]:

@@ -22,12 +22,12 @@ def save(model: ir.Model, path: Path) -> None:
     """One file where it fits; else the weights go beside it, under a relative name."""
     tensors = [value.const_value for value in model.graph.initializers.values()]
     if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _INLINE_BYTES:
-        _save_apart(model, path)
+        save_apart(model, path)
     else:
         ir.save(model, path)
 
 
-def _save_apart(model: ir.Model, path: Path) -> None:
+def save_apart(model: ir.Model, path: Path) -> None:
     ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
 
 
@@ -45,7 +45,7 @@ class Scratch:
 
     def open(self, model: ir.Model) -> OrtRunner:
         path = self.path("model.onnx")
-        _save_apart(model, path)  # through protobuf, there would be two more copies of the weights
+        save_apart(model, path)  # through protobuf, there would be two more copies of the weights
         try:
             return OrtRunner(path, threads=self.threads)
         finally:

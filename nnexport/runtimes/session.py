@@ -1,16 +1,19 @@
 """`nnexport.load`: run a result folder without torch, with a clear message for a wrong input."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from nnexport.errors import InputError, first_line
-from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE, read_report
+from nnexport.report.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.report.progress import FallbackWarning, ShownWarning
-from nnexport.report.records import Gpu, Report
+from nnexport.report.records import Generation, Gpu, Report
+from nnexport.runtimes.decoder import TOKENS, Decoder
+from nnexport.runtimes.generating import Sampling, TextPrompts, checked_stops, new_tokens, split_inputs
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.refusals import refused_conditions
@@ -38,11 +41,11 @@ _OPENERS: dict[str, tuple[Callable[[Path, Gpu | None], str | None], Callable[...
 class Session:
     """A loaded result. Call it with arrays, by name or in order; it returns the outputs by name."""
 
-    def __init__(self, runner: Runtime, report: Report) -> None:
+    def __init__(self, runner: Runtime, report: Report, folder: Path = Path()) -> None:
         self.inputs = runner.inputs
         self.outputs = runner.outputs
         self.report = report
-        self._runner = runner
+        self._runner, self._folder = runner, folder
         self._names = [spec.name for spec in self.inputs]
         self._unwarned = {entry.name: entry for entry in report.inputs if entry.largest is not None}
 
@@ -54,6 +57,40 @@ class Session:
                 self._unwarned.pop(name, None)
                 warnings.warn(warning, ShownWarning, stacklevel=2)
         return outputs
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Iterable[int] | None = None,
+        on_text: Callable[[str], object] | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """The text that continues `prompt`; or for inputs given by name, the new ids as int64 (batch, new).
+
+        It is greedy without a `temperature`. A row ends with a token in `stop`, by default the model's own.
+        `on_text` is given each piece of one prompt's text as it comes.
+        """
+        if not isinstance(self._runner, Decoder):
+            raise InputError(f"{self._folder} has no cache. Run `nnexport optimize` again, with --generate.")
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        decoder, text = self._runner, None if prompt is None else TextPrompts(self._folder, prompt, on_text)
+        rows, others = split_inputs(decoder, text.inputs(decoder, inputs) if text else inputs)
+        batch = _checked_batch(others, decoder.others)
+        stops = checked_stops(decoder.generation.stop if stop is None else stop)
+
+        def steps() -> Iterator[np.ndarray]:
+            with _failures_explained(batch):
+                yield from new_tokens(decoder, rows, batch, max_new_tokens, stops, sampling)
+
+        if text:
+            return text.answers(steps(), stops)
+        return np.array(list(steps()), np.int64).reshape(-1, len(rows)).T.copy()
 
     def __repr__(self) -> str:
         return f"<nnexport session: {self._signature()} -> {', '.join(spec.name for spec in self.outputs)}>"
@@ -80,10 +117,23 @@ class Session:
 
 def run_checked(runner: Runtime, values: dict[str, Any]) -> Batch:
     """The outputs, or an `InputError` that says what is wrong with the inputs."""
-    batch = {spec.name: _as_array(values[spec.name], spec) for spec in runner.inputs}
-    _check_shapes(batch, runner.inputs)
-    try:
+    batch = _checked_batch(values, runner.inputs)
+    with _failures_explained(batch):
         return runner(batch)
+
+
+def _checked_batch(values: dict[str, Any], specs: list[TensorSpec]) -> Batch:
+    batch = {spec.name: _as_array(values[spec.name], spec) for spec in specs}
+    _check_shapes(batch, specs)
+    return batch
+
+
+@contextmanager
+def _failures_explained(batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except Exception as error:  # the runtimes' exceptions share no other base
         shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
         if conditions := refused_conditions(error):
@@ -91,7 +141,7 @@ def run_checked(runner: Runtime, values: dict[str, Any]) -> Batch:
                 f"The model was captured only for {conditions}, and got {shapes}. Its code takes another "
                 "path there: run `nnexport optimize` on samples of such sizes."
             ) from error
-        message = f"The model failed on {shapes}: {first_line(error, 500)}"
+        message = f"The model failed on {shapes or 'the prompt'}: {first_line(error, 500)}"
         if "out of data bounds" in str(error):
             message += " An id or a position lies outside its table: check the tokenizer and the length."
         raise InputError(message) from error
@@ -104,7 +154,7 @@ def load(folder: str | Path, *, threads: int | None = None, provider: str | None
     without one, a TensorRT result runs its engine, and warns if it has to run on the CPU instead.
     """
     report = read_report(folder)
-    return Session(open_runner(folder, report, threads=threads, provider=provider), report)
+    return Session(open_runner(folder, report, threads=threads, provider=provider), report, Path(folder).absolute())
 
 
 def open_runner(folder: str | Path, report: Report, *, threads: int | None, provider: str | None) -> Runtime:
@@ -118,7 +168,11 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         if not (obstacle := find_obstacle(Path(folder), report.gpu)) and opener:
             return opener(Path(folder), report.gpu)
         warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=3)
+    if report.generation and provider not in (None, "cpu"):
+        raise InputError("A result that generates runs on the CPU alone. Leave out --provider.")
     try:
+        if report.generation:
+            return open_decoder(Path(folder), report.generation, threads=threads, alone=True)
         return OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True)
     except InputError:
         raise
@@ -131,6 +185,11 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
             ) from error
         version = f" It was made with ONNX Runtime {made_with}." if made_with else ""
         raise InputError(f"Cannot load {file}: {first_line(error).rstrip('.')}. {remedy}{version}") from error
+
+
+def open_decoder(folder: Path, generation: Generation, *, threads: int | None, alone: bool = False) -> Decoder:
+    encoder = None if generation.tokens == TOKENS else OrtRunner(folder / ENCODER_FILE, threads=threads)
+    return Decoder(OrtRunner(folder / MODEL_FILE, threads=threads, alone=alone), generation, encoder)
 
 
 def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nnexport.drift.baseline import Comparison
 from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
 from nnexport.graph.graph import Graph
@@ -14,7 +15,7 @@ from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.report.folder import MODEL_FILE
-from nnexport.report.records import Gpu, Pass, Range, Settings
+from nnexport.report.records import Generation, Gpu, Pass, Range, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.tensors import Runner, TensorSpec
 
@@ -29,6 +30,8 @@ class Built:
     passes: list[Pass] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     gpu: Gpu | None = None
+    generation: Generation | None = None
+    comparison: Comparison | None = None  # where the stock export would be no fair baseline
 
 
 @dataclass(frozen=True)

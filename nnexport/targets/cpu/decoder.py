@@ -1,0 +1,256 @@
+"""ONNX Runtime on a CPU, for a model that generates: kernels for one token at a time, and the encoder apart."""
+
+import json
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from nnexport.drift.baseline import Comparison
+from nnexport.drift.budget import Budget
+from nnexport.drift.verify import Measurement, verify
+from nnexport.errors import InputError
+from nnexport.export.needs import CACHE
+from nnexport.export.size_checks import with_size_checks
+from nnexport.generation.lowering import descendants, runs_each_step
+from nnexport.generation.prepare import generation_of
+from nnexport.graph.graph import Graph
+from nnexport.graph.original import Original
+from nnexport.loading.data.split import Split
+from nnexport.precision.forms import DECODING_FORMS, DYNAMIC, FOUR_BIT_FORMS, WEIGHT_ONLY, Form
+from nnexport.precision.plan import Kernels, Plan, Precisions
+from nnexport.report.folder import ENCODER_FILE, MODEL_FILE
+from nnexport.report.progress import announce
+from nnexport.report.records import Generation, Size, Speed
+from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TOKENS, Decoder, Names
+from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
+from nnexport.runtimes.session import open_decoder, run_checked
+from nnexport.runtimes.versions import spelled
+from nnexport.targets.cpu import Cpu, layouts, lower
+from nnexport.targets.target import Built, Profile, Shipped
+from nnexport.tensors import Batch, Runner, TensorSpec, resized
+
+GENAI_FILE = "genai_config.json"
+_PROMPT, _STEPS, _ROUNDS = 64, 16, 5  # of the timing
+_UNLIMITED = 8192
+
+
+class CpuDecoder(Cpu):
+    """A step waits for its weights to come from memory, so its forms are ranked by size and not timed."""
+
+    def check_available(self) -> None:
+        super().check_available()
+        if self.settings.precision == "fp16":
+            raise InputError("--generate has no fp16 form, which would be no faster on a CPU. Use int8 or fp32.")
+        if self._runtime < CACHE:
+            raise InputError(f"--generate needs ONNX Runtime {spelled(CACHE)} or later. Raise --min-runtime.")
+
+    @property
+    def kernels(self) -> Kernels:
+        own = (*(FOUR_BIT_FORMS if self.settings.precision == "int4" else ()), *DECODING_FORMS)
+
+        def suits(node: ir.Node, form: Form) -> bool:
+            in_a_step = node.op_type == "Linear" and runs_each_step(node)
+            return form is WEIGHT_ONLY or (form in own) == in_a_step
+
+        usual = super().kernels
+        return replace(usual, forms=(*own, *usual.forms), neighbours=_neighbours, timed=False, suits=suits)
+
+    def emulated(self, scratch: Scratch) -> Scratch:
+        return _DecoderScratch(scratch.folder, scratch.threads)
+
+    def build(
+        self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
+    ) -> Built:
+        def write(plan: Plan, into: Path) -> Decoder:
+            model = lower(chosen.exported, plan, self._fusions)
+            _write(with_size_checks(model, graph.conditions, graph.inputs), into)
+            return open_decoder(into, generation, threads=stopwatch.scratch.threads)
+
+        generation = generation_of(chosen.exported.model)
+        decoders = [write(chosen.plan, folder)]
+        plain = stopwatch.scratch.path(MODEL_FILE).parent if chosen.plan.weights else folder
+        announce("Timing the decoder")
+        decoders += [write(Plan(), plain)] if chosen.plan.weights else []
+        length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
+        sample = resized(stopwatch.sample, [(generation.tokens, 1)], length)
+        rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
+        (first, step), (_, fp32_step) = np.median(rounds, 0)[[0, -1]].tolist()
+        speed = Speed(
+            fp32_ms=fp32_step,
+            result_ms=step,
+            speedup=float(np.median(rounds[:, -1, 1] / rounds[:, 0, 1])),
+            shapes={generation.tokens: [1, 1]},
+        )
+        size = Size(fp32_bytes=_bytes(plain), result_bytes=_bytes(folder))
+        _write_genai_config(decoders[0], folder)
+        timings = {"timed_prompt": length, "first_token_ms": first, "tokens_per_second": 1000 / step}
+        comparison = Comparison(size, speed if decoders[1:] else None, [])
+        return Built(chosen.layers, generation=generation.model_copy(update=timings), comparison=comparison)
+
+    def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
+        if shipped.provider not in (None, "cpu"):
+            raise InputError("A result that generates runs on the CPU alone. Leave out --provider.")
+        decoder = open_decoder(shipped.folder, generation_of(ir.load(shipped.file)), threads=scratch.threads)
+        return partial(run_checked, _Stepwise(decoder))
+
+    def measure(
+        self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
+    ) -> Measurement:
+        """The layers are measured on one model, so the encoder joins the decoder again."""
+        file = shipped.file
+        if (shipped.folder / ENCODER_FILE).exists():
+            save_apart(_joined(shipped.folder), file := scratch.path(MODEL_FILE))
+        run = self.open(shipped, scratch)
+        return verify(original, run, file, shipped.inputs, split, budget, self.emulated(scratch))
+
+
+def _neighbours(node: ir.Node) -> np.ndarray:
+    """The blockwise kernel cannot overflow, so it sets no limit on pairs of weights."""
+    return np.zeros((0, 2), int) if runs_each_step(node) else layouts.neighbours(node)
+
+
+class _Stepwise:
+    """A decoder with the original's inputs and outputs. A copy that exposes layers runs in one call."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.inputs: list[TensorSpec] = decoder.inputs
+        self.outputs: list[TensorSpec] = decoder.outputs
+        self._run = decoder if self.outputs[1:] else decoder.stepwise
+
+    def __call__(self, batch: Batch) -> Batch:
+        return self._run(batch)
+
+
+class _DecoderScratch(Scratch):
+    def open(self, model: ir.Model) -> Any:
+        return _Stepwise(Decoder(super().open(model), generation_of(model)))
+
+
+def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:
+    """Milliseconds to the first token, the encoder included, and for each later one."""
+    tokens = sample[decoder.generation.tokens]
+    steps = min(_STEPS, (decoder.generation.context or _UNLIMITED) - tokens.shape[1])
+    marks = [time.perf_counter()]
+    decoding = decoder.start(sample, 1, tokens.shape[1] + steps)
+    for fed in (tokens, *[tokens[:, -1:]] * steps):
+        decoding.feed(fed)
+        marks.append(time.perf_counter())
+    first, *later = 1000 * np.diff(marks)
+    return first, float(np.median(later))
+
+
+def _bytes(folder: Path) -> int:
+    return size_on_disk(folder / MODEL_FILE) + size_on_disk(folder / ENCODER_FILE)
+
+
+def _write(model: ir.Model, folder: Path) -> None:
+    """What depends on the encoder's inputs alone goes into a file of its own. The two share their weights."""
+    names, file = Names(generation_of(model).tokens), folder / MODEL_FILE
+    if names.tokens == TOKENS:
+        save(model, file)
+        return
+    save_apart(model, file)
+    decoder, encoder = ir.load(file), ir.load(file)
+    ours = [x for x in decoder.graph.inputs if names.is_ours(str(x.name))]
+    others = [x for x in decoder.graph.inputs if x not in ours]
+    step = descendants(ours)
+    made = [*others, *(y for node in descendants(others) - step for y in node.outputs)]
+    passed = sorted((x for x in made if step.intersection(x.consumers())), key=lambda x: str(x.name))
+    types = _types(encoder, [str(x.name) for x in passed])
+    decoder.graph.inputs.clear()
+    decoder.graph.inputs.extend(ours)
+    for value in passed:
+        fed = ir.Value(name=value.name, type=types[str(value.name)])
+        value.replace_all_uses_with(fed)
+        decoder.graph.inputs.append(fed)
+    common.RemoveUnusedNodesPass()(decoder)
+    _keep_only(encoder, [str(x.name) for x in others], types)
+    for part, name in ((decoder, MODEL_FILE), (encoder, ENCODER_FILE)):
+        ir.save(part, folder / name)
+
+
+def _types(model: ir.Model, names: list[str]) -> dict[str, ir.TypeProtocol]:
+    """A node that a lowering has added declares no type, and has that of its first input."""
+    values, found = ir.convenience.create_value_mapping(model.graph), {}
+    for name in names:
+        value: Any = values[name]
+        while value.type is None and (node := value.producer()).op_type not in ("Shape", "Cast", "Greater"):
+            value = node.inputs[node.op_type == "Where"]
+        kinds = {"Shape": ir.DataType.INT64, "Greater": ir.DataType.BOOL}
+        found[name] = value.type or ir.TensorType(
+            kinds.get(node.op_type) or ir.DataType(node.attributes["to"].as_int())
+        )
+    return found
+
+
+def _keep_only(model: ir.Model, inputs: list[str], outputs: dict[str, ir.TypeProtocol]) -> None:
+    graph, values = model.graph, ir.convenience.create_value_mapping(model.graph)
+    graph.outputs.clear()
+    for name in (name for name in outputs if name not in inputs):
+        values[name].type = outputs[name]
+        graph.outputs.append(values[name])
+    graph.inputs.clear()
+    graph.inputs.extend(values[name] for name in inputs)
+    model.metadata_props.clear()
+    common.RemoveUnusedNodesPass()(model)
+
+
+def _joined(folder: Path) -> ir.Model:
+    model, encoder = (ir.load(folder / name) for name in (MODEL_FILE, ENCODER_FILE))
+    graph, own = model.graph, ir.convenience.create_value_mapping(model.graph)
+    nodes, inputs, results = list(encoder.graph), list(encoder.graph.inputs), list(encoder.graph.outputs)
+    weights = list(encoder.graph.initializers.values())
+    for part in (encoder.graph.inputs, encoder.graph.outputs, encoder.graph.initializers):
+        part.clear()
+    encoder.graph.remove(nodes)
+    for value in (x for x in (*inputs, *results) if x.name in own):
+        own[str(value.name)].replace_all_uses_with(value)
+        graph.inputs.remove(own[str(value.name)])
+    graph.inputs.extend(inputs)
+    for value in (*weights, *(y for node in nodes for y in node.outputs)):
+        if value.name in own and value not in results:  # a constant that both need
+            value.name = f"encoder.{value.name}"
+    for value in weights:
+        graph.register_initializer(value)
+    for node in nodes:
+        node.name = f"encoder.{node.name}"
+    if nodes:
+        graph.insert_before(graph[0], nodes)
+    return model
+
+
+def _write_genai_config(decoder: Decoder, folder: Path) -> None:
+    """onnxruntime-genai takes a decoder alone, whose layers all have caches of one shape."""
+    generation, shapes = decoder.generation, {spec.shape for spec in decoder.caches}
+    if len(shapes) != 1 or decoder.states or decoder.others or generation.padding_token is not None:
+        return
+    ((_, heads, _, width),) = shapes
+    (past_key, present_key), (past_value, present_value) = (Names.cache(0, part) for part in ("key", "value"))
+    inputs = {name: name for name in (TOKENS, decoder.names.mask, decoder.names.positions)}
+    inputs |= {"past_key_names": past_key, "past_value_names": past_value}
+    outputs = {LOGITS: LOGITS, "present_key_names": present_key, "present_value_names": present_value}
+    context, vocabulary = generation.context or _UNLIMITED, decoder.outputs[0].shape[2]
+    model = {
+        "type": "decoder",
+        "context_length": context,
+        "vocab_size": vocabulary,
+        "eos_token_id": generation.stop or [vocabulary],
+        "pad_token_id": (generation.stop or [vocabulary])[0],
+        "decoder": {
+            "filename": MODEL_FILE,
+            "num_hidden_layers": len(decoder.caches) // 2,
+            "num_key_value_heads": heads,
+            "head_size": width,
+            "inputs": {key: name.replace(".0.", ".%d.") for key, name in inputs.items()},
+            "outputs": {key: name.replace(".0.", ".%d.") for key, name in outputs.items()},
+        },
+    }
+    search = {"max_length": context, "past_present_share_buffer": True}
+    (folder / GENAI_FILE).write_text(json.dumps({"model": model, "search": search}, indent=1) + "\n", "utf-8")
