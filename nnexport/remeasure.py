@@ -76,7 +76,9 @@ def drift(
             Companions(source, scratch.path("companions")),
         )
         if settings.generate:
-            samples = token_samples(companions, data, (), preprocess, settings.output, stored.data.sample_rate)
+            samples = token_samples(
+                companions, data, (), preprocess, settings.output, stored.data.sample_rate
+            )
         else:
             samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
             _keep_shipped(source, samples, outputs)

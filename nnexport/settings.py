@@ -34,7 +34,9 @@ def make_settings(
     _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
     if precision == "int4" and not generate:
-        raise InputError("--precision int4 pays only when decoding token by token. Add --generate, or use int8.")
+        raise InputError(
+            "--precision int4 pays only when decoding token by token. Add --generate, or use int8."
+        )
     skip = as_list("--skip", skip)
     for name in skip:
         _one_of("--skip", name, passes.NAMES)

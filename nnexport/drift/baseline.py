@@ -36,10 +36,10 @@ class Comparison(NamedTuple):
             yield f"The result is slower than the stock fp32 export on this CPU ({speedup:.2f}x)."
         elif reached == "fp16" and speedup < _NO_GAIN:
             yield "fp16 is no faster than fp32 on this CPU; the gain is in size alone."
-        elif wanted == "int8" and reached == "fp32":
+        elif wanted in ("int4", "int8") and reached == "fp32":
             yield _NO_INT8
-        elif wanted == "int8" and speedup < _NO_GAIN:
-            yield "int8 is no faster than fp32 for this model on this CPU; the gain is in size alone."
+        elif wanted in ("int4", "int8") and speedup < _NO_GAIN:
+            yield f"{reached} is no faster than fp32 for this model on this CPU; the gain is in size alone."
 
 
 def compare_with_stock(

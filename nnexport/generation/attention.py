@@ -81,7 +81,9 @@ def find_sites(line: Timeline) -> list[Site]:
         if node.target is rowwise.ATTENTION:
             named = arguments(node)
             if named["key"] in line.stream and line.time_axes(named["key"]):
-                sites.append(Site(node, named["query"], named["key"], named["value"], None, named["attn_mask"]))
+                sites.append(
+                    Site(node, named["query"], named["key"], named["value"], None, named["attn_mask"])
+                )
         elif len(operands) == 2 and not is_square(node) and sum(map(is_square, operands)) == 1:
             value, weights = sorted(operands, key=is_square)
             sites.append(_written_out(line, node, weights, value))
@@ -91,7 +93,9 @@ def find_sites(line: Timeline) -> list[Site]:
                 raise refusal(site.result, _UNKNOWN)
         mask = [] if site.logits is None else _needed(site.logits, site.scores)
         if line.tokens in mask or not line.encoded.isdisjoint(x for x in mask if x.op == "placeholder"):
-            raise refusal(site.result, "has a mask or a bias that depends on the input, not only on positions")
+            raise refusal(
+                site.result, "has a mask or a bias that depends on the input, not only on positions"
+            )
     return sites
 
 
@@ -389,6 +393,8 @@ class Rewriter:
         while len(users := [user for user in node.users if not is_size(user)]) == 1:
             if _family(node := users[0]) not in _VIEWS:
                 return
-            if same_shape(shape(node), shape(y)) and torch.equal(self.line.value(node, self._length, 2, {y: x}), x):
+            if same_shape(shape(node), shape(y)) and torch.equal(
+                self.line.value(node, self._length, 2, {y: x}), x
+            ):
                 self.line.graph.replace(node, y)
                 return

@@ -79,7 +79,9 @@ def _separate_sizes_from_values(graph: Graph) -> None:
                 named = arguments(node)
                 new = graph.call(aten.mul.Tensor, graph.call(aten.bmm.default, *args[1:3]), named["alpha"])
                 if named["beta"]:
-                    new = graph.call(aten.add.Tensor, new, graph.call(aten.mul.Tensor, args[0], named["beta"]))
+                    new = graph.call(
+                        aten.add.Tensor, new, graph.call(aten.mul.Tensor, args[0], named["beta"])
+                    )
             else:
                 continue
             graph.replace(node, new)
@@ -206,7 +208,9 @@ def _looked_up(line: Timeline, node: fx.Node, user: fx.Node) -> fx.Node:
         raise refusal(user, "uses its positions in a way that cannot be looked up for each row")
     table = graph.call(aten.reshape.default, line.tabulate(node), sizes)
     order = [time, batch, *(n for n in range(len(sizes)) if n not in (time, batch))]
-    table = graph.call(aten.reshape.default, graph.call(aten.permute.default, table, order), [line.context, -1])
+    table = graph.call(
+        aten.reshape.default, graph.call(aten.permute.default, table, order), [line.context, -1]
+    )
     rows, length = _sizes(graph, line.tokens)
     y = graph.call(aten.embedding.default, table, line.positions())
     y = graph.call(aten.reshape.default, y, [rows, length, *(sizes[n] for n in order[1:])])
@@ -271,7 +275,11 @@ def _mark_wanted_logits(line: Timeline) -> None:
         sizes = zip(arguments(node)["shape"], shape(node), strict=True)
         with graph.editing(node):
             known = [
-                -1 if line.counts_time(size) else size if isinstance(size, int) else graph.size(line.tokens, 0)
+                -1
+                if line.counts_time(size)
+                else size
+                if isinstance(size, int)
+                else graph.size(line.tokens, 0)
                 for _, size in sizes
             ]
         node.args = (node.args[0], known)

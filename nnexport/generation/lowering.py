@@ -163,7 +163,10 @@ class _CacheEditor(Editor):
     def _bias(self, relative: ir.Value | None) -> ir.Value:
         """(batch, heads or 1, new tokens, all tokens). It hides the padding; the kernel hides the future."""
         op, one = self._once, np.int64(1)
-        mask, total, new = self._input(self.names.mask), *map(self._length, (self.names.mask, self.names.tokens))
+        mask, total, new = (
+            self._input(self.names.mask),
+            *map(self._length, (self.names.mask, self.names.tokens)),
+        )
         padding = op("Where", op("Equal", mask, np.int64(0)), np.float32(HIDDEN), np.float32(0))
         padding = op("Unsqueeze", padding, [1, 2])
         if relative is None:

@@ -34,7 +34,9 @@ def pair_slices(half: int, interleaved: int) -> tuple[slice, slice]:
     return slice(0, half, 1), slice(half, 2 * half, 1)
 
 
-def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, heads: int, interleaved: int) -> list[Tensor]:
+def rotate(
+    x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, heads: int, interleaved: int
+) -> list[Tensor]:
     """Rotary positions (Su et al., 2021) on (batch, time, heads * width). The tables are (context, pairs)."""
     x, cos, sin = x.unflatten(-1, (heads, -1)), cos[positions][:, :, None], sin[positions][:, :, None]
     first, second = pair_slices(cos.shape[-1], interleaved)
@@ -86,7 +88,9 @@ def _attended(query: Tensor, _key: Tensor, value: Tensor, *others: Any) -> list[
 
 
 TABLE_ROWS = define("table_rows", _table_rows, lambda like, count: [like.new_empty(count, dtype=torch.int64)])
-POSITIONS = define("positions", _positions, lambda tokens: [tokens.new_empty(tokens.shape, dtype=torch.int64)])
+POSITIONS = define(
+    "positions", _positions, lambda tokens: [tokens.new_empty(tokens.shape, dtype=torch.int64)]
+)
 KEPT = define("kept", _kept, _like_first)
 ROTATE = define("rotate", rotate, _like_first)
 ATTEND = define("attend", attend, _attended)

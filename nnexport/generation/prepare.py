@@ -40,13 +40,17 @@ def prepare_decoder(original: Original, samples: Samples, settings: Settings, sc
     sample = samples[longest]
     settings = settings.model_copy(update={"skip": [*settings.skip, "prune_rows"]})  # it would cut attention
     decoder = _ProvenDecoder(original, samples, scratch, name, sample)
-    length = min(sample[name].shape[1], _EXAMPLE_LENGTH)
+    lengths = [min(sample[name].shape[1], _EXAMPLE_LENGTH)]
     while True:
         try:
-            example = resized(sample, [(name, 1)], length)
+            example = resized(sample, [(name, 1)], lengths[-1])
             rewritten = rewrite(original, samples, settings, decoder.faults, example)
         except _LongerPath as longer:
-            length = longer.args[0]
+            lengths.append(longer.args[0])
+        except InputError:
+            if not lengths[1:]:
+                raise
+            lengths.pop()  # the longer path has no cache, so the context ends where it begins
         else:
             return Prepared(**vars(rewritten), exported=decoder.exported, warnings=decoder.warnings)
 
@@ -110,7 +114,9 @@ class _ProvenDecoder:
         except OSError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
-            raise InputError(f"ONNX Runtime cannot run the decoder: {first_line(error)}\n{SCORING}") from error
+            raise InputError(
+                f"ONNX Runtime cannot run the decoder: {first_line(error)}\n{SCORING}"
+            ) from error
         other_paths = [x for x in recorded if x.is_branch and time in x.axes]
         generation.proven_length = _Proof(self.original, decoder, self.sample).hold(graph, other_paths)
         self.exported.model.metadata_props[METADATA_KEY] = generation.model_dump_json()
@@ -129,10 +135,15 @@ class _ProvenDecoder:
 
     def _limit(self, on_length: list[conditions.Condition], stated: int | None, longest: int) -> int | None:
         """The longest sequence that the captured path holds for, unless the model goes on along another."""
-        bounds = [x for x in on_length if x.is_bound and x.term.name == "<="]
-        limits = {cast(int, x.term.operands[1]): x for x in bounds if x.term.operands[0] == (self.name, 1)}
-        limit = min([*(n for n in limits if n < longest), *([stated] if stated else [])], default=None)
-        if limit in limits and limit != stated and limit is not None and limit >= self._tried:
+        bounds = [x for x in on_length if x.is_bound and x.term.operands[0] == (self.name, 1)]
+        upper, lower = (
+            {cast(int, x.term.operands[1]): x.is_branch for x in bounds if x.term.name == name}
+            for name in ("<=", ">=")
+        )
+        # A loop was traced at one length, which bounds it from both sides. It has been rolled since.
+        limits = [n for n, is_branch in upper.items() if n < longest and (is_branch or n not in lower)]
+        limit = min([*limits, *([stated] if stated else [])], default=None)
+        if limit is not None and upper.get(limit) and limit != stated and limit >= self._tried:
             self._tried = limit + 2
             if self.original.attempt(resized(self.sample, [(self.name, 1)], self._tried)) is not None:
                 raise _LongerPath(self._tried)
@@ -188,10 +199,14 @@ class _Proof:
         del stepped, calls
         sizes = conditions.sizes_of(graph.example)
         groups = [[(self.name, 1)]]
-        others = (case[self.name, 1] for x in branches for case in conditions.counterexamples(x, sizes, groups))
+        others = (
+            case[self.name, 1] for x in branches for case in conditions.counterexamples(x, sizes, groups)
+        )
         for count in sorted({1, 2, 3, 8, 13, length, *others}):
             if count <= length:
-                self._compare(tokens[:count], self._decode(tokens[None, :count], [count])[count], "as a prompt")
+                self._compare(
+                    tokens[:count], self._decode(tokens[None, :count], [count])[count], "as a prompt"
+                )
         for row, logits in self._padded(tokens):
             self._compare(row, logits, "in a batch with padding")
         return length

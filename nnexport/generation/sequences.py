@@ -80,7 +80,9 @@ def token_samples(
     notes = list(samples.notes)
     if start and TARGET not in samples.binding.paths:
         samples = _answered(companions.source, samples, start)
-        notes.append("The data holds no targets, so the decoder is measured on the model's own greedy answers.")
+        notes.append(
+            "The data holds no targets, so the decoder is measured on the model's own greedy answers."
+        )
     keep_outputs(module, samples, outputs)
     binding = _find_binding(module, samples)
     batches = list(_unpadded(samples, binding))
@@ -126,7 +128,9 @@ def _answered(source: Source, samples: Samples, start: list[int]) -> Samples:
         inputs = {name: torch.tensor(x) for name, x in batch.items()}
         while len(tokens) < _ANSWER_LENGTH and (tokens == start or tokens[-1] not in stop):
             with inference():
-                y = source.module(**inputs, **carried, decoder_input_ids=torch.tensor([tokens[-1:]]), use_cache=True)
+                y = source.module(
+                    **inputs, **carried, decoder_input_ids=torch.tensor([tokens[-1:]]), use_cache=True
+                )
             if getattr(y, "logits", None) is None:
                 raise InputError(f"Cannot generate with this model: it has no language-model head. {SCORING}")
             carried = {"past_key_values": y.past_key_values, "encoder_outputs": _encoded(y)}

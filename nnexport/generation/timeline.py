@@ -187,9 +187,7 @@ class Timeline:
         kept = {node: copy for node, copy in self._copies.items() if _is_in_graph(copy)}
         copies = kept | dict(given or {})
         for node in ancestors([root], lambda node: node in copies or is_size(node)):
-            copies |= {
-                x: self.size(x.meta["val"], self.context) for x in node.all_input_nodes if is_size(x)
-            }
+            copies |= {x: self.size(x.meta["val"], self.context) for x in node.all_input_nodes if is_size(x)}
             copies[node] = self._copy(node, copies)
         self._copies = {node: copy for node, copy in copies.items() if node not in self.stream}
         return copies[root]
@@ -204,7 +202,9 @@ class Timeline:
         copy = self.graph.call(node.target, *args, **kwargs)
         if getattr(node.target, "overloadpacket", None) is aten.arange:
             named, count = arguments(copy), shape(copy)[0]
-            copy = self.graph.call(aten._to_copy.default, self.table_rows(count), dtype=copy.meta["val"].dtype)
+            copy = self.graph.call(
+                aten._to_copy.default, self.table_rows(count), dtype=copy.meta["val"].dtype
+            )
             copy = self.graph.call(aten.mul.Tensor, copy, named.get("step", 1))
             copy = self.graph.call(aten.add.Tensor, copy, named.get("start", 0))
         copy.meta["owners"] = node.meta.get("owners", ())

@@ -37,10 +37,12 @@ def candidates(weight: Weight, calibration: Calibration, kernels: Kernels) -> Ca
         if key not in rounded:
             rounded[key] = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
         values, scale = rounded[key]
-        correction = None
+        found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, None, *smoothing)
         if moments:
+            if scale.ndim > 1:  # one for each group
+                values, scale = values * found[form].row_scale(), np.ones(1)
             correction = _correction(matrix, values, scale, moments.mean.numpy(), smoothing, weight.groups)
-        found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, correction, *smoothing)
+            found[form] = replace(found[form], correction=correction)
     return found
 
 

@@ -36,7 +36,7 @@ class WeightFormat(NamedTuple):
         return weight.size * (32 - self.bits) // 8 - 8 * scales
 
 
-INT8 = WeightFormat(bits=8)
+INT8, INT4 = WeightFormat(bits=8), WeightFormat(bits=4, group_size=64)
 
 
 class QParams(NamedTuple):
@@ -75,7 +75,7 @@ class QuantizedWeight:
 
     form: "Form"
     values: np.ndarray  # int8, in the float weight's shape
-    scale: np.ndarray  # one for each output channel
+    scale: np.ndarray  # one for each output channel, or for each group of its columns
     correction: np.ndarray | None = None
     smoothing: np.ndarray | None = None  # one for each input feature, as is `shift`
     shift: np.ndarray | None = None
@@ -84,6 +84,8 @@ class QuantizedWeight:
 
     def row_scale(self) -> np.ndarray:
         """`scale`, shaped to multiply `values`."""
+        if group := self.form.weight_format.group_size:
+            return self.scale.repeat(group, 1)[:, : self.values.shape[1]]
         return self.scale.reshape(*self.scale.shape, *[1] * (self.values.ndim - self.scale.ndim))
 
     def bias(self, node: ir.Node) -> np.ndarray | None:
@@ -146,6 +148,12 @@ class Form(ABC):
     def round_input(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
         """What the lowering's kernel sees of the smoothed input: the form's error, beside the weight's."""
 
+    def look_up(self, editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
+        """Only the rows that are read are expanded. A tied table is the very one that the linear layer uses."""
+        rows = editor.op("Cast", editor.op("Gather", table.values, ids), to=ir.DataType.FLOAT)
+        rows = editor.op("Mul", rows, editor.op("Gather", table.row_scale(), ids))
+        return rows if table.smoothing is None else editor.op("Div", rows, table.smoothing)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -194,19 +202,15 @@ class Blockwise(Form):
     """The kernel finds a scale for each block of a row of the input."""
 
     name, nominal_time = "blockwise", 0.7
+    block = 128
     onnxruntime, readable = EIGHT_BIT_BLOCKS, False
 
     def lower(self, editor: Editor, node: ir.Node, weight: QuantizedWeight, moved: Moved) -> None:
-        """The kernel wants unsigned weights in whole blocks, each with a scale; both are made on loading."""
-        op, (rows, columns), block = editor.op, weight.values.shape, self._block_size(weight)
-        blocks = -(-columns // block)
-        unsigned = op("Cast", op("Add", op("Cast", weight.values, to=ir.DataType.INT32), np.int32(128)), to=2)
-        padded = op("Pad", unsigned, [0, 0, 0, blocks * block - columns], np.uint8(128))
-        y = op(
+        (rows, columns), block = weight.values.shape, self._block_size(weight)
+        y = editor.op(
             "com.microsoft.MatMulNBits",
             source(node),
-            op("Reshape", padded, [rows, blocks, block]),
-            op("Expand", weight.row_scale(), [rows, blocks]),
+            *self._blocks(editor, weight),
             None,
             None,
             weight.bias(node),
@@ -222,10 +226,50 @@ class Blockwise(Form):
         blocks = x.split(self._block_size(weight), -1)
         return torch.cat([_rounded(b, b.abs().amax(-1, keepdim=True) / INT8.largest) for b in blocks], -1)
 
-    @staticmethod
-    def _block_size(weight: QuantizedWeight) -> int:
+    def _block_size(self, weight: QuantizedWeight) -> int:
         """The kernel takes powers of two from 16."""
-        return min(128, max(16, 1 << (weight.values.shape[1] - 1).bit_length()))
+        return min(self.block, max(16, 1 << (weight.values.shape[1] - 1).bit_length()))
+
+    def _blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
+        """The kernel wants unsigned weights in whole blocks, each with a scale; both are made on loading."""
+        op, (rows, columns), block = editor.op, weight.values.shape, self._block_size(weight)
+        blocks = -(-columns // block)
+        unsigned = op("Cast", op("Add", op("Cast", weight.values, to=ir.DataType.INT32), np.int32(128)), to=2)
+        padded = op("Pad", unsigned, [0, 0, 0, blocks * block - columns], np.uint8(128))
+        return op("Reshape", padded, [rows, blocks, block]), op("Expand", weight.row_scale(), [rows, blocks])
+
+
+class Decoding8Bit(Blockwise):
+    """For one token at a time. Shorter blocks take longer, and keep an outlier from more of its neighbours."""
+
+    readable = True
+
+    def __init__(self, block: int, nominal_time: float) -> None:
+        self.name, self.block, self.nominal_time = f"blockwise {block}", block, nominal_time
+
+
+class Decoding4Bit(Blockwise):
+    """Two weights to a byte, with a scale for each block of them."""
+
+    name, nominal_time, weight_format, block = "4-bit blockwise", 0.18, INT4, 64
+    readable = True
+
+    def look_up(self, editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
+        op, (packed, scale) = editor.op, self._blocks(editor, table)
+        pairs = np.stack(np.divmod(np.arange(256), 16)[::-1], 1).astype(np.float32) - 8
+        rows = op("Gather", pairs, op("Cast", op("Gather", packed, ids), to=ir.DataType.INT32))
+        rows = op("Mul", rows, op("Unsqueeze", op("Gather", scale, ids), [-2, -1]))
+        rows = op("Reshape", rows, op("Concat", op("Shape", ids), [-1], axis=0))
+        return op("Slice", rows, [0], [table.values.shape[1]], [-1])
+
+    def _blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
+        if (packed := editor.shared.get((weight, "packed"))) is None:
+            block = self._block_size(weight)
+            padded = np.pad(weight.values, [(0, 0), (0, -weight.values.shape[1] % block)])
+            unsigned = (padded + 8).view(np.uint8).reshape(len(padded), -1, block)
+            packed = editor.constant(unsigned[..., ::2] | unsigned[..., 1::2] << 4)
+        editor.shared[weight, "packed"] = packed
+        return packed, editor.constant(weight.scale)
 
 
 class WeightOnly(Form):
@@ -246,8 +290,8 @@ class WeightOnly(Form):
 
 STATIC, DYNAMIC, BLOCKWISE, WEIGHT_ONLY = Static(), Dynamic(), Blockwise(), WeightOnly()
 FORMS = (STATIC, DYNAMIC, BLOCKWISE, WEIGHT_ONLY)  # from the fastest to the most exact
-DECODING_FORMS = (BLOCKWISE,)
-FOUR_BIT_FORMS = ()
+# Their times are those of a step whose weights do not fit into the CPU's caches.
+DECODING_FORMS = (Decoding4Bit(), Decoding8Bit(128, 0.26), Decoding8Bit(32, 0.33))
 
 _PRODUCT = "com.microsoft.MatMulIntegerToFloat"
 

@@ -40,7 +40,9 @@ class Kernels:
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
     transposed: bool = False  # it runs transposed convolutions in int8 too
-    suits: Callable[[ir.Node, Form], bool] = lambda _node, _form: True  # whether that layer may take that form
+    suits: Callable[[ir.Node, Form], bool] = lambda _node, _form: (
+        True
+    )  # whether that layer may take that form
 
 
 class LayerPrecision(NamedTuple):

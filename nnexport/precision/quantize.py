@@ -9,13 +9,13 @@ from nnexport.loading.data.split import Split
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibration, calibrate
 from nnexport.precision.candidates import candidates
-from nnexport.precision.forms import STATIC
+from nnexport.precision.forms import STATIC, Form
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight, find_weights
 from nnexport.report.progress import announce
-from nnexport.report.records import Settings
+from nnexport.report.records import Precision, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 
 
@@ -51,11 +51,15 @@ def quantize(
     return Precisions(
         equalized if plan.weights else exported,
         plan,
-        precision="int8" if plan.weights else "fp32",
+        precision=min((_precision(x.form) for x in plan.weights.values()), default="fp32"),
         calibrated=bool(split.calibration),
         layers=layers,
         passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
     )
+
+
+def _precision(form: Form) -> Precision:
+    return "int4" if form.weight_format.bits == 4 else "int8"
 
 
 def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, LayerPrecision]:
@@ -69,7 +73,11 @@ def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, La
     layers |= {c: LayerPrecision("fp32", None, reasons[c.name]) for c in exported.layers if c.name in reasons}
     for weight, form in sorted(mix.forms.items(), key=lambda item: item[1] is not None):
         reason = _reason(mix, weight, calibrated)
-        how = LayerPrecision("int8", form.name, reason) if form else LayerPrecision("fp32", None, reason)
+        how = (
+            LayerPrecision(_precision(form), form.name, reason)
+            if form
+            else LayerPrecision("fp32", None, reason)
+        )
         layers |= dict.fromkeys(weight.owners, how)
     return layers
 

@@ -1,9 +1,10 @@
-"""Round a weight to integers, one scale for each row, so that no integer kernel can overflow on it."""
+"""Round a weight to integers, with a scale for each row or group, so that no integer kernel can overflow on it."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from nnexport.precision.forms import INT8, WeightFormat
 
@@ -12,6 +13,7 @@ _SUM_LIMIT = 2**30  # half of the 32-bit accumulator for the products, and half 
 _DAMPING = 0.05
 _BLOCK = 128
 _ROWS_AT_ONCE = 8192
+_GROUP_RANGES = (0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1)  # as shares of a group's largest weight
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Gptq:
 
     order: np.ndarray
     spill: np.ndarray  # [i, j] for j > i: how much of column i's error to add to column j
+    variance: np.ndarray  # of each column's input, in their own order
 
     @classmethod
     def from_covariance(cls, covariance: torch.Tensor, samples: int) -> "Gptq | None":
@@ -40,7 +43,7 @@ class Gptq:
         if failed:
             return None
         factor = lower.flip(0, 1).mul_(deviation[:, None])  # upper triangular: covariance = factor @ factor.T
-        return cls(order.numpy(), factor.div_(factor.diagonal().clone()).numpy())
+        return cls(order.numpy(), factor.div_(factor.diagonal().clone()).numpy(), variance.numpy())
 
 
 def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, largest: int) -> np.ndarray:
@@ -67,6 +70,12 @@ def round_weight(
     weight_format: WeightFormat = INT8,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Integer values and row scales for `weight * smoothing`. Kernels add the columns in `pairs` first."""
+    if weight_format.group_size:
+        parts = (weight[start : start + _ROWS_AT_ONCE] for start in range(0, len(weight), _ROWS_AT_ONCE))
+        rounded = [
+            _round_groups(part, gptq, weight_format.group_size, weight_format.largest) for part in parts
+        ]
+        return np.concatenate([x for x, _ in rounded]), np.concatenate([x for _, x in rounded])
     factor = np.ones(weight.shape[1], np.float32) if smoothing is None else smoothing
     values, scale = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
     largest = weight_format.largest
@@ -76,11 +85,35 @@ def round_weight(
         scale[rows] = _row_scales(smoothed, pairs, None if bias is None else bias[rows], largest)
         steps = smoothed / scale[rows, None]
         values[rows] = (
-            _round_gptq(steps, pairs, largest, gptq, factor)
+            _round_gptq(steps, pairs, (-largest, largest), gptq, factor)
             if gptq
             else _round_to_nearest(steps, pairs, largest)
         )
     return values, scale
+
+
+def _round_groups(
+    weight: np.ndarray, gptq: Gptq | None, size: int, largest: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Few bits need every level, so a scale's sign is chosen to put a group's largest weight on the lowest.
+
+    Of several ranges, each group takes the one with the least error where its inputs vary most.
+    """
+    columns, ends = weight.shape[1], (-largest - 1, largest)
+    groups = F.pad(torch.tensor(weight), (0, -columns % size)).unflatten(1, (-1, size))
+    importance = torch.ones(columns) if gptq is None else torch.tensor(gptq.variance).sqrt()
+    importance = F.pad(importance + 0.1 * importance.median(), (0, -columns % size)).view(-1, size)
+    whole = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / ends[0]
+    whole = torch.where(whole.abs() > 1e-30, whole, 1e-30)
+    errors = [
+        ((groups / scale).round_().clamp_(*ends).mul_(scale).sub_(groups).square_().mul_(importance)).sum(2)
+        for scale in (whole * share for share in _GROUP_RANGES)
+    ]
+    scale = (whole[..., 0] * torch.tensor(_GROUP_RANGES)[torch.stack(errors).argmin(0)]).numpy()
+    factor = 1 / scale.repeat(size, 1)[:, :columns]
+    steps, pairs = weight * factor, np.zeros((0, 2), int)
+    values = _round_gptq(steps, pairs, ends, gptq, factor.T) if gptq else np.rint(steps).clip(*ends)
+    return values.astype(np.int8, order="C"), scale
 
 
 def _round_to_nearest(steps: np.ndarray, pairs: np.ndarray, largest: int) -> np.ndarray:
@@ -95,7 +128,7 @@ def _round_to_nearest(steps: np.ndarray, pairs: np.ndarray, largest: int) -> np.
 
 
 def _round_gptq(
-    steps: np.ndarray, pairs: np.ndarray, largest: int, gptq: Gptq, smoothing: np.ndarray
+    steps: np.ndarray, pairs: np.ndarray, ends: tuple[int, int], gptq: Gptq, smoothing: np.ndarray
 ) -> np.ndarray:
     """Round column by column. Each first takes on what it can of the errors of those before it."""
     order, spill = gptq.order, gptq.spill
@@ -103,7 +136,7 @@ def _round_gptq(
     earlier: list[list[int]] = [[] for _ in order]
     for first, second in np.sort(place[pairs], axis=1):
         earlier[second].append(first)
-    wanted, factor = np.ascontiguousarray(steps.T[order]), smoothing[order]
+    wanted, factor = np.ascontiguousarray(steps.T[order]), np.ascontiguousarray(smoothing[order])
     values, errors = np.empty_like(wanted), np.empty_like(wanted)  # errors are kept without the smoothing
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
@@ -114,6 +147,6 @@ def _round_gptq(
             value = np.rint(wanted[column] + shift * factor[column])
             for other in earlier[column]:
                 value = np.minimum(np.maximum(value, -PAIR_LIMIT - values[other]), PAIR_LIMIT - values[other])
-            values[column] = np.minimum(np.maximum(value, -largest), largest)
+            values[column] = np.minimum(np.maximum(value, ends[0]), ends[1])
             errors[column] = (wanted[column] - values[column]) / factor[column]
     return values[place].T

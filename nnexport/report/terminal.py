@@ -74,6 +74,7 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
         ("Problem", "red", _capped([plain(text) for text in report.problems], "problem")),
         ("Task", "", _task(report)),
         ("Speed", "", _speed(report)),
+        ("Decode", "", [plain(text) for text in wording.generation(report)]),
         ("Size", "", _size(report)),
         ("Inputs", "", _inputs(report)),
         ("Engine", "", [plain(text) for text in (wording.engine(report), wording.profile(report)) if text]),

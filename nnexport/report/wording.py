@@ -280,3 +280,15 @@ def pass_tallies(report: Report) -> dict[str, PassTally]:
         else:
             tally.refusals[outcome.reason] += 1
     return tallies
+
+
+def generation(report: Report) -> list[str]:
+    """How fast a result with a cache decodes, and how far that cache was compared with `forward`."""
+    if (found := report.generation) is None:
+        return []
+    context = "any length" if found.context is None else f"up to {found.context:,} tokens"
+    return [
+        f"{found.tokens_per_second:,.0f} tokens a second; the first takes {duration(found.first_token_ms)}, "
+        f"after a prompt of {found.timed_prompt}",
+        f"{context}; in fp32 the cache matches forward over {found.proven_length:,}",
+    ]

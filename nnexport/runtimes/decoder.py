@@ -58,7 +58,9 @@ class Decoder:
         self.specs = {spec.name: spec for spec in step.inputs}
         self.caches = [spec for spec in step.inputs if spec.name.startswith(_CACHE)]
         self.states = [spec for spec in step.inputs if spec.name.startswith(_STATE)]
-        self.others = encoder.inputs if encoder else [x for x in step.inputs if not self.names.is_ours(x.name)]
+        self.others = (
+            encoder.inputs if encoder else [x for x in step.inputs if not self.names.is_ours(x.name)]
+        )
         self.inputs = [*self.others, self.specs[generation.tokens]]
         carried = {Names.present(spec.name) for spec in (*self.caches, *self.states)}
         self.outputs = [spec for spec in step.outputs if spec.name not in carried]
@@ -84,7 +86,9 @@ class Decoder:
     def __call__(self, batch: Batch) -> Batch:
         tokens = batch[self.names.tokens]
         self.check_length(tokens.shape[1])
-        feeds = self._constant(batch) | {x.name: empty(x, len(tokens), 0) for x in (*self.caches, *self.states)}
+        feeds = self._constant(batch) | {
+            x.name: empty(x, len(tokens), 0) for x in (*self.caches, *self.states)
+        }
         positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
         feeds |= self.feeds(tokens, self.visible(tokens), positions, tokens.shape[1])
         names = [spec.name for spec in self.outputs]
@@ -152,7 +156,9 @@ class Decoding:
             pair.reverse()
             binding.bind_ortvalue_input(name, pair[0])
             binding.bind_ortvalue_output(Names.present(name), pair[1])
-        logits = np.empty((rows, 1 if decoder.generation.last_only else keep, int(self._vocabulary)), np.float32)
+        logits = np.empty(
+            (rows, 1 if decoder.generation.last_only else keep, int(self._vocabulary)), np.float32
+        )
         binding.bind_ortvalue_output(LOGITS, _on_cpu(logits))
         decoder.step.session.run_with_iobinding(binding)
         return logits

@@ -95,8 +95,12 @@ def _prompt_rows(name: str, tokens: Any, mask: Any, vocabulary: int) -> list[np.
         raise InputError(f"{name} and its mask must be arrays of shape (batch, time).") from error
     if any(row.ndim != 1 for row in rows):
         raise InputError(f"{name} must have shape (batch, time). For one prompt, add the batch axis: [ids].")
-    if [x.shape for x in masks] != [row.shape for row in rows] or not all(np.isin(x, (0, 1)).all() for x in masks):
-        raise InputError(f"The attention mask must have the shape of {name}, with 1 for a token and 0 for padding.")
+    if [x.shape for x in masks] != [row.shape for row in rows] or not all(
+        np.isin(x, (0, 1)).all() for x in masks
+    ):
+        raise InputError(
+            f"The attention mask must have the shape of {name}, with 1 for a token and 0 for padding."
+        )
     rows = [row[real != 0] for row, real in zip(rows, masks, strict=True)]
     if not rows or not all(map(len, rows)):
         raise InputError("A prompt is empty. Give at least one token to continue from.")
@@ -145,7 +149,9 @@ def _checked_count(count: int | None, prompt: int, context: int | None) -> int:
     _check_number("max_new_tokens", count, numbers.Integral, 0, _MOST_TOKENS, "a whole number from 0 up")
     room = _MOST_TOKENS if context is None else context + 1 - prompt
     if room < 1:
-        raise InputError(f"The prompt has {prompt:,} tokens, and the model's context is {context:,}. Shorten it.")
+        raise InputError(
+            f"The prompt has {prompt:,} tokens, and the model's context is {context:,}. Shorten it."
+        )
     if count is not None and count > room:
         raise InputError(
             f"After a prompt of {prompt:,} tokens, the model's context of {context:,} has room for {room:,} "
@@ -168,7 +174,9 @@ class TextPrompts:
         self._single, self._on_text = isinstance(prompt, str), on_text
         texts = prompt if isinstance(prompt, list | tuple) else [prompt]
         if not all(isinstance(text, str) for text in texts):
-            raise InputError("A prompt is a string or a list of strings. Give token ids by name: input_ids=ids.")
+            raise InputError(
+                "A prompt is a string or a list of strings. Give token ids by name: input_ids=ids."
+            )
         if not texts or not all(texts):
             raise InputError("A prompt is empty. Give some text to continue from.")
         if on_text is not None and not (self._single and callable(on_text)):

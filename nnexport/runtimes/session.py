@@ -154,7 +154,9 @@ def load(folder: str | Path, *, threads: int | None = None, provider: str | None
     without one, a TensorRT result runs its engine, and warns if it has to run on the CPU instead.
     """
     report = read_report(folder)
-    return Session(open_runner(folder, report, threads=threads, provider=provider), report, Path(folder).absolute())
+    return Session(
+        open_runner(folder, report, threads=threads, provider=provider), report, Path(folder).absolute()
+    )
 
 
 def open_runner(folder: str | Path, report: Report, *, threads: int | None, provider: str | None) -> Runtime:
@@ -187,7 +189,9 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         raise InputError(f"Cannot load {file}: {first_line(error).rstrip('.')}. {remedy}{version}") from error
 
 
-def open_decoder(folder: Path, generation: Generation, *, threads: int | None, alone: bool = False) -> Decoder:
+def open_decoder(
+    folder: Path, generation: Generation, *, threads: int | None, alone: bool = False
+) -> Decoder:
     encoder = None if generation.tokens == TOKENS else OrtRunner(folder / ENCODER_FILE, threads=threads)
     return Decoder(OrtRunner(folder / MODEL_FILE, threads=threads, alone=alone), generation, encoder)
 

@@ -103,7 +103,9 @@ def rotate_pairs(x):
 
 def rotate_complex(x):
     turns = torch.polar(torch.ones_like(angles(x, x.shape[3])), angles(x, x.shape[3]))
-    return torch.view_as_real(torch.view_as_complex(x.reshape(*x.shape[:3], -1, 2).contiguous()) * turns).flatten(3)
+    return torch.view_as_real(
+        torch.view_as_complex(x.reshape(*x.shape[:3], -1, 2).contiguous()) * turns
+    ).flatten(3)
 
 
 def rotate_first_half(x):
@@ -128,7 +130,9 @@ class Layer(nn.Module):
     def forward(self, x):
         rows, length, width = x.shape
         h = 2 * self.norm1(x)
-        q, k, v = (f(h).view(rows, length, -1, self.head_width).transpose(1, 2) for f in (self.q, self.k, self.v))
+        q, k, v = (
+            f(h).view(rows, length, -1, self.head_width).transpose(1, 2) for f in (self.q, self.k, self.v)
+        )
         y = self.attend(self, self.rotate(q), self.rotate(k), v)
         x = x + self.out(y.transpose(1, 2).contiguous().view(rows, length, width))
         return x + self.mlp(self.norm2(x))
@@ -242,7 +246,9 @@ def pretrained(kind, **settings):
     sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2}
     sizes |= {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **sizes | settings)
-    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
     model = auto.from_config(config)
     for weight in model.parameters():
         if weight.ndim == 2:
@@ -265,7 +271,9 @@ DECODERS = {
     "capped scores": lambda: GPT(capped),
     "hides its padding": HidesPadding,
     "reference, learned": lambda: models.TransformerLM(VOCABULARY, WIDTH, HEADS, 1, max_length=LIMIT),
-    "reference, sinusoidal": lambda: models.TransformerLM(VOCABULARY, WIDTH, HEADS, 1, positions="sinusoidal"),
+    "reference, sinusoidal": lambda: models.TransformerLM(
+        VOCABULARY, WIDTH, HEADS, 1, positions="sinusoidal"
+    ),
     **{
         cell: lambda cell=cell: models.CharLM(VOCABULARY, WIDTH, 2, cell=cell)
         for cell in ("rnn", "lstm", "gru", "textbook_rnn", "textbook_lstm", "textbook_gru")
@@ -276,7 +284,9 @@ DECODERS = {
     "llama": lambda: pretrained("llama", **LLAMA),
     "mistral": lambda: pretrained("mistral", **LLAMA, sliding_window=30),
     "qwen3": lambda: pretrained("qwen3", **LLAMA, head_dim=16),
-    "gemma2": lambda: pretrained("gemma2", **LLAMA, head_dim=8, sliding_window=30, attn_implementation="eager"),
+    "gemma2": lambda: pretrained(
+        "gemma2", **LLAMA, head_dim=8, sliding_window=30, attn_implementation="eager"
+    ),
     "gpt_neox": lambda: pretrained("gpt_neox", intermediate_size=48, max_position_embeddings=128),
     "opt": lambda: pretrained("opt", ffn_dim=48, word_embed_proj_dim=WIDTH, max_position_embeddings=LIMIT),
     "bloom": lambda: pretrained("bloom"),

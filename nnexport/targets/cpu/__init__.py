@@ -117,14 +117,9 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
 
 
 def _lower_lookups(editor: Editor, plan: Plan) -> None:
-    """Only the rows that are read are expanded. A tied table is the very one that the linear layer uses."""
     for node in editor.each("Gather"):
         if is_lookup(node) and (table := plan.weights.get(str(source(node).name))):
-            rows = editor.op("Cast", editor.op("Gather", table.values, node.inputs[1]), to=ir.DataType.FLOAT)
-            rows = editor.op("Mul", rows, editor.op("Gather", table.row_scale(), node.inputs[1]))
-            if table.smoothing is not None:
-                rows = editor.op("Div", rows, table.smoothing)
-            editor.replace(node.outputs[0], rows)
+            editor.replace(node.outputs[0], table.form.look_up(editor, table, source(node, 1)))
 
 
 def _nodes_to_fuse(graph: ir.Graph, plan: Plan) -> dict[str, list[ir.Node]]:

@@ -22,7 +22,7 @@ from nnexport.generation.prepare import generation_of
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
-from nnexport.precision.forms import DECODING_FORMS, DYNAMIC, FOUR_BIT_FORMS, WEIGHT_ONLY, Form
+from nnexport.precision.forms import DECODING_FORMS, WEIGHT_ONLY, Form
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.report.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.report.progress import announce
@@ -47,13 +47,16 @@ class CpuDecoder(Cpu):
     def check_available(self) -> None:
         super().check_available()
         if self.settings.precision == "fp16":
-            raise InputError("--generate has no fp16 form, which would be no faster on a CPU. Use int8 or fp32.")
+            raise InputError(
+                "--generate has no fp16 form, which would be no faster on a CPU. Use int8 or fp32."
+            )
         if self._runtime < CACHE:
             raise InputError(f"--generate needs ONNX Runtime {spelled(CACHE)} or later. Raise --min-runtime.")
 
     @property
     def kernels(self) -> Kernels:
-        own = (*(FOUR_BIT_FORMS if self.settings.precision == "int4" else ()), *DECODING_FORMS)
+        bits = 4 if self.settings.precision == "int4" else 8
+        own = tuple(form for form in DECODING_FORMS if form.weight_format.bits >= bits)
 
         def suits(node: ir.Node, form: Form) -> bool:
             in_a_step = node.op_type == "Linear" and runs_each_step(node)
