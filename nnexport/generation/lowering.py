@@ -32,6 +32,7 @@ def add_cache(model: ir.Model, tokens: str, recurrences: Collection[str]) -> Non
     for node in cache.each(*RECURRENT, "Scan"):
         if origin(node) in recurrences:
             cache.carry_state(node)
+    _take_shared_sizes_from_the_encoder(cache)
     cache.finish()
     for node in descendants([x for x in model.graph.inputs if cache.names.is_ours(str(x.name))]):
         node.metadata_props[_STEP] = ""
@@ -51,6 +52,17 @@ def descendants(values: Collection[ir.Value]) -> set[ir.Node]:
             found.add(node)
             pending += node.outputs
     return found
+
+
+def _take_shared_sizes_from_the_encoder(editor: "_CacheEditor") -> None:
+    """The exporter reads the batch size off any input. Read off the tokens, it would tie the encoder to them."""
+    others = [x for x in editor.model.graph.inputs if not editor.names.is_ours(str(x.name))]
+    axes = {str(size): (x, n) for x in others for n, size in enumerate(x.shape or ()) if not isinstance(size, int)}
+    for node in editor.each("Shape"):
+        sizes = list(source(node).shape or ())[attribute(node, "start", 0) : attribute(node, "end")]
+        if source(node).name == editor.names.tokens and len(sizes) == 1 and str(sizes[0]) in axes:
+            x, axis = axes[str(sizes[0])]
+            editor.replace(node.outputs[0], editor.op("Shape", x, start=axis, end=axis + 1))
 
 
 def _divide_by_roots(editor: Editor) -> None:
@@ -109,14 +121,17 @@ class _CacheEditor(Editor):
         )
 
     def lower_kept(self, node: ir.Node) -> ir.Value:
-        """The count is an input with a default, so that the same file can also score every position."""
+        """The count is an input with a default, so that the very file that ships can be measured everywhere.
+
+        The logits are declared as they are by default, from which onnxruntime-genai sizes its buffer.
+        """
         count = self._input(KEEP, _INT, [1])
         count.const_value = ir.tensor(np.ones(1, np.int64), name=KEEP)
         self.model.graph.register_initializer(count)
         for value in (y for each in (node, *descendants(node.outputs)) for y in each.outputs):
             if value.shape is not None:
                 sizes = [n if self._time not in str(n) else None for n in value.shape]
-                value.shape = ir.Shape([BATCH, "kept", sizes[2]] if value.name == LOGITS else sizes)
+                value.shape = ir.Shape([BATCH, 1, sizes[2]] if value.name == LOGITS else sizes)
         end = [np.iinfo(np.int64).max]
         return self.op("Slice", source(node), self.op("Neg", count), end, [attribute(node, "axis")])
 

@@ -29,6 +29,7 @@ from nnexport.tensors import BATCH, Batch, TensorSpec
 _LONGEST_SAMPLE, _MOST_SAMPLES, _MOST_BYTES = 512, 2048, 256 << 20
 _ANSWERED, _ANSWER_LENGTH = 128, 32  # how many samples get a target from the model itself, and how long
 _ROWS, _LENGTH = 2, 5  # of the trial that shows the layout of the logits
+_TRIAL_LENGTH = 16
 _NOT_LOGITS = re.compile("hidden|embed|state|feature|attention", re.IGNORECASE)
 _BESIDE_TOKENS = re.compile("mask|pos|type|segment", re.IGNORECASE)
 
@@ -85,7 +86,8 @@ def token_samples(
         )
     keep_outputs(module, samples, outputs)
     binding = _find_binding(module, samples)
-    batches = list(_unpadded(samples, binding))
+    # Short ones first, since every trial of the model takes the first samples.
+    batches = sorted(_unpadded(samples, binding), key=lambda x: abs(x.content[binding.name].size - _TRIAL_LENGTH))
     if not batches:
         raise InputError("Every sample is empty or a single token. Give --data longer sequences.")
     if max(samples.shapes(n)[binding.own_name][not binding.time_first] for n in samples.starts[:-1]) > (

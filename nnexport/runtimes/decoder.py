@@ -64,6 +64,9 @@ class Decoder:
         self.inputs = [*self.others, self.specs[generation.tokens]]
         carried = {Names.present(spec.name) for spec in (*self.caches, *self.states)}
         self.outputs = [spec for spec in step.outputs if spec.name not in carried]
+        if not generation.last_only:
+            shape = (*self.inputs[-1].shape, self.outputs[0].shape[2])
+            self.outputs[0] = self.outputs[0]._replace(shape=shape)
 
     @property
     def takes_padding(self) -> bool:
@@ -132,7 +135,6 @@ class Decoding:
         self._decoder, self._binding = decoder, decoder.step.session.io_binding()
         self._mask, self._held = np.zeros((rows, capacity), np.int64), 0
         self._counts = np.zeros((rows, 1), np.int64)
-        self._vocabulary = next(spec.shape[2] for spec in decoder.outputs if spec.name == LOGITS)
         self._buffers = {name: _on_cpu(x) for name, x in constant.items()}
         self._buffers |= {spec.name: _on_cpu(empty(spec, rows, capacity)) for spec in decoder.caches}
         for name, buffer in self._buffers.items():
@@ -156,9 +158,11 @@ class Decoding:
             pair.reverse()
             binding.bind_ortvalue_input(name, pair[0])
             binding.bind_ortvalue_output(Names.present(name), pair[1])
-        logits = np.empty(
-            (rows, 1 if decoder.generation.last_only else keep, int(self._vocabulary)), np.float32
-        )
+        if keep > 1 and not decoder.generation.last_only:  # not the declared shape, so the runtime allocates it
+            binding.bind_output(LOGITS)
+            decoder.step.session.run_with_iobinding(binding)
+            return binding.get_outputs()[-1].numpy().copy()
+        logits = np.empty((rows, 1, int(decoder.outputs[0].shape[2])), np.float32)
         binding.bind_ortvalue_output(LOGITS, _on_cpu(logits))
         decoder.step.session.run_with_iobinding(binding)
         return logits

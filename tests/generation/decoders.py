@@ -291,3 +291,28 @@ DECODERS = {
     "opt": lambda: pretrained("opt", ffn_dim=48, word_embed_proj_dim=WIDTH, max_position_embeddings=LIMIT),
     "bloom": lambda: pretrained("bloom"),
 }
+_LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+_LAYERS |= {"decoder_attention_heads": HEADS, "decoder_start_token_id": 1}
+TWO_PARTS = {
+    "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 1},
+    "bart": _LAYERS | {"max_position_embeddings": LIMIT},
+    "whisper": _LAYERS | {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": LIMIT},
+}
+
+
+def samples(length=12):
+    return torch.randint(4, VOCABULARY, (16, length))
+
+
+@torch.no_grad()
+def logits_of(model, ids):
+    y = model(ids)
+    return y if torch.is_tensor(y) else y[0]
+
+
+def greedy(model, prompt, count):
+    """Without any cache."""
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(logits_of(model, torch.tensor([ids]))[0, -1].argmax()))
+    return ids[len(prompt) :]

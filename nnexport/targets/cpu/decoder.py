@@ -239,13 +239,14 @@ def _write_genai_config(decoder: Decoder, folder: Path) -> None:
     inputs = {name: name for name in (TOKENS, decoder.names.mask, decoder.names.positions)}
     inputs |= {"past_key_names": past_key, "past_value_names": past_value}
     outputs = {LOGITS: LOGITS, "present_key_names": present_key, "present_value_names": present_value}
-    context, vocabulary = generation.context or _UNLIMITED, decoder.outputs[0].shape[2]
+    context, vocabulary = generation.context or _UNLIMITED, int(decoder.outputs[0].shape[2])
+    stop = [token for token in generation.stop if token < vocabulary] or [vocabulary - 1]  # it insists on one
     model = {
         "type": "decoder",
         "context_length": context,
         "vocab_size": vocabulary,
-        "eos_token_id": generation.stop or [vocabulary],
-        "pad_token_id": (generation.stop or [vocabulary])[0],
+        "eos_token_id": stop,
+        "pad_token_id": stop[0],
         "decoder": {
             "filename": MODEL_FILE,
             "num_hidden_layers": len(decoder.caches) // 2,

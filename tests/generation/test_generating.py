@@ -1,0 +1,161 @@
+"""`session.generate` and `nnexport generate`, on one small decoder with a tokenizer."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import nnexport
+from nnexport import cli
+from nnexport.runtimes.generating import Sampling
+from tests import jobs
+from tests.generation import decoders
+from tests.generation.decoders import VOCABULARY, greedy
+
+WORDS = [f"w{n}" for n in range(VOCABULARY)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return decoders.DECODERS["rotary halves, grouped queries"]().eval()
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    tokenizers = pytest.importorskip("tokenizers")
+    place = tmp_path_factory.mktemp("decoder")
+    path = jobs.optimize(model, decoders.samples(), place, generate=True, precision="fp32").path
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(WORDS)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(path / "tokenizer.json"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def session(folder):
+    return nnexport.load(folder, threads=1)
+
+
+def text(ids):
+    return "".join(f" {WORDS[n]}" for n in ids)
+
+
+def test_rows_with_padding_on_either_side_decode_as_they_do_alone(model, session):
+    ids, mask = np.array([[5, 6, 7, 8], [0, 0, 9, 4], [7, 0, 0, 0]]), [[1, 1, 1, 1], [0, 0, 1, 1], [1, 0, 0, 0]]
+    new = session.generate(input_ids=ids, attention_mask=mask, max_new_tokens=70)
+    assert new.tolist() == [greedy(model, prompt, 70) for prompt in ([5, 6, 7, 8], [9, 4], [7])]
+
+
+def test_a_row_ends_with_its_stop_token(model, session):
+    rows = [greedy(model, [n], 30) for n in (5, 9)]
+    stop = {rows[0][2], rows[1][6]}
+    ends = [next(n for n, x in enumerate(row) if x in stop) + 1 for row in rows]
+    new = session.generate(input_ids=[[5], [9]], max_new_tokens=30, stop=stop)
+    assert ends[0] != ends[1]
+    assert new.tolist() == [row[:n] + [row[n - 1]] * (max(ends) - n) for row, n in zip(rows, ends, strict=True)]
+    assert session.generate(input_ids=[[5], [9]], max_new_tokens=0).shape == (2, 0)
+
+
+def test_text_comes_in_pieces_that_make_up_the_answer(model, session):
+    pieces = []
+    answer = session.generate("w5 w6", max_new_tokens=6, on_text=pieces.append)
+    assert answer == "".join(pieces) == text(greedy(model, [5, 6], 6)) and len(pieces) == 6
+    assert session.generate(["w5 w6", "w9"], max_new_tokens=6) == [answer, text(greedy(model, [9], 6))]
+
+
+def test_a_seed_repeats_the_draws(session):
+    def draw(**options):
+        return session.generate(input_ids=[[5]], max_new_tokens=20, **options).tolist()
+
+    assert draw(temperature=1, seed=1) == draw(temperature=1, seed=1) != draw(temperature=1, seed=2)
+    assert draw(temperature=5, top_k=1) == draw(temperature=5, top_p=1e-6) == draw(temperature=1e-9) == draw()
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"temperature": 1, "top_k": 3}, [0, 4, 2, 3]),
+        ({"temperature": 1, "top_p": 0.65}, [0, 4, 0, 3]),
+    ],
+)
+def test_tokens_are_drawn_with_their_probabilities(options, weights):
+    sampling, logits = Sampling(seed=0, **options), np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (3000, 1)))
+    shares = np.bincount(sampling.choose(logits, sampling.generators(3000)), minlength=4) / 3000
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
+    assert (shares == 0).tolist() == [weight == 0 for weight in weights]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": [5, 6]}, "Give token ids by name"),
+        ({"prompt": "w1", "input_ids": [[1]]}, "not both"),
+        ({}, "'input_ids' is missing"),
+        ({"input_ids": np.zeros((1, 0), int)}, "prompt is empty"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[0, 0]]}, "prompt is empty"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[1]]}, "shape of input_ids"),
+        ({"input_ids": [1, 2]}, "add the batch axis"),
+        ({"input_ids": [[1.5]]}, "whole numbers"),
+        ({"input_ids": [[-1]]}, "ids are 0 to 60"),
+        ({"input_ids": [[1] * 4097]}, "4,097 tokens, and the model's context is 4,096"),
+        ({"input_ids": [[1] * 4090], "max_new_tokens": 8}, "room for 7 new ones"),
+        ({"input_ids": [[1]], "temprature": 1}, "no input 'temprature'"),
+        ({"input_ids": [[1]], "temperature": -1}, "temperature takes"),
+        ({"input_ids": [[1]], "top_p": 1.5}, "top_p takes"),
+        ({"input_ids": [[1]], "max_new_tokens": 2.5}, "max_new_tokens takes"),
+        ({"input_ids": [[1]], "stop": "."}, "stop takes token ids"),
+    ],
+)
+def test_a_wrong_request_is_explained(session, arguments, message):
+    with pytest.raises(nnexport.InputError, match=message):
+        session.generate(**arguments)
+
+
+def test_a_result_without_a_cache_or_a_tokenizer_says_so(folder, tmp_path):
+    with pytest.raises(nnexport.InputError, match="with --generate"):
+        nnexport.load("tests/stored/format1/result").generate("a")
+    shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json"))
+    with pytest.raises(nnexport.InputError, match="takes no text"):
+        nnexport.load(tmp_path / "bare").generate("a")
+
+
+def test_the_command_prints_the_text_without_torch(model, folder):
+    code = "import sys; sys.modules['torch'] = None; from nnexport.cli import main; main()"
+    command = [sys.executable, "-c", code, "generate", folder, "--prompt", "w5 w6", "--max-new-tokens", "4"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed == text(greedy(model, [5, 6], 4)) + "\n"
+
+
+def test_the_command_prints_json(model, folder, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["generate", str(folder), "--prompt", "w9", "--max-new-tokens", "3", "--json"])
+    assert json.loads(capsys.readouterr().out) == {"text": text(greedy(model, [9], 3))}
+
+
+def test_drift_notices_a_changed_model_and_names_the_layer(model, folder):
+    changed = decoders.DECODERS["rotary halves, grouped queries"]()
+    changed.load_state_dict(model.state_dict())
+    changed.layers[1].v.weight.data.neg_()
+    assert nnexport.assert_within_budget(model, folder, decoders.samples(), threads=1).outputs[0].error < 1e-5
+    with pytest.raises(AssertionError, match=r"Most local error: layers\.1\.norm1 \+ v"):
+        nnexport.assert_within_budget(changed, folder, decoders.samples(), threads=1)
+
+
+def test_onnxruntime_genai_generates_the_same_tokens(model, folder):
+    genai = pytest.importorskip("onnxruntime_genai")
+    loaded = genai.Model(str(folder))
+    options = genai.GeneratorParams(loaded)
+    options.set_search_options(max_length=43)
+    generator = genai.Generator(loaded, options)
+    generator.append_tokens([5, 6, 7])
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert generator.get_sequence(0).tolist()[3:] == greedy(model, [5, 6, 7], 40)
