@@ -17,15 +17,19 @@ from nnexport.drift.scores import find_scores
 from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
+from nnexport.export.diagnosis import failing_line, why_different
 from nnexport.export.exporter import Exported, export
 from nnexport.graph import axes, conditions, loops
 from nnexport.graph.axes import Fixing
+from nnexport.graph.axis_names import named_by_role
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
+from nnexport.graph.outcome import Outcome
 from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.samples import Samples
-from nnexport.passes.sequence import apply_passes, skippable
+from nnexport.optional import optional
+from nnexport.passes.sequence import apply_passes
 from nnexport.report.progress import announce
 from nnexport.report.records import Pass, Settings
 from nnexport.runtimes.onnxruntime import OrtRunner
@@ -71,6 +75,7 @@ def rewrite(
     named = axes.requested(sample, samples.batch_axes, samples.specs or ())
     fixed: Faults = {}
     moved: dict[str, int] = {}  # the axes that are captured at another size than the sample's
+    may_move = True
     not_rolled: list[Pass] = []
     while True:
         announce("Capturing and rewriting the model" + (", with fewer dynamic axes" if fixed else ""))
@@ -78,12 +83,20 @@ def rewrite(
         example = _example(original, samples, sample, wanted, settings.skip)
         for name, group in axes.named_axes(wanted).items():
             example = resized(example, group, moved[name]) if name in moved else example
-        graph, program = capture(original, example, wanted)
+        try:
+            graph, program = capture(original, example, wanted)
+        except InputError:
+            if not moved:
+                raise
+            moved, may_move = {}, False  # only one side of a torch.cond takes that size
+            continue
         graph.sample, fixings = sample, graph.fixings
         scores = find_scores(graph, settings.kl_forced)
-        with skippable("pack_gates"):
-            graph, rolled = (graph, []) if "pack_gates" in settings.skip else roll_loops(graph)
-        if not moved and (moved := _off_coincidences(graph, wanted, fixings)):
+        rolled: list[Outcome] = []
+        if "pack_gates" not in settings.skip:
+            with optional("the rolling of loops"), graph.all_or_nothing():
+                graph, rolled = roll_loops(graph)
+        if may_move and not moved and (moved := _off_coincidences(graph, wanted, fixings)):
             continue
         passes = [outcome.record("pack_gates") for outcome in rolled] + apply_passes(graph, settings.skip)
         graph.fixed = _reasons(graph, wanted, fixings, samples) | graph.fixed
@@ -94,6 +107,7 @@ def rewrite(
             continue
         for name, reason in fixed.items():
             graph.fixed.update(dict.fromkeys(axes.named_axes(named).get(name, ()), reason))
+        graph.inputs = named_by_role(graph, axes.named_axes(samples.specs or ()))
         if not (faults := verify(graph)):
             return Rewritten(graph, program, [e for e in not_rolled if e not in passes] + passes, scores)
         for spec, got in zip(named, graph.inputs, strict=True):  # capture may have merged the names of axes
@@ -133,6 +147,21 @@ def _at_another_size(
     return next((batch for batch, outputs in cases if outputs is not None), None)
 
 
+def _past_sizes_of_one(graph: Graph) -> Batch:
+    """The example, twice as large where strides bring an axis down to 1: tracing takes that 1 to be fixed."""
+    equal = [x for x in graph.conditions if x.term.name == "==" and not x.is_branch]
+    bounds = [x for x in conditions.simplified(equal, graph.inputs) if x.is_bound and x.term.name == "<="]
+    limits = {x.axes[0]: x.term.operands[1] for x in bounds if len(x.axes) == 1}
+    larger = graph.example
+    for group in axes.named_axes(graph.inputs).values():
+        if ends := [limit for axis in group if isinstance(limit := limits.get(axis), int)]:
+            larger = resized(larger, group, 2 * max(ends))
+    branches = [x for x in graph.conditions if x.is_branch and x.is_computable]
+    if larger is graph.example or conditions.broken(branches, conditions.sizes_of(larger)):
+        return graph.example
+    return graph.example if graph.original.attempt(larger) is None else larger
+
+
 def _off_coincidences(
     graph: Graph, wanted: list[TensorSpec], fixings: Mapping[Axis, Fixing]
 ) -> dict[str, int]:
@@ -140,7 +169,7 @@ def _off_coincidences(
 
     `table[:length]` is contiguous only where the length is the table's own, and tracing asks whether it is.
     """
-    example = graph.example
+    example = _past_sizes_of_one(graph)
     tested = {
         axis
         for condition in graph.conditions
@@ -149,7 +178,8 @@ def _off_coincidences(
     }
     for name, axis, size in _lost(graph, wanted):
         is_unmoved = example[axis[0]].shape[axis[1]] == size
-        if is_unmoved and axis in fixings and not fixings[axis].as_number and axis not in tested:
+        fixing = fixings.get(axis)  # a layer's width is no coincidence, though a packed LSTM may not check it
+        if is_unmoved and fixing and not (fixing.as_number or fixing.in_layer) and axis not in tested:
             example = _at_another_size(graph.original, wanted, example, name, size) or example
     before, after = conditions.sizes_of(graph.example), conditions.sizes_of(example)
     return {name: after[x] for name, (x, *_) in axes.named_axes(wanted).items() if after[x] != before[x]}
@@ -208,12 +238,13 @@ class _VerifiedExport:
         announce("Exporting to ONNX")
         try:
             self.exported = export(graph)
-            run = self._open()
+            run = self._open(graph)
             recorded = conditions.simplified(graph.conditions + self.exported.assumed, graph.inputs)
             if faults := _beyond_onnx(graph, recorded):
                 return faults
             graph.conditions = necessary_conditions(graph, run, recorded)
-            faults, self.warnings = check_axes(graph, run, varying_axes(graph, self.samples))
+            varying = varying_axes(graph, self.samples)
+            faults, self.warnings = check_axes(graph, run, varying, lambda: self._why(graph))
         except InputError as failure:
             self.first_failure = self.first_failure or failure
             if not (dynamic := list(axes.named_axes(graph.inputs))):
@@ -222,7 +253,12 @@ class _VerifiedExport:
             return dict.fromkeys(others or dynamic, f"the export fails otherwise: {first_line(failure, 120)}")
         return _outside_conditions(graph, self.samples) | faults
 
-    def _open(self) -> OrtRunner:
+    def _why(self, graph: Graph) -> str:
+        with optional("the search for the cause of a wrong export"):
+            return why_different(graph, self.exported, self.scratch.open)
+        return ""
+
+    def _open(self, graph: Graph) -> OrtRunner:
         model = standard.lowered(self.exported.model)
         try:
             return self.scratch.open(model)
@@ -230,8 +266,8 @@ class _VerifiedExport:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(
-                f"ONNX Runtime cannot run the exported model: {first_line(error)}\n"
-                "Write that operation differently, or give it float32 inputs."
+                f"ONNX Runtime cannot run the exported model{failing_line(graph, model, error)}: "
+                f"{first_line(error)}\nWrite that operation differently, or give it float32 inputs."
             ) from error
 
 
@@ -276,8 +312,11 @@ def _check_data_fits(graph: Graph, samples: Samples, cause: InputError | None) -
         for spec in graph.inputs:
             for axis, (size, actual) in enumerate(zip(spec.shape, dict(shapes)[spec.name], strict=True)):
                 if isinstance(size, int) and size != actual:
+                    if cause:  # the axis was fixed only in the hope of getting past that
+                        raise cause
                     reason = graph.fixed.get((spec.name, axis), "the model's code depends on its size")
                     raise InputError(
                         f"Axis {axis} of {spec.name} has to be fixed, because {reason}, but the data holds "
-                        f"both {size} and {actual} there. Pad or cut the samples to one size."
-                    ) from cause
+                        f"both {size} and {actual} there. Change that in the model, or pad or cut the "
+                        "samples to one size."
+                    )

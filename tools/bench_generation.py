@@ -77,14 +77,33 @@ class GenerationBench:
         commands = {}
         if self.case.model is None:
             torch.save(self.model, model := work / "reference.pt")
-            np.save(data := work / "bytes.npy", np.array(list(self.given.encode()[: 512 * 128])).reshape(-1, 128))
+            np.save(
+                data := work / "bytes.npy", np.array(list(self.given.encode()[: 512 * 128])).reshape(-1, 128)
+            )
         else:
             (data := work / "given.txt").write_text(self.given, "utf-8")
-        ours = ["nnexport", "optimize", self.case.model or model, "--generate", "--data", data, "--threads", threads]
+        ours = [
+            "nnexport",
+            "optimize",
+            self.case.model or model,
+            "--generate",
+            "--data",
+            data,
+            "--threads",
+            threads,
+        ]
         commands[self.folder] = [*ours, *shlex.split(self.case.flags), "-o", self.folder]
         if precision := self.case.genai:
             peer = ["onnxruntime_genai.models.builder", "-m", self.case.model, "-p", precision, "-e", "cpu"]
-            commands[self.peer] = [*peer, "-c", work / "cache", "-o", self.peer, "--extra_options", "hf_token=false"]
+            commands[self.peer] = [
+                *peer,
+                "-c",
+                work / "cache",
+                "-o",
+                self.peer,
+                "--extra_options",
+                "hf_token=false",
+            ]
         for folder, command in commands.items():
             if not (folder / "model.onnx").exists():
                 cost = measure.run([sys.executable, "-m", *map(str, command)], log := Path(f"{folder}.log"))
@@ -179,11 +198,15 @@ class GenerationBench:
         runner, config = OrtRunner(self.peer / "model.onnx", threads=self.options.threads), self.model.config
         empty = np.zeros((1, config.num_key_value_heads, 0, config.head_dim), np.float32)
         cache = {spec.name: empty for spec in runner.inputs if spec.name.startswith("past")}
-        return lambda batch: runner(batch | cache | {"attention_mask": np.ones_like(batch["input_ids"])})["logits"]
+        return lambda batch: runner(batch | cache | {"attention_mask": np.ones_like(batch["input_ids"])})[
+            "logits"
+        ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--data", type=Path, default=DATA, help="the folder with wikitext2_valid.txt")
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "nnexport-generation"))
@@ -195,7 +218,9 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     print(f"{describe_machine().cpu}, {options.threads} threads, a prompt of {PROMPT} tokens\n")
-    print("| Model | Tool | Tokens a second | Over the peer | First token | KL |\n|---|---|---:|---:|---:|---:|")
+    print(
+        "| Model | Tool | Tokens a second | Over the peer | First token | KL |\n|---|---|---:|---:|---:|---:|"
+    )
     for name in options.cases:
         bench = GenerationBench(name, options)
         for line in bench.build():

@@ -5,17 +5,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export_stock
+from nnexport.graph import axes, conditions
+from nnexport.graph.capture import plain_capture
 from nnexport.graph.graph import Graph
-from nnexport.loading.data.split import Part
+from nnexport.loading.data.split import Split
 from nnexport.report.progress import announce
 from nnexport.report.records import Precision, Size, Speed
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save, size_on_disk
-from nnexport.runtimes.timing import interleaved, ratio
+from nnexport.runtimes.timing import interleaved
 from nnexport.tensors import Batch, resized
 
 _NO_GAIN, _LOSS = 1.05, 0.95
@@ -47,20 +51,23 @@ def compare_with_stock(
     program: ExportedProgram,
     graph: Graph,
     exported: Exported,
-    samples: Part,
+    split: Split,
     scratch: Scratch,
     *,
     timed: bool,
 ) -> Comparison:
-    """`program` is the model as it was captured, before any pass."""
+    """The baseline has the timed sizes fixed, as by default, so it pays for none of our dynamic axes.
+
+    `program` is the model as it was captured, before any pass.
+    """
     announce("Comparing with the stock fp32 export")
-    sample, stock, notes = samples.sample(), scratch.path("stock.onnx"), []
+    sample, stock, notes = split.served, scratch.path("stock.onnx"), []
     try:
-        save(export_stock(program, graph), stock)
-        baseline = OrtRunner(stock, threads=scratch.threads)
-        if length := _unrolled_length(baseline, sample):
+        sample, length = _as_far_as_unrolled(sample, program, graph)
+        if length:
             notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
-            sample = _cut_like(graph.example, sample, samples.samples.batch_axes)
+        save(export_stock(plain_capture(graph.original, sample, graph.inputs), graph), stock)
+        baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
     except OSError:
         raise
@@ -73,22 +80,35 @@ def compare_with_stock(
     return Comparison(size, speed, notes)
 
 
+def _as_far_as_unrolled(sample: Batch, program: ExportedProgram, graph: Graph) -> tuple[Batch, int | None]:
+    """Where capture unrolled a loop over time, `sample` is cut to those few steps."""
+    traced, length = conditions.traced_inputs(program, graph.inputs), None
+    for group in axes.named_axes(graph.inputs).values():
+        sizes = (traced[name].shape[axis] for name, axis in group)
+        unrolled = next((int(size) for size in sizes if is_concrete_int(size)), None)
+        if unrolled not in (None, sample[group[0][0]].shape[group[0][1]]):
+            length = unrolled
+    return (sample if length is None else _cut_like(graph.example, sample)), length
+
+
 def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
     times = interleaved({"fp32": partial(baseline, sample), "result": partial(result, sample)}, **_TIMING)
-    fp32_ms, result_ms = (1000 * float(sorted(found)[len(found) // 2]) for found in times.values())
-    shapes = {name: list(x.shape) for name, x in sample.items()}
-    return Speed(fp32_ms=fp32_ms, result_ms=result_ms, speedup=ratio(*times.values()), shapes=shapes)
+    fp32_ms, result_ms = (1000 * float(np.median(found)) for found in times.values())
+    speedup, (low, high) = fp32_ms / result_ms, np.quantile(times["fp32"] / times["result"], [0.1, 0.9])
+    return Speed(
+        fp32_ms=fp32_ms,
+        result_ms=result_ms,
+        speedup=speedup,
+        low=min(low, speedup),
+        high=max(high, speedup),
+        noisy=times.noisy,
+        shapes={name: list(x.shape) for name, x in sample.items()},
+    )
 
 
-def _unrolled_length(baseline: OrtRunner, sample: Batch) -> int | None:
-    """The stock export of a loop takes only the few steps that it was captured with."""
-    pairs = (pair for x in baseline.inputs for pair in zip(x.shape, sample[x.name].shape, strict=True))
-    return next((size for size, own in pairs if isinstance(size, int) and size != own), None)
-
-
-def _cut_like(example: Batch, sample: Batch, batch_axes: dict[str, int]) -> Batch:
-    for name, x in example.items():  # a mask is cut too, though the export leaves it dynamic
+def _cut_like(example: Batch, sample: Batch) -> Batch:
+    for name, x in example.items():
         for axis, size in enumerate(x.shape):
-            if axis != batch_axes.get(name):
+            if sample[name].shape[axis] > size:
                 sample = resized(sample, [(name, axis)], size)
     return sample

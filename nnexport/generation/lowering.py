@@ -57,7 +57,9 @@ def descendants(values: Collection[ir.Value]) -> set[ir.Node]:
 def _take_shared_sizes_from_the_encoder(editor: "_CacheEditor") -> None:
     """The exporter reads the batch size off any input. Read off the tokens, it would tie the encoder to them."""
     others = [x for x in editor.model.graph.inputs if not editor.names.is_ours(str(x.name))]
-    axes = {str(size): (x, n) for x in others for n, size in enumerate(x.shape or ()) if not isinstance(size, int)}
+    axes = {
+        str(size): (x, n) for x in others for n, size in enumerate(x.shape or ()) if not isinstance(size, int)
+    }
     for node in editor.each("Shape"):
         sizes = list(source(node).shape or ())[attribute(node, "start", 0) : attribute(node, "end")]
         if source(node).name == editor.names.tokens and len(sizes) == 1 and str(sizes[0]) in axes:

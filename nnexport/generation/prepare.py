@@ -52,6 +52,7 @@ def prepare_decoder(original: Original, samples: Samples, settings: Settings, sc
                 raise
             lengths.pop()  # the longer path has no cache, so the context ends where it begins
         else:
+            rewritten.graph.sample = sample  # by which the cost of a sample is reckoned
             return Prepared(**vars(rewritten), exported=decoder.exported, warnings=decoder.warnings)
 
 
@@ -123,7 +124,7 @@ class _ProvenDecoder:
         assumed = conditions.simplified(recorded + self.exported.assumed, graph.inputs)
         others = [x for x in assumed if time not in x.axes and x.is_computable]
         graph.conditions = necessary_conditions(graph, decoder, others)
-        faults, self.warnings = check_axes(graph, decoder, varying_axes(graph, self.samples))
+        faults, self.warnings = check_axes(graph, decoder, varying_axes(graph, self.samples), str)
         return faults
 
     def _check_dynamic(self, graph: Graph) -> None:

@@ -87,7 +87,9 @@ def token_samples(
     keep_outputs(module, samples, outputs)
     binding = _find_binding(module, samples)
     # Short ones first, since every trial of the model takes the first samples.
-    batches = sorted(_unpadded(samples, binding), key=lambda x: abs(x.content[binding.name].size - _TRIAL_LENGTH))
+    batches = sorted(
+        _unpadded(samples, binding), key=lambda x: abs(x.content[binding.name].size - _TRIAL_LENGTH)
+    )
     if not batches:
         raise InputError("Every sample is empty or a single token. Give --data longer sequences.")
     if max(samples.shapes(n)[binding.own_name][not binding.time_first] for n in samples.starts[:-1]) > (

@@ -1,11 +1,14 @@
 """torch.export, with every module call's inputs and outputs tagged."""
 
 import contextlib
+import io
+import itertools
 import operator
 import re
 import traceback
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -14,6 +17,7 @@ from torch.export import ExportedProgram
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes, conditions, markers
+from nnexport.graph.decompositions import DECOMPOSITIONS
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
@@ -30,12 +34,19 @@ aten = torch.ops.aten
 # A call begins, a call ends (None), or a tensor crosses its boundary.
 Event = Call | None | Tap
 _REMEDIES = {
+    r"specialized integer": (
+        "That needs a tensor's value as a Python number. For a size, write `t.item()` in place of `int(t)`, "
+        "which can be traced; otherwise use tensor operations, or pass the number in as a constant."
+    ),
     r"data-dependent|DataDependent": (
         "Python code there depends on a tensor's values. Use torch.where or torch.cond instead of `if`, "
-        "and tensor operations instead of .item() or .tolist()."
+        "and tensor operations instead of a loop over the values."
     ),
     r"numpy": "Use torch operations there: what NumPy computes cannot be traced.",
-    r"data_ptr|data pointer": "That code reads a tensor's memory. Register it with torch.library.custom_op.",
+    r"data_ptr|data pointer": (
+        "That code reads a tensor's memory, as a compiled extension does, and ONNX cannot hold it. Write "
+        "that step in torch operations, or move it out of forward."
+    ),
 }
 
 
@@ -45,12 +56,36 @@ class _Flat(nn.Module):
     def __init__(self, original: Original, names: Sequence[str]) -> None:
         super().__init__()
         self.model, self.binding, self.names = original.module, original.binding, names
-        self.builtins = Builtins()
+        self.builtins, self.export_branch = Builtins(), original.export_branch
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
-        with Substitutes(), self.builtins, torch_private.masks_taken_as_given():
+        with (
+            Substitutes(),
+            self.builtins,
+            torch_private.masks_taken_as_given(),
+            torch_private.distributions_unchecked(),
+            torch_private.in_onnx_export(self.export_branch),
+            _assignable_weights(),
+            Snapshot(self.model, tensors=False),  # torch.export refuses a model whose attributes have changed
+        ):
             return self.builtins.outputs(self.binding.call(self.model, copies))
+
+
+@contextlib.contextmanager
+def _assignable_weights() -> Iterator[None]:
+    """`layer.weight = dropout(raw)` assigns a Parameter in a run, and a plain tensor in a trace."""
+    assign = nn.Module.__setattr__
+
+    def lenient(module: nn.Module, name: str, value: Any) -> None:
+        tables = torch_private.member_tables(module) if isinstance(value, torch.Tensor) else ()
+        if table := next((table for table in tables if name in table), None):
+            table[name] = value
+        else:
+            assign(module, name, value)
+
+    with mock.patch.object(nn.Module, "__setattr__", lenient):
+        yield
 
 
 def capture(
@@ -58,8 +93,18 @@ def capture(
 ) -> tuple[Graph, ExportedProgram]:
     """Capture the model, keeping those of `wanted`'s named axes dynamic that it allows.
 
-    Returns the graph that passes edit, and the untouched program that is the baseline for speed and size.
+    Returns the graph that passes edit, and the untouched program.
     """
+    if original.export_branch:
+        with contextlib.suppress(InputError):  # it may be written for the TorchScript exporter alone
+            return _past_caches(original, example, wanted)
+        original.export_branch = False
+    return _past_caches(original, example, wanted)
+
+
+def _past_caches(
+    original: Original, example: Batch, wanted: Sequence[TensorSpec]
+) -> tuple[Graph, ExportedProgram]:
     if original.caches is None:
         original.caches = find_caches(original.module, original.run, example, axes.doubled(example, wanted))
     if original.caches:
@@ -88,7 +133,10 @@ def _capture(
 ) -> tuple[Graph, ExportedProgram]:
     outputs = list(original(example))
     if not outputs:
-        raise InputError("The model returns no tensor, so there is nothing to export or compare.")
+        raise InputError(
+            f"The model returns no tensor, only a {type(original.call(example)).__name__}. Make forward "
+            "return the tensors that you need: of a distribution, its `mean` or its `logits`, say."
+        )
     events: list[Event] = []
     anchor: list[torch.Tensor] = []
 
@@ -119,11 +167,13 @@ def _capture(
             conditions.branches(caches.are_read_in) as taken,
             caches.tracing(),
             torch_private.watching_fixed_sizes() as fixed,
+            torch_private.recording_frames(_in_the_model),
+            contextlib.redirect_stderr(io.StringIO()),  # torch prints the graph when it fails
         ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
-            program = program.run_decompositions({})  # removes in-place operations, and keeps `linear` whole
+            program = program.run_decompositions(dict(DECOMPOSITIONS))  # removes in-place operations too
     except Exception as error:
-        raise _cannot_capture(error) from error
+        raise _cannot_capture(error, original) from error
     _read_events(program.graph_module, events)
 
     unlifted = program.module(check_guards=False)
@@ -144,6 +194,14 @@ def _capture(
     _refuse_randomness(graph)
     normalize(graph)
     return graph, program
+
+
+def plain_capture(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> ExportedProgram:
+    """As the user would capture the model: without hooks or marks, and for the example's sizes alone."""
+    inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
+    flat = _Flat(original, [spec.name for spec in wanted])
+    with inference(), Snapshot(original.module), flat.builtins.tracing(flat):
+        return torch.export.export(flat, inputs)
 
 
 def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
@@ -171,6 +229,12 @@ def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
     ):
         torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(graph.inputs),))
     return [condition for condition in conditions.recorded(traced, taken) if condition.is_branch]
+
+
+def _in_the_model(frames: traceback.StackSummary) -> traceback.StackSummary:
+    """The innermost frame of the user's code, below the call of the model."""
+    inside = itertools.dropwhile(lambda frame: frame.name != "forward", frames)
+    return traceback.StackSummary.from_list([frame for frame in inside if is_users(frame.filename)][-1:])
 
 
 def _read_events(module: fx.GraphModule, events: Sequence[Event]) -> None:
@@ -220,19 +284,22 @@ def _copy_body(unlifted: fx.GraphModule, graph: Graph) -> None:
 
 
 def _refuse_randomness(graph: Graph) -> None:
+    dropout = "Pass training=self.training to dropout"
+    sampling = "Return the distribution's mean, mode or parameters and draw from it outside"
     for node in graph.nodes():
         if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
             continue
         named = arguments(node)
         if any(key in named and not named[key] for key in ("dropout_p", "dropout", "train", "training")):
             continue
+        remedy = dropout if "dropout" in str(node.target) else sampling
         raise InputError(
             f"The model draws random numbers in eval mode{source_line(node)}, so no result can be "
-            "compared with it. Pass training=self.training to dropout, or make the noise an input."
+            f"compared with it. {remedy}, or make the noise an input."
         )
 
 
-def _cannot_capture(error: Exception) -> InputError:
+def _cannot_capture(error: Exception, original: Original) -> InputError:
     """Names the user's own line of code, and a remedy."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}:\n    {frames[-1].line}\n" if frames else ": "
@@ -241,6 +308,11 @@ def _cannot_capture(error: Exception) -> InputError:
         (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)),
         "Rewrite that step in plain tensor operations, or move it out of forward.",
     )
+    if original.other_branch is not None:
+        remedy += (
+            f" The branch for `is_in_onnx_export()`{original.other_branch} was not taken, because it gives "
+            "other outputs than the model. If those are what you want, make the model always take it."
+        )
     return InputError(f"torch.export cannot capture the model{where}{text}\n{remedy}")
 
 

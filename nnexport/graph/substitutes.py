@@ -1,7 +1,9 @@
-"""During capture, substitute equal operations for those that would fix an axis or export as a loop."""
+"""During capture, substitute equal operations for those that would fail, fix an axis or export as a loop."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,19 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nnexport.graph.graph import same
+from nnexport import torch_private
+from nnexport.graph.graph import same, same_shape
 
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
+_WINDOWS = [
+    getattr(torch, f"{name}_window") for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")
+]
 
 
 class Substitutes(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None
         if not torch.compiler.is_dynamo_compiling():  # inside torch.cond
-            if func is F.embedding_bag:
-                result = _bags(*args, **kwargs)
-            elif func in (torch.repeat_interleave, Tensor.repeat_interleave):
-                result = _repeated(*args, **kwargs)
+            if func in _SUBSTITUTES:
+                result = _SUBSTITUTES[func](*args, **kwargs)
+            elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
+                result = args[0].detach()  # a trace does not follow `.data`
+            elif func == Tensor.data.__set__ and same_shape(args[0].shape, args[1].shape):  # type: ignore[attr-defined]
+                args[0].copy_(args[1])
+                return None
             elif pool := _POOL.fullmatch(getattr(func, "__name__", "")):
                 substitute = _adaptive_pool if pool[1] else _max_pool if pool[2] == "max" else _average_pool
                 result = substitute(pool[2], int(pool[3]), *args, **kwargs)
@@ -143,16 +152,126 @@ def _bags(
     per_sample_weights: Tensor | None = None,
     padding_idx: int | None = None,
     max_norm: float | None = None,
+    norm_type: float = 2.0,
+    include_last_offset: bool = False,
     **_: Any,
 ) -> Tensor | None:
-    """Bags of one length are a lookup and a reduction. The exporter would loop over them."""
-    if input.ndim != 2 or max_norm is not None or (mode == "max" and padding_idx is not None):
-        return None
-    rows = F.embedding(input, weight)
+    """Bags are a lookup and a reduction. The exporter would loop over them."""
+    rows = _rows(input, weight, max_norm=max_norm, norm_type=norm_type)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.unsqueeze(-1)
-    if padding_idx is None:
+    counted = None if padding_idx is None else input != padding_idx % len(weight)
+    if input.ndim == 1 and offsets is not None:
+        return _ragged_bags(rows, offsets.long(), mode, counted, include_last_offset)
+    if counted is None:
         return getattr(rows, "amax" if mode == "max" else mode)(1)
-    counted = (input != padding_idx % len(weight)).unsqueeze(-1).to(rows.dtype)
+    counted = counted.unsqueeze(-1)
+    if mode == "max":
+        return torch.where(counted.any(1), torch.where(counted, rows, -math.inf).amax(1), 0)
     total = (rows * counted).sum(1)
     return total if mode == "sum" else total / counted.sum(1).clamp(min=1)
+
+
+def _rows(input: Tensor, weight: Tensor, *, max_norm: float | None, norm_type: float, **_: Any) -> Tensor:
+    """With `max_norm` torch shrinks the table's rows in place, as they are looked up."""
+    if max_norm is None:
+        return F.embedding(input, weight)
+    norms = weight.norm(norm_type, 1, keepdim=True)
+    return F.embedding(input, torch.where(norms > max_norm, weight * (max_norm / (norms + 1e-7)), weight))
+
+
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: Any = 0) -> Tensor:
+    length: Any = F.pad(input.long() + 1, (0, 1)).max().clamp(min=minlength).item()
+    counted = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
+    return counted.new_zeros(length).scatter_add(0, input.long(), counted)
+
+
+def _fake_quantize(input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
+    return (((input * (1 / scale)).round() + zero_point).clamp(quant_min, quant_max) - zero_point) * scale
+
+
+def _fake_quantize_channels(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    sizes = [-1 if n == axis else 1 for n in range(input.ndim)]
+    return _fake_quantize(input, scale.view(sizes), zero_point.view(sizes), quant_min, quant_max)
+
+
+def _window(make: Callable[..., Tensor], *args: Any, **named: Any) -> Tensor | None:
+    """A constant. ONNX's Hamming window has other coefficients than torch's, and some windows it lacks."""
+    if not isinstance(args[0] if args else named["window_length"], int):
+        return None
+    with torch_private.untraced():
+        values = make(*args, **named).numpy()
+    return torch.tensor(values)
+
+
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor | None:
+    if wrap or x.ndim != 2:
+        return None
+    return x.masked_fill_(torch.arange(x.shape[0])[:, None] == torch.arange(x.shape[1]), fill_value)
+
+
+def _ragged_bags(rows: Tensor, offsets: Tensor, mode: str, counted: Tensor | None, has_end: bool) -> Tensor:
+    """A row's bag is the number of offsets up to its position. Bag 0 is a spare one, for the padding."""
+    starts = offsets.new_zeros(rows.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
+    bag = starts.cumsum(0)[:-1]
+    bag = (bag if counted is None else bag * counted).unsqueeze(1).expand_as(rows)
+    bags = rows.new_zeros(offsets.shape[0] + 1, rows.shape[1])
+    if mode == "sum":
+        bags = bags.scatter_add(0, bag, rows)
+    else:
+        bags = bags.scatter_reduce(0, bag, rows, "amax" if mode == "max" else mode, include_self=False)
+    return bags[1:-1] if has_end else bags[1:]
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Tensor | None:
+    """Transforming each frame and adding up the overlaps is one transposed convolution."""
+    if return_complex:
+        return None
+    hop, bins = hop_length or n_fft // 4, n_fft // 2 + 1
+    parts = torch.view_as_real(input)
+    parts = (parts if input.ndim == 3 else parts.unsqueeze(0))[:, :bins]
+    window = torch.ones(win_length or n_fft, dtype=parts.dtype) if window is None else window
+    left = (n_fft - window.shape[0]) // 2
+    window = F.pad(window, (left, n_fft - window.shape[0] - left))
+
+    frequency = torch.arange(bins).unsqueeze(1)
+    angle = (frequency * torch.arange(n_fft) % n_fft).to(parts.dtype) * (2 * math.pi / n_fft)
+    copies = (2 * frequency % n_fft != 0).to(parts.dtype) + 1  # the other half of the spectrum is a mirror
+    scale = copies * window / (math.sqrt(n_fft) if normalized else n_fft)
+    basis = torch.cat([angle.cos() * scale, -angle.sin() * scale]).unsqueeze(1)
+    frames = torch.cat([parts[..., 0], parts[..., 1]], 1)
+    signal = F.conv_transpose1d(frames, basis, stride=hop)
+    overlap = F.conv_transpose1d(torch.ones_like(frames[:1, :1]), window.square().view(1, 1, -1), stride=hop)
+    signal = (signal / overlap.clamp(min=1e-11)).squeeze(1)
+
+    start = n_fft // 2 if center else 0
+    length = signal.shape[1] - 2 * start if length is None else length
+    positions = (torch.arange(length) + start).clamp(max=signal.shape[1])  # zeros follow the last frame
+    signal = F.pad(signal, (0, 1)).index_select(1, positions)
+    return signal if input.ndim == 3 else signal.squeeze(0)
+
+
+_SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
+    F.embedding: lambda *args, **named: None if named["max_norm"] is None else _rows(*args, **named),
+    F.embedding_bag: _bags,
+    Tensor.fill_diagonal_: _fill_diagonal,
+    **{make: partial(_window, make) for make in _WINDOWS},
+    torch.fake_quantize_per_tensor_affine: _fake_quantize,
+    torch.fake_quantize_per_channel_affine: _fake_quantize_channels,
+    **dict.fromkeys((torch.bincount, Tensor.bincount), _bincount),
+    **dict.fromkeys((torch.istft, Tensor.istft), _istft),
+    **dict.fromkeys((torch.repeat_interleave, Tensor.repeat_interleave), _repeated),
+}

@@ -4,10 +4,13 @@ __all__ = ["NAMES"]
 
 NAMES = (
     "pack_gates",
+    "merge_convolutions",
     "fold_batchnorm",
     "fuse_activations",
     "merge_linears",
     "prune_rows",
+    "skip_padding",
+    "store_size_work",
     "quantize",
     "tune_speed",
     "fit_budget",

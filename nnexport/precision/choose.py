@@ -10,7 +10,8 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
-from nnexport.precision.fp16 import convert_to_fp16
+from nnexport.optional import optional
+from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import quantize
 from nnexport.report.records import Settings
@@ -31,12 +32,27 @@ def choose_precisions(
     scratch: Scratch,
 ) -> Precisions:
     """`kernels` are the target's, and `scratch` opens candidates as the target would run them."""
-    if settings.lowest_precision == "fp32":
-        return Precisions(exported)
+    if settings.lowest_precision != "fp32":
+        with optional(f"the conversion to {settings.lowest_precision}"):
+            return _lowered(graph, exported, split, budget, settings, kernels, scratch)
+    return Precisions(exported)
+
+
+def _lowered(
+    graph: Graph,
+    exported: Exported,
+    split: Split,
+    budget: Budget,
+    settings: Settings,
+    kernels: Kernels,
+    scratch: Scratch,
+) -> Precisions:
     split = _with_larger_samples(split, graph, exported, scratch)
     if settings.lowest_precision == "fp16":
         return convert_to_fp16(exported, graph.original, split, budget, settings, scratch)
-    chosen = quantize(graph, exported, split, budget, settings, kernels, scratch)
+    chosen = quantize(graph, exported, split, for_int8(budget, kernels), settings, kernels, scratch)
+    if kernels.fp16 and chosen.plan.weights:
+        chosen = fp16_between_layers(chosen, kernels, graph.original, split, budget, settings, scratch)
     if not (larger := split.calibration.larger) or chosen.precision != "int8":
         return chosen
     groups = axes.named_axes(graph.inputs).items()
@@ -70,6 +86,6 @@ def _larger(part: Part, dynamic: set[Axis], original: Original, run: Runner) -> 
     for factor in _FACTORS:
         sizes = {(name, axis): int(longest[name][axis] * factor) for name, axis in dynamic}
         found = Part(samples, chosen, part.batch_size, sizes)
-        if all(agrees(original, run, batch) for batch in found):
+        if all(agrees(original, run, batch) for batch in found.first(2)):
             return found
     return None

@@ -7,15 +7,18 @@ from functools import cached_property
 from nnexport.export.exporter import Exported, origin
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
+from nnexport.optional import optional
 from nnexport.precision.candidates import Candidates
 from nnexport.precision.forms import STATIC, WEIGHT_ONLY, Form, QParams
 from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.search import Option, fallbacks, fewest_steps
-from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity
+from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity, rough_sensitivity
 from nnexport.precision.speed import time_linears
+from nnexport.precision.trade_off import trade_off
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight
 from nnexport.report.progress import announce
+from nnexport.report.records import Figure, Search
 from nnexport.runtimes.scratch import Stopwatch
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float model's time
@@ -41,9 +44,11 @@ class Mix:
     times: dict[Weight, dict[Form, float]] = field(init=False)
     forms: Forms = field(default_factory=dict)
     reasons: dict[Weight, str] = field(default_factory=dict)  # why timing ruled out a weight's faster forms
+    search: Search | None = None
 
     def __post_init__(self) -> None:
         self.times = {w: {form: form.nominal_time for form in found} for w, found in self.candidates.items()}
+        self._scale = sample_ratio(self.graph, self.stopwatch.sample)
         self._flops = {node.name: flops(node) for node in self.graph.nodes()}
 
     def plan(self, forms: Forms) -> Plan:
@@ -53,7 +58,8 @@ class Mix:
         select: Callable[[], Forms] = self._inside_budget if budgeted else self._all_fastest
         if timed:
             announce("Timing the integer kernels")
-            self._time_kernels()
+            with optional("the timing of integer kernels"):
+                self._time_kernels()
         self.forms = select()
         fell_back = any(self.fell_back(weight) for weight in self.forms if weight.op == "Conv")
         if timed and fell_back and not self._convolutions_pay(self.forms):
@@ -83,7 +89,9 @@ class Mix:
 
     def _speedup(self, baseline: Forms, other: Forms) -> float:
         models = (self.kernels.lower(self.exported, self.plan(forms)) for forms in (baseline, other))
-        return self.stopwatch.speedup(*models)
+        with optional("the timing of integer kernels"):
+            return self.stopwatch.speedup(*models) or 1.0
+        return 1.0
 
     def _convolutions_pay(self, forms: Forms) -> bool:
         """Convolutions are timed together, since their cost depends on their neighbours' memory layout."""
@@ -116,7 +124,7 @@ class Mix:
         return {weight: self._fastest(weight) for weight in self.times}
 
     def _inside_budget(self) -> Forms:
-        start = self._all_fastest()
+        start, self.search = self._all_fastest(), None
         if not any(start.values()):
             return start
         announce("Searching for the fastest mix inside the budget")
@@ -129,16 +137,23 @@ class Mix:
             return start | {step.weight: step.form for step in steps[: always + count]}
 
         def fits(count: int) -> bool:
-            return self.validation.fits(self.kernels.lower(self.exported, self.plan(after(count))))
+            found = self.validation.fits(self.kernels.lower(self.exported, self.plan(after(count))))
+            measured[always + count] = self.validation.used
+            return found
 
-        return after(0 if fits(0) else fewest_steps(len(steps) - always, fits))
+        measured: dict[int, Figure | None] = {}
+        count = 0 if fits(0) else fewest_steps(len(steps) - always, fits)
+        self.search = trade_off(options, steps, always + count, measured)
+        return after(count)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
         left = {w: {form: self.candidates[w][form] for form in times} for w, times in self.times.items()}
         samples, budget = self.validation.samples, self.validation.budget
         batches = samples.first(_SENSITIVITY_BATCHES * samples.batch_size)
-        return predict_sensitivity(self.graph, self.exported, left, self.activations, batches, budget)
+        with optional("the prediction of each layer's sensitivity"):
+            return predict_sensitivity(self.graph, self.exported, left, self.activations, batches, budget)
+        return rough_sensitivity(left, budget)
 
     def _options(self) -> dict[Weight, list[Option[Form | None]]]:
         time = {w: w.array.size * (self._rows(w) + _ROWS_TO_FETCH) * bool(w.nodes) for w in self.times}
@@ -153,8 +168,8 @@ class Mix:
         return options
 
     def _rows(self, weight: Weight) -> int:
-        """How many times one sample uses each of the weight's elements."""
-        work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * sample_ratio(self.graph)
+        """How many times the timed call uses each of the weight's elements."""
+        work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * self._scale
         return max(1, round(work / (2 * weight.array.size)))
 
 

@@ -11,7 +11,7 @@ from nnexport.export.editing import WEIGHTED
 from nnexport.export.exporter import Exported
 from nnexport.graph.layers import Call
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
-from nnexport.report.records import Layer, Pass, Precision
+from nnexport.report.records import Layer, Pass, Precision, Search
 
 
 @dataclass
@@ -40,9 +40,8 @@ class Kernels:
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
     transposed: bool = False  # it runs transposed convolutions in int8 too
-    suits: Callable[[ir.Node, Form], bool] = lambda _node, _form: (
-        True
-    )  # whether that layer may take that form
+    fp16: bool = False  # what lies between its int8 layers is faster in fp16
+    suits: Callable[[ir.Node, Form], bool] = lambda *_: True  # whether that layer may take that form
 
 
 class LayerPrecision(NamedTuple):
@@ -56,6 +55,7 @@ class LayerPrecision(NamedTuple):
 class Fp16Model(NamedTuple):
     model: ir.Model  # in standard ONNX, with its layer map
     origins: set[str]  # the nodes of the torch graph that are wholly in fp16
+    masking: set[str]  # those of them that read a mask, which has to be raised into fp16's range
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Precisions:
     passes: list[Pass] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    search: Search | None = None
 
 
 def with_precisions(layers: Iterable[Layer], chosen: Mapping[Call, LayerPrecision]) -> list[Layer]:

@@ -38,6 +38,11 @@ class Settings(Record):
     output: list[str] = []
     min_runtime: str | None = None
     generate: bool = False
+    prune: bool = False
+    zero_padding: bool = False
+    padding_value: int | None = (
+        None  # with `zero_padding`, what the mask was found to hold at padded positions
+    )
 
     @property
     def lowest_precision(self) -> Precision:
@@ -71,6 +76,7 @@ class Input(Record):
     low: float | None = None  # the range of its values in those samples
     high: float | None = None
     quietest: float | None = None  # the least of those samples' largest absolute values
+    missing_values: bool = False  # NaN or infinity occurs in the samples, and the model replaces it
     fixed: dict[int, str] = {}  # axis -> why it is not dynamic, where there is more to say than the weights
 
     @property
@@ -120,6 +126,7 @@ class TaskScore(Record):
     high: float | None
     answers: int = 0
     changed: int | None = None
+    mismatched: bool = False  # the labels seem not to be the model's classes
 
 
 class Needs(Record):
@@ -187,12 +194,37 @@ class Pass(Record):
     reason: str
 
 
+class Choice(Record):
+    """One weight that the search has rounded. Its shares are estimates, of the whole model's."""
+
+    layers: list[str]
+    drift_share: float  # of the squared drift
+    time_share: float  # of the time that int8 saves
+
+
+class TradeOff(Record):
+    """A mix of precisions on the search's path from the fastest to float."""
+
+    time_saved: float  # an estimate, as a share of what the result saves
+    budget_used: float | None  # by the worst figure, on the search's samples
+    measured: bool = False  # otherwise `budget_used` is an estimate
+    chosen: bool = False
+
+
+class Search(Record):
+    choices: list[Choice]
+    trials: list[TradeOff]
+
+
 class Speed(Record):
-    """Median latencies of interleaved runs, and the median of their ratios."""
+    """Median latencies of interleaved rounds, and their ratio."""
 
     fp32_ms: float
     result_ms: float
     speedup: float
+    low: float | None = None  # four rounds in five had a ratio between these
+    high: float | None = None
+    noisy: bool = False
     shapes: dict[str, list[int]]
 
 
@@ -248,6 +280,8 @@ class Report(Record):
     needs: Needs | None = None
     task: TaskScore | None = None
     generation: Generation | None = None
+    search: Search | None = None
+    command: list[str] | None = None  # that makes this result again; None if an argument was a Python object
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
     size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one
@@ -256,3 +290,7 @@ class Report(Record):
     passes: list[Pass]
     checks: list[Check] = []
     advice: list[Advice] = []
+
+    @property
+    def incomplete_inputs(self) -> set[str]:
+        return {entry.name for entry in self.inputs if entry.missing_values}

@@ -158,7 +158,9 @@ class Decoding:
             pair.reverse()
             binding.bind_ortvalue_input(name, pair[0])
             binding.bind_ortvalue_output(Names.present(name), pair[1])
-        if keep > 1 and not decoder.generation.last_only:  # not the declared shape, so the runtime allocates it
+        if (
+            keep > 1 and not decoder.generation.last_only
+        ):  # not the declared shape, so the runtime allocates it
             binding.bind_output(LOGITS)
             decoder.step.session.run_with_iobinding(binding)
             return binding.get_outputs()[-1].numpy().copy()

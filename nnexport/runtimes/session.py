@@ -11,13 +11,13 @@ import numpy as np
 from nnexport.errors import InputError, first_line
 from nnexport.report.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.report.progress import FallbackWarning, ShownWarning
-from nnexport.report.records import Generation, Gpu, Report
+from nnexport.report.records import Generation, Report
 from nnexport.runtimes.decoder import TOKENS, Decoder
+from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
 from nnexport.runtimes.generating import Sampling, TextPrompts, checked_stops, new_tokens, split_inputs
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.refusals import refused_conditions
-from nnexport.runtimes.tensorrt import engine_obstacle, open_engine
 from nnexport.runtimes.versions import parsed, spelled
 from nnexport.tensors import Batch, TensorSpec
 
@@ -32,9 +32,9 @@ class Runtime(Protocol):
 
 
 # For each target that ships more than the ONNX file: why that cannot run here, and how to open it.
-_OPENERS: dict[str, tuple[Callable[[Path, Gpu | None], str | None], Callable[..., Runtime] | None]] = {
+_OPENERS: dict[str, tuple[Callable[[], str | None], Callable[..., Runtime] | None]] = {
     "tensorrt": (engine_obstacle, open_engine),
-    "torch-tensorrt": (lambda *_: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
+    "torch-tensorrt": (lambda: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
 }
 
 
@@ -167,7 +167,7 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         raise InputError(f"{file} is missing. {remedy}")
     if provider is None and report.settings.target in _OPENERS:
         find_obstacle, opener = _OPENERS[report.settings.target]
-        if not (obstacle := find_obstacle(Path(folder), report.gpu)) and opener:
+        if not (obstacle := find_obstacle()) and opener:
             return opener(Path(folder), report.gpu)
         warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=3)
     if report.generation and provider not in (None, "cpu"):
@@ -175,7 +175,8 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
     try:
         if report.generation:
             return open_decoder(Path(folder), report.generation, threads=threads, alone=True)
-        return OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True)
+        options = provider_options(provider, file, [entry.spec for entry in report.inputs], report.gpu)
+        runner = OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True, options=options)
     except InputError:
         raise
     except Exception as error:
@@ -187,6 +188,14 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
             ) from error
         version = f" It was made with ONNX Runtime {made_with}." if made_with else ""
         raise InputError(f"Cannot load {file}: {first_line(error).rstrip('.')}. {remedy}{version}") from error
+    if provider in ("cuda", "tensorrt") and report.gpu is None:
+        warnings.warn(
+            f"{file} was made for a CPU. Its integer and fused kernels stay there, node by node, so it may "
+            f"be slower with the {provider} provider than without. Optimize it with --target tensorrt.",
+            FallbackWarning,
+            stacklevel=3,
+        )
+    return runner
 
 
 def open_decoder(

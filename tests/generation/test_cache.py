@@ -23,13 +23,15 @@ def optimize(model, data, folder, **options):
     return jobs.optimize(model.eval(), data, folder, generate=True, **{"precision": "fp32"} | options)
 
 
-@pytest.mark.parametrize("name", mostly_slow(list(DECODERS), ["tril buffer, last logits only", "learned start"]))
+@pytest.mark.parametrize(
+    "name", mostly_slow(list(DECODERS), ["tril buffer, last logits only", "learned start"])
+)
 def test_greedy_tokens_are_pytorchs_for_prompts_of_different_lengths(name, tmp_path):
     model, ids = DECODERS[name](), samples()
     result = optimize(model, {"input_ids": ids} if hasattr(model, "config") else ids, tmp_path)
     prompts = [ids[0, :9].tolist(), ids[1, :1].tolist(), ids[2, :4].tolist()]
 
-    new = nnexport.load(result.path).generate(input_ids=prompts, max_new_tokens=80, stop=())
+    new = nnexport.load(result.path, threads=1).generate(input_ids=prompts, max_new_tokens=80, stop=())
 
     assert result.report.ok and result.report.outputs[0].error < 1e-5
     assert new.dtype == np.int64
@@ -41,7 +43,7 @@ def test_greedy_tokens_are_pytorchs_for_prompts_of_different_lengths(name, tmp_p
 def test_a_model_that_takes_time_first(tmp_path):
     model, ids = decoders.TimeFirst(), samples()
     result = optimize(model, ids.T, tmp_path, input="src=time,batch:int64")
-    new = nnexport.load(result.path).generate(input_ids=ids[:1].numpy(), max_new_tokens=50)
+    new = nnexport.load(result.path, threads=1).generate(input_ids=ids[:1].numpy(), max_new_tokens=50)
     assert new.tolist() == [greedy(lambda x: model(x.T).transpose(0, 1), ids[0].tolist(), 50)]
 
 
@@ -60,7 +62,7 @@ def test_an_encoder_runs_once_and_shares_its_table_with_the_decoder(tmp_path):
     model, source, target = decoders.Translator(vocabulary=2000), samples(), samples(7)
     source[::2, 8:], target[:, 0] = 0, 1
     result = optimize(model, {"src": source, "tgt": target}, tmp_path)
-    session, longer = nnexport.load(result.path), source[:2].repeat(1, 2)
+    session, longer = nnexport.load(result.path, threads=1), source[:2].repeat(1, 2)
 
     new = session.generate(src=longer.numpy(), max_new_tokens=40)
     forced = session.generate(src=longer[:1].numpy(), decoder_input_ids=[[1, 9, 8]], max_new_tokens=5)
@@ -72,7 +74,9 @@ def test_an_encoder_runs_once_and_shares_its_table_with_the_decoder(tmp_path):
     products = [node.name for node in step.node if node.op_type == "MatMul"]
     assert products and not any(name.startswith("encoder") for name in products)
     cross_keys_and_values = [(WIDTH, WIDTH), (WIDTH, 2 * WIDTH)]
-    assert sum(tuple(x.dims) in cross_keys_and_values for x in step.initializer) == 3  # two outputs, one query
+    assert (
+        sum(tuple(x.dims) in cross_keys_and_values for x in step.initializer) == 3
+    )  # two outputs, one query
     assert result.report.size.result_bytes < 1.2 * sum(x.nbytes for x in model.parameters())
 
 
@@ -86,10 +90,10 @@ def test_hugging_face_encoder_decoders(kind, precision, tmp_path):
     data = {"input_features": torch.randn(16, 8, 40)} if kind == "whisper" else data
     result = optimize(model, data, tmp_path, precision=precision, max_kl=0.1, max_drift=0.3)
     assert result.report.ok and result.report.precision == precision
-    assert nnexport.assert_within_budget(model, result.path, data).outputs[0].kl < 0.1
+    assert nnexport.assert_within_budget(model, result.path, data, threads=1).outputs[0].kl < 0.1
 
     given = {name: x[:3].numpy() for name, x in data.items()}
-    new = nnexport.load(result.path).generate(**given, max_new_tokens=60, stop=())
+    new = nnexport.load(result.path, threads=1).generate(**given, max_new_tokens=60, stop=())
 
     rows = [{name: x[n : n + 1] for name, x in data.items()} for n in range(3)]
     expected = [greedy(lambda x, row=row: model(**row, decoder_input_ids=x), [1], 60) for row in rows]
@@ -170,7 +174,7 @@ def test_integer_weights_are_stored_once_and_measured_through_the_cache(precisio
     result = optimize(model, ids, tmp_path, precision=precision, max_drift=0.3)
     report, fresh = result.report, torch.randint(1000, (4, 24))
 
-    actual = torch.tensor(nnexport.load(result.path)(fresh.numpy())["logits"]).log_softmax(2)
+    actual = torch.tensor(nnexport.load(result.path, threads=1)(fresh.numpy())["logits"]).log_softmax(2)
 
     measured = F.kl_div(actual, model(fresh).log_softmax(2), reduction="none", log_target=True).sum(2).mean()
     assert report.ok and report.precision == jobs.layers(report)["head"].precision == precision
@@ -199,7 +203,8 @@ def test_the_file_has_the_usual_names_and_runs_in_plain_onnx_runtime(tmp_path):
     model, ids = DECODERS["alibi"](), samples()[:2]
     file = optimize(model, samples(), tmp_path).path / "model.onnx"
     onnx.checker.check_model(file)
-    session, mask = ort.InferenceSession(file), np.array([[1] * 12, [0] * 3 + [1] * 9])
+    (one_thread := ort.SessionOptions()).intra_op_num_threads = 1
+    session, mask = ort.InferenceSession(file, one_thread), np.array([[1] * 12, [0] * 3 + [1] * 9])
     past = {f"past_key_values.0.{part}": np.zeros((2, 4, 0, 8), np.float32) for part in ("key", "value")}
     for start, end in ((0, 10), (10, 11), (11, 12)):
         feeds = {"input_ids": ids[:, start:end].numpy(), "attention_mask": mask[:, :end]}

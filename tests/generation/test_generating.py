@@ -46,7 +46,10 @@ def text(ids):
 
 
 def test_rows_with_padding_on_either_side_decode_as_they_do_alone(model, session):
-    ids, mask = np.array([[5, 6, 7, 8], [0, 0, 9, 4], [7, 0, 0, 0]]), [[1, 1, 1, 1], [0, 0, 1, 1], [1, 0, 0, 0]]
+    ids, mask = (
+        np.array([[5, 6, 7, 8], [0, 0, 9, 4], [7, 0, 0, 0]]),
+        [[1, 1, 1, 1], [0, 0, 1, 1], [1, 0, 0, 0]],
+    )
     new = session.generate(input_ids=ids, attention_mask=mask, max_new_tokens=70)
     assert new.tolist() == [greedy(model, prompt, 70) for prompt in ([5, 6, 7, 8], [9, 4], [7])]
 
@@ -57,7 +60,9 @@ def test_a_row_ends_with_its_stop_token(model, session):
     ends = [next(n for n, x in enumerate(row) if x in stop) + 1 for row in rows]
     new = session.generate(input_ids=[[5], [9]], max_new_tokens=30, stop=stop)
     assert ends[0] != ends[1]
-    assert new.tolist() == [row[:n] + [row[n - 1]] * (max(ends) - n) for row, n in zip(rows, ends, strict=True)]
+    assert new.tolist() == [
+        row[:n] + [row[n - 1]] * (max(ends) - n) for row, n in zip(rows, ends, strict=True)
+    ]
     assert session.generate(input_ids=[[5], [9]], max_new_tokens=0).shape == (2, 0)
 
 
@@ -86,7 +91,10 @@ def test_a_seed_repeats_the_draws(session):
     ],
 )
 def test_tokens_are_drawn_with_their_probabilities(options, weights):
-    sampling, logits = Sampling(seed=0, **options), np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (3000, 1)))
+    sampling, logits = (
+        Sampling(seed=0, **options),
+        np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (3000, 1))),
+    )
     shares = np.bincount(sampling.choose(logits, sampling.generators(3000)), minlength=4) / 3000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
     assert (shares == 0).tolist() == [weight == 0 for weight in weights]
@@ -130,13 +138,16 @@ def test_a_result_without_a_cache_or_a_tokenizer_says_so(folder, tmp_path):
 def test_the_command_prints_the_text_without_torch(model, folder):
     code = "import sys; sys.modules['torch'] = None; from nnexport.cli import main; main()"
     command = [sys.executable, "-c", code, "generate", folder, "--prompt", "w5 w6", "--max-new-tokens", "4"]
+    command += ["--threads", "1"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed == text(greedy(model, [5, 6], 4)) + "\n"
 
 
 def test_the_command_prints_json(model, folder, capsys):
     with pytest.raises(SystemExit, match="0"):
-        cli.main(["generate", str(folder), "--prompt", "w9", "--max-new-tokens", "3", "--json"])
+        cli.main(
+            ["generate", str(folder), "--prompt", "w9", "--max-new-tokens", "3", "--threads", "1", "--json"]
+        )
     assert json.loads(capsys.readouterr().out) == {"text": text(greedy(model, [9], 3))}
 
 

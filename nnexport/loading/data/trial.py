@@ -23,6 +23,7 @@ from nnexport.loading.data.arrays import Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
 from nnexport.loading.messages import raised_at
+from nnexport.loading.model import floats
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
 
@@ -52,6 +53,8 @@ class Trial:
     is_normalized: bool = False  # whether a norm takes the scale out of the first layer's output
     first_norm_spread: float | None = None  # at the first BatchNorm, in its own standard deviations
     width_ratio: float | None = None  # features given over features wanted, if the last call refused them
+    other_floats: bool = False  # the last call took a float of another type than float32
+    bfloat16: bool = False  # any call made such a tensor
 
     @property
     def ran(self) -> bool:
@@ -59,6 +62,16 @@ class Trial:
 
 
 def try_model(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
+    """A model that fails on other floats gets float32 from then on. So does one that uses bfloat16."""
+    trial = _try_once(module, binding, batch)
+    if (trial.bfloat16 or (not trial.ran and trial.other_floats)) and not floats.is_forced(module):
+        floats.force_float32(module)
+        trial = _try_once(module, binding, batch)
+        floats.force_float32(module, trial.ran)
+    return trial
+
+
+def _try_once(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
     tensors = {name: torch.from_numpy(array.copy()) for name, array in batch.items()}
     trial = Trial()
     with torch.no_grad(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
@@ -108,6 +121,7 @@ class _Watcher(TorchFunctionMode):
         operands = list(_tensors_in([args, kwargs]))
         names = frozenset().union(*(self.sources.get(tensor, ()) for tensor in operands))
         operation = getattr(func, "__name__", "").partition(".")[0]
+        self.trial.other_floats = any(x.dtype in floats.OTHER_FLOATS for x in operands)
         if operation in ("embedding", "embedding_bag"):
             self._observe_lookup(operands)
         follows_first = bool(operands) and operands[0] in self.first_outputs
@@ -125,6 +139,7 @@ class _Watcher(TorchFunctionMode):
                     args[0], args[1:3] if func is F.batch_norm else args[3:5]
                 )
         result = func(*args, **(kwargs or {}))
+        self.trial.bfloat16 |= getattr(result, "dtype", None) is torch.bfloat16
         if names:
             self.trial.steps += 1
             self.trial.passed_a_layer |= any(isinstance(x, torch.nn.Parameter) for x in operands)
@@ -230,8 +245,8 @@ def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Arr
 
 def _without_noise(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A residual that is zero but for rounding differs between any two runs, and so counts as zero."""
-    floats = [y.abs().nan_to_num(0, 0) for y in outputs if y.is_floating_point() and y.numel()]
-    noise = _NOISE * min(1.0, max((float(y.max()) for y in floats), default=0.0))
+    sizes = [y.abs().nan_to_num(0, 0) for y in outputs if y.is_floating_point() and y.numel()]
+    noise = _NOISE * min(1.0, max((float(y.max()) for y in sizes), default=0.0))
     return [torch.zeros_like(y) if y.is_floating_point() and (y.abs() < noise).all() else y for y in outputs]
 
 

@@ -15,6 +15,7 @@ from nnexport.drift.baseline import Comparison
 from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
 from nnexport.errors import InputError
+from nnexport.export.exporter import Exported
 from nnexport.export.needs import CACHE
 from nnexport.export.size_checks import with_size_checks
 from nnexport.generation.lowering import descendants, runs_each_step
@@ -26,9 +27,8 @@ from nnexport.precision.forms import DECODING_FORMS, WEIGHT_ONLY, Form
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.report.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.report.progress import announce
-from nnexport.report.records import Generation, Size, Speed
-from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TOKENS, Decoder, Names
-from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.report.records import Pass, Size, Speed
+from nnexport.runtimes.decoder import LOGITS, TOKENS, Decoder, Names
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
 from nnexport.runtimes.session import open_decoder, run_checked
 from nnexport.runtimes.versions import spelled
@@ -50,8 +50,14 @@ class CpuDecoder(Cpu):
             raise InputError(
                 "--generate has no fp16 form, which would be no faster on a CPU. Use int8 or fp32."
             )
+        if self.settings.prune or self.settings.zero_padding:
+            raise InputError("--generate goes with neither --prune nor --zero-padding. Leave them out.")
         if self._runtime < CACHE:
             raise InputError(f"--generate needs ONNX Runtime {spelled(CACHE)} or later. Raise --min-runtime.")
+
+    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+        """The rewrites for padded batches do not apply."""
+        return exported, []
 
     @property
     def kernels(self) -> Kernels:
@@ -82,7 +88,7 @@ class CpuDecoder(Cpu):
         announce("Timing the decoder")
         decoders += [write(Plan(), plain)] if chosen.plan.weights else []
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
-        sample = resized(stopwatch.sample, [(generation.tokens, 1)], length)
+        sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
         rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
         (first, step), (_, fp32_step) = np.median(rounds, 0)[[0, -1]].tolist()
         speed = Speed(
@@ -138,7 +144,7 @@ class _DecoderScratch(Scratch):
 
 def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:
     """Milliseconds to the first token, the encoder included, and for each later one."""
-    tokens = sample[decoder.generation.tokens]
+    tokens = sample[decoder.generation.tokens][:1]
     steps = min(_STEPS, (decoder.generation.context or _UNLIMITED) - tokens.shape[1])
     marks = [time.perf_counter()]
     decoding = decoder.start(sample, 1, tokens.shape[1] + steps)
