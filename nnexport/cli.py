@@ -105,7 +105,9 @@ def optimize(
     trust_pickle: TrustPickle = False,
     weights: Weights = None,
     target: Annotated[TargetName, Option(help="What will run the result.")] = "cpu",
-    precision: Annotated[Precision, Option(help="fp32 applies only the exact rewrites.")] = "int8",
+    precision: Annotated[
+        Precision, Option(help="fp32: only exact rewrites. int4: with --generate.")
+    ] = "int8",
     generate: Annotated[bool, Option("--generate", help="Export a language model with a cache.")] = False,
     max_drift: Annotated[float, _MAX_DRIFT] = 0.10,
     max_kl: Annotated[str, _MAX_KL] = "auto",
@@ -221,10 +223,11 @@ def run(
         from nnexport.loading.raw.running import batches_to_run
         from nnexport.report.folder import check_outputs_file
         from nnexport.runtimes.inference import run_to_file
-        from nnexport.runtimes.session import load
+        from nnexport.runtimes.session import load, refuse_decoder
 
         announce("Loading the result")
         session = load(folder, threads=threads, provider=provider)
+        refuse_decoder(folder, session.report)
         check_outputs_file(out, files_in(folder, data), session.outputs)
         announce("Running the samples")
         stored = run_to_file(

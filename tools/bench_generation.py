@@ -109,7 +109,8 @@ class GenerationBench:
                 cost = measure.run([sys.executable, "-m", *map(str, command)], log := Path(f"{folder}.log"))
                 if cost["status"]:
                     raise SystemExit(f"Building {folder} failed: see {log}")
-                yield f"Built {folder} in {cost['cpu_seconds']:.0f} CPU-seconds and {cost['peak_bytes'] / 1e9:.1f} GB."
+                seconds, peak = cost["cpu_seconds"], cost["peak_bytes"] / 1e9
+                yield f"Built {folder} in {seconds:.0f} CPU-seconds and {peak:.1f} GB."
 
     @property
     def peer(self) -> Path:

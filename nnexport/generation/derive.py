@@ -232,7 +232,7 @@ def _runs_along_time(line: Timeline, node: fx.Node) -> bool:
 
 
 def _refuse_other_mixing(line: Timeline, recurrences: list[fx.Node]) -> None:
-    """Given what attention and recurrences return, each node must compute the last tokens from those alone."""
+    """Given what attention and recurrences return, every node must get by with the last tokens alone."""
     graph, length, logits = line.graph, min(_LONG, line.context), line.graph.results()[0]
     mixing = "combines positions in a way for which there is no cache"
     for node in (node for node in graph.nodes() if node in line.stream):

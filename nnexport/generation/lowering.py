@@ -55,7 +55,7 @@ def descendants(values: Collection[ir.Value]) -> set[ir.Node]:
 
 
 def _take_shared_sizes_from_the_encoder(editor: "_CacheEditor") -> None:
-    """The exporter reads the batch size off any input. Read off the tokens, it would tie the encoder to them."""
+    """The exporter may read the batch size off the tokens, which would tie the encoder to them."""
     others = [x for x in editor.model.graph.inputs if not editor.names.is_ours(str(x.name))]
     axes = {
         str(size): (x, n) for x in others for n, size in enumerate(x.shape or ()) if not isinstance(size, int)

@@ -14,7 +14,7 @@ HIDDEN = -1e30  # the bias of a key that a query cannot see; finite, so that no 
 
 
 def _table_rows(like: Tensor, count: int) -> list[Tensor]:
-    """`arange(count)`. The exporter cannot fold it, so the file holds a table's formula and not its values."""
+    """`arange(count)`. The exporter cannot fold it, so the file holds a table's formula, not its values."""
     return [torch.arange(count)]
 
 

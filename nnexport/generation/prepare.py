@@ -94,7 +94,12 @@ class _ProvenDecoder:
         limit = self._limit([x for x in recorded if x.axes == [time]], stated, longest)
         logits = self.original(graph.sample)[LOGITS]
         vocabulary = self._vocabulary(logits.shape[2])
-        derived = derive(graph, self.name, vocabulary, limit, longest)
+        try:
+            derived = derive(graph, self.name, vocabulary, limit, longest)
+        except (RuntimeError, IndexError) as error:  # the model's own operations fail on a probe
+            raise InputError(
+                f"Cannot derive a cache for this model: {first_line(error)}\n{SCORING}"
+            ) from error
         if derived.context is not None and derived.context < self.sample[self.name].shape[1]:
             raise InputError(f"The cache holds {derived.context} tokens. Cut the samples to that length.")
         announce("Exporting to ONNX")
@@ -120,6 +125,7 @@ class _ProvenDecoder:
             ) from error
         other_paths = [x for x in recorded if x.is_branch and time in x.axes]
         generation.proven_length = _Proof(self.original, decoder, self.sample).hold(graph, other_paths)
+        generation.context = _before_untried_paths(graph, generation, other_paths)
         self.exported.model.metadata_props[METADATA_KEY] = generation.model_dump_json()
         assumed = conditions.simplified(recorded + self.exported.assumed, graph.inputs)
         others = [x for x in assumed if time not in x.axes and x.is_computable]
@@ -168,6 +174,32 @@ class _ProvenDecoder:
         return special_tokens(self.original.module, "decoder_start_token_id") or common
 
 
+def _other_lengths(graph: Graph, name: str, branch: conditions.Condition) -> list[int]:
+    """Some lengths at which the model's code goes the other way."""
+    cases = conditions.counterexamples(branch, conditions.sizes_of(graph.example), [[(name, 1)]])
+    return [length for case in cases if (length := case[name, 1]) != graph.example[name].shape[1]]
+
+
+def _before_untried_paths(
+    graph: Graph, generation: Generation, branches: list[conditions.Condition]
+) -> int | None:
+    """The context, cut where the model takes a path that the comparison did not reach."""
+    context = generation.context
+    for branch in branches:
+        first = (
+            min(_other_lengths(graph, generation.tokens, branch), default=0) if branch.is_computable else None
+        )
+        if first is not None and first <= generation.proven_length:
+            continue
+        if first is None or branch.axes[1:]:
+            raise InputError(
+                f"Cannot generate with this model: it takes another path unless {branch.text(graph.inputs)}, "
+                f"and the cache cannot be compared with that one. {SCORING}"
+            )
+        context = min(context or first, first - 1)
+    return context
+
+
 def _stated_limit(module: Any) -> int | None:
     config = getattr(module, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
@@ -198,11 +230,7 @@ class _Proof:
         calls = [stepped[length]] if generation.last_only else list(stepped.values())
         self._compare(tokens, np.concatenate(calls, 1), "step by step")
         del stepped, calls
-        sizes = conditions.sizes_of(graph.example)
-        groups = [[(self.name, 1)]]
-        others = (
-            case[self.name, 1] for x in branches for case in conditions.counterexamples(x, sizes, groups)
-        )
+        others = (n for x in branches if x.is_computable for n in _other_lengths(graph, self.name, x))
         for count in sorted({1, 2, 3, 8, 13, length, *others}):
             if count <= length:
                 self._compare(
@@ -251,8 +279,8 @@ class _Proof:
             return
         if outputs is None:
             raise InputError(
-                f"Cannot generate with this model: it fails or gives NaN on {len(tokens)} tokens, so the cache "
-                f"cannot be compared with it. {SCORING}"
+                f"Cannot generate with this model: it fails or gives NaN on {len(tokens)} tokens, so the "
+                f"cache cannot be compared with it. {SCORING}"
             )
         expected = outputs[LOGITS][0]
         for back, (a, b) in enumerate(zip(expected[::-1], actual[0, ::-1], strict=False)):

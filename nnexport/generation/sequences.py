@@ -210,8 +210,10 @@ def _find_binding(module: nn.Module, samples: Samples) -> TokenBinding:
 def _feeding(samples: Samples, name: str) -> TokenBinding:
     sample, time_first = samples[0], samples.batch_axes[name] == 1
     length = sample[name].shape[not time_first]
-    alone = all(other == name or _BESIDE_TOKENS.search(other) for other in sample)
-    followers = {}
+    followers = {
+        x: _zeros(sample[x], samples.batch_axes.get(x)) for x in sample if _is_zero_state(samples, x)
+    }
+    alone = all(other == name or other in followers or _BESIDE_TOKENS.search(other) for other in sample)
     for other, x in sample.items():
         is_theirs = alone or other.split("_")[0] == name.split("_")[0] or re.search("causal|ahead", other)
         if other != name and is_theirs and _BESIDE_TOKENS.search(other):
@@ -232,6 +234,20 @@ def _feeding(samples: Samples, name: str) -> TokenBinding:
     )
 
 
+def _is_zero_state(samples: Samples, name: str) -> bool:
+    """As in `forward(ids, hidden)`, where every sequence starts from zeros."""
+    values = (samples[n][name] for n in _spread(samples, 64))
+    return not _BESIDE_TOKENS.search(name) and all(x.dtype.kind == "f" and not x.any() for x in values)
+
+
+def _zeros(x: np.ndarray, batch_axis: int | None) -> Follower:
+    def make(tokens: Tensor) -> Tensor:
+        sizes = [tokens.shape[0] if axis == batch_axis else n for axis, n in enumerate(x.shape)]
+        return torch.zeros(sizes, device=tokens.device)
+
+    return make
+
+
 def _square_mask(x: np.ndarray, batch_axis: int | None) -> Follower:
     """The sample's own mask, with its two values, for any length. It has to be the causal one."""
     square = x.reshape(-1, *x.shape[-2:])[0]
@@ -246,7 +262,7 @@ def _square_mask(x: np.ndarray, batch_axis: int | None) -> Follower:
 
     def make(tokens: Tensor) -> Tensor:
         steps = torch.arange(tokens.shape[1], device=tokens.device)
-        sizes = [len(tokens) * n if axis == batch_axis else n for axis, n in enumerate(x.shape[:-2])]
+        sizes = [tokens.shape[0] * n if axis == batch_axis else n for axis, n in enumerate(x.shape[:-2])]
         mask = torch.where(steps <= steps[:, None], seen.to(tokens.device), hidden.to(tokens.device))
         return mask.expand(*sizes, -1, -1)
 

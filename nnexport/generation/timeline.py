@@ -156,7 +156,7 @@ class Timeline:
         return node.target(*args, **kwargs)
 
     def dominators(self, start: fx.Node, passable: Callable[[fx.Node], bool]) -> Iterator[fx.Node]:
-        """`start`, then each earlier value through which alone the tokens reach it, as far as is `passable`."""
+        """`start`, then each value through which alone the tokens reach it, as far back as is `passable`."""
         frontier = {start}
         while frontier:
             node = max(frontier)
@@ -187,8 +187,8 @@ class Timeline:
         kept = {node: copy for node, copy in self._copies.items() if _is_in_graph(copy)}
         copies = kept | dict(given or {})
         for node in ancestors([root], lambda node: node in copies or is_size(node)):
-            copies |= {x: self.size(x.meta["val"], self.context) for x in node.all_input_nodes if is_size(x)}
-            copies[node] = self._copy(node, copies)
+            sizes = {x: self.size(x.meta["val"], self.context) for x in node.all_input_nodes if is_size(x)}
+            copies[node] = self._copy(node, copies | sizes)
         self._copies = {node: copy for node, copy in copies.items() if node not in self.stream}
         return copies[root]
 

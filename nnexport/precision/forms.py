@@ -149,7 +149,7 @@ class Form(ABC):
         """What the lowering's kernel sees of the smoothed input: the form's error, beside the weight's."""
 
     def look_up(self, editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
-        """Only the rows that are read are expanded. A tied table is the very one that the linear layer uses."""
+        """Only the rows that are read are expanded. A tied table is the one that the linear layer uses."""
         rows = editor.op("Cast", editor.op("Gather", table.values, ids), to=ir.DataType.FLOAT)
         rows = editor.op("Mul", rows, editor.op("Gather", table.row_scale(), ids))
         return rows if table.smoothing is None else editor.op("Div", rows, table.smoothing)
@@ -240,7 +240,7 @@ class Blockwise(Form):
 
 
 class Decoding8Bit(Blockwise):
-    """For one token at a time. Shorter blocks take longer, and keep an outlier from more of its neighbours."""
+    """For one token at a time. Shorter blocks take longer, and an outlier spoils fewer inputs in them."""
 
     readable = True
 

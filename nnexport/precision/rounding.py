@@ -1,4 +1,4 @@
-"""Round a weight to integers, with a scale for each row or group, so that no integer kernel can overflow on it."""
+"""Round a weight to integers, with a scale for each row or group, so that no kernel can overflow on it."""
 
 from dataclasses import dataclass
 

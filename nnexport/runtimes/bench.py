@@ -17,7 +17,7 @@ from nnexport.report.records import Report
 from nnexport.report.wording import count
 from nnexport.runtimes.inference import batch_size
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.session import Runtime, open_runner, run_checked
+from nnexport.runtimes.session import Runtime, open_runner, refuse_decoder, run_checked
 from nnexport.runtimes.timing import checked_threads, default_threads, latencies
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
@@ -38,6 +38,7 @@ def bench(
 ) -> Benchmark:
     """Time each combination for `seconds`. The runtime is timed alone, without the checks of a `Session`."""
     report = read_report(folder)
+    refuse_decoder(folder, report)
     timings = []
     with announcing_to(progress):
         for thread_count in dict.fromkeys(map(checked_threads, threads)) or [default_threads()]:

@@ -83,8 +83,7 @@ class Decoder:
 
     def _constant(self, batch: Batch) -> Batch:
         given = {spec.name: batch[spec.name] for spec in self.others}
-        found = given | self.encoder(given) if self.encoder else given
-        return {name: x for name, x in found.items() if name in self.specs}
+        return self.encoder(given) if self.encoder else given
 
     def __call__(self, batch: Batch) -> Batch:
         tokens = batch[self.names.tokens]
@@ -98,7 +97,7 @@ class Decoder:
         return dict(zip(names, self.step.session.run(names, feeds), strict=True))
 
     def stepwise(self, batch: Batch) -> Batch:
-        """The same scores as they come in use: after a prompt, the last tokens go through the cache singly."""
+        """The same scores as in use: after a prompt, the last tokens go through the cache singly."""
         tokens = batch[self.names.tokens]
         rows, length = tokens.shape
         self.check_length(length)

@@ -65,8 +65,9 @@ def _check_number(name: str, value: Any, kind: Any, least: float, most: float, w
 def split_inputs(decoder: Decoder, inputs: dict[str, Any]) -> tuple[list[np.ndarray], dict[str, Any]]:
     """The prompts without their padding, and the encoder's inputs."""
     names, generation, others = decoder.names, decoder.generation, dict(inputs)
-    tokens, mask = others.pop(names.tokens, None), others.pop(names.mask, None)
     specs = {spec.name: spec for spec in decoder.others}
+    name = names.tokens if names.tokens in others or TOKENS in specs else TOKENS
+    tokens, mask = others.pop(name, None), others.pop(names.mask, None)
     if "attention_mask" in specs and "attention_mask" not in others and TOKENS in others:
         others["attention_mask"] = np.ones(np.shape(others[TOKENS]), specs["attention_mask"].dtype)
     elif "attention_mask" not in specs and np.all(others.get("attention_mask", 0)):

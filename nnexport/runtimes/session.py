@@ -159,6 +159,14 @@ def load(folder: str | Path, *, threads: int | None = None, provider: str | None
     )
 
 
+def refuse_decoder(folder: str | Path, report: Report) -> None:
+    """For commands that run whole batches, whose padding and timings would mean something else here."""
+    if report.generation:
+        raise InputError(
+            f"{folder} was made with --generate. Use `nnexport generate`; its report has its speed."
+        )
+
+
 def open_runner(folder: str | Path, report: Report, *, threads: int | None, provider: str | None) -> Runtime:
     """The one place that chooses a runtime. Every target's folder holds an ONNX file."""
     file = Path(folder, MODEL_FILE)

@@ -206,6 +206,12 @@ class Recurrent(nn.Module):
         return self.head(y), state
 
 
+class GivenState(Recurrent):
+    def forward(self, x, hidden):
+        y, hidden = self.gru(self.embedding(x), hidden)
+        return self.head(y.reshape(-1, WIDTH)), hidden
+
+
 class OwnCell(nn.Module):
     def __init__(self):
         super().__init__()
@@ -246,10 +252,8 @@ def pretrained(kind, **settings):
     sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2}
     sizes |= {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **sizes | settings)
-    auto = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
-    model = auto.from_config(config)
+    task = "SpeechSeq2Seq" if kind == "whisper" else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
     for weight in model.parameters():
         if weight.ndim == 2:
             nn.init.normal_(weight, std=0.2)

@@ -48,6 +48,17 @@ def test_a_model_that_takes_time_first(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_state_among_the_inputs_is_needed_only_if_it_is_not_zero(size, tmp_path):
+    model, ids, hidden = decoders.GivenState(), samples(), size * torch.randn(2, 16, WIDTH)
+    declared = ["x=batch,time:int64", f"hidden=2,batch,{WIDTH}"]
+    result = optimize(model, {"x": ids, "hidden": hidden}, tmp_path, input=declared)
+    given = {"hidden": hidden[:, :1].numpy()} if size else {}
+    new = nnexport.load(result.path, threads=1).generate(input_ids=[[5, 6]], max_new_tokens=30, **given)
+    assert new.tolist() == [greedy(lambda x: model(x, hidden[:, :1])[0][None], [5, 6], 30)]
+
+
+@slow
 def test_the_padding_of_samples_is_left_out(tmp_path):
     model, ids = DECODERS["gpt2"](), samples()
     mask = (torch.arange(12) >= torch.arange(16)[:, None] % 5).long()
@@ -70,6 +81,8 @@ def test_an_encoder_runs_once_and_shares_its_table_with_the_decoder(tmp_path):
     assert result.report.ok and max(x.local_error or 0 for x in result.report.layers) < 1e-5
     assert new.tolist() == [greedy(lambda x, row=row: model(row[None], x), [1], 40) for row in longer]
     assert forced.tolist() == [greedy(lambda x: model(longer[:1], x), [1, 9, 8], 5)]
+    for name in ("model.onnx", "encoder.onnx"):
+        onnx.checker.check_model(result.path / name)
     step = onnx.load(result.path / "model.onnx").graph
     products = [node.name for node in step.node if node.op_type == "MatMul"]
     assert products and not any(name.startswith("encoder") for name in products)
@@ -145,9 +158,12 @@ def test_a_wrong_cache_does_not_pass_the_comparison(tmp_path, monkeypatch):
 
 
 @slow
-def test_the_context_ends_where_the_model_takes_a_path_without_a_cache(tmp_path):
-    model = GPT(mix=Apply(lambda x: x.cumsum(1) if x.shape[1] > 50 else x))
-    assert optimize(model, samples(), tmp_path).report.generation.context == 50
+@pytest.mark.parametrize(("other_path", "context"), [(lambda n: n > 50, 50), (lambda n: n == 2000, 1999)])
+def test_the_context_ends_where_the_model_takes_a_path_without_a_cache(other_path, context, tmp_path):
+    model = GPT(
+        rotate=decoders.rotate_halves, mix=Apply(lambda x: x.cumsum(1) if other_path(x.shape[1]) else x)
+    )
+    assert optimize(model, samples(), tmp_path).report.generation.context == context
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,12 @@ def test_the_command_prints_json(model, folder, capsys):
     assert json.loads(capsys.readouterr().out) == {"text": text(greedy(model, [9], 3))}
 
 
+def test_bench_points_to_generate(folder, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["bench", str(folder)])
+    assert "nnexport generate" in capsys.readouterr().err
+
+
 def test_drift_notices_a_changed_model_and_names_the_layer(model, folder):
     changed = decoders.DECODERS["rotary halves, grouped queries"]()
     changed.load_state_dict(model.state_dict())

@@ -1,4 +1,4 @@
-"""ONNX Runtime on a CPU, for a model that generates: kernels for one token at a time, and the encoder apart."""
+"""ONNX Runtime on a CPU, for a model that generates: kernels for one token at a time."""
 
 import json
 import time
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.budget import Budget
@@ -18,7 +17,8 @@ from nnexport.errors import InputError
 from nnexport.export.exporter import Exported
 from nnexport.export.needs import CACHE
 from nnexport.export.size_checks import with_size_checks
-from nnexport.generation.lowering import descendants, runs_each_step
+from nnexport.generation.encoder import joined, save_in_two
+from nnexport.generation.lowering import runs_each_step
 from nnexport.generation.prepare import generation_of
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
@@ -39,6 +39,7 @@ from nnexport.tensors import Batch, Runner, TensorSpec, resized
 GENAI_FILE = "genai_config.json"
 _PROMPT, _STEPS, _ROUNDS = 64, 16, 5  # of the timing
 _UNLIMITED = 8192
+_BASELINE = "Speed is that of one decoding step. It and the size are compared with the same decoder in fp32."
 
 
 class CpuDecoder(Cpu):
@@ -79,7 +80,11 @@ class CpuDecoder(Cpu):
     ) -> Built:
         def write(plan: Plan, into: Path) -> Decoder:
             model = lower(chosen.exported, plan, self._fusions)
-            _write(with_size_checks(model, graph.conditions, graph.inputs), into)
+            model = with_size_checks(model, graph.conditions, graph.inputs)
+            if generation.tokens == TOKENS:
+                save(model, into / MODEL_FILE)
+            else:
+                save_in_two(model, into, stopwatch.sample)
             return open_decoder(into, generation, threads=stopwatch.scratch.threads)
 
         generation = generation_of(chosen.exported.model)
@@ -100,7 +105,7 @@ class CpuDecoder(Cpu):
         size = Size(fp32_bytes=_bytes(plain), result_bytes=_bytes(folder))
         _write_genai_config(decoders[0], folder)
         timings = {"timed_prompt": length, "first_token_ms": first, "tokens_per_second": 1000 / step}
-        comparison = Comparison(size, speed if decoders[1:] else None, [])
+        comparison = Comparison(size, speed, [_BASELINE]) if decoders[1:] else Comparison(size, None, [])
         return Built(chosen.layers, generation=generation.model_copy(update=timings), comparison=comparison)
 
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
@@ -115,7 +120,7 @@ class CpuDecoder(Cpu):
         """The layers are measured on one model, so the encoder joins the decoder again."""
         file = shipped.file
         if (shipped.folder / ENCODER_FILE).exists():
-            save_apart(_joined(shipped.folder), file := scratch.path(MODEL_FILE))
+            save_apart(joined(shipped.folder), file := scratch.path(MODEL_FILE))
         run = self.open(shipped, scratch)
         return verify(original, run, file, shipped.inputs, split, budget, self.emulated(scratch))
 
@@ -157,82 +162,6 @@ def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:
 
 def _bytes(folder: Path) -> int:
     return size_on_disk(folder / MODEL_FILE) + size_on_disk(folder / ENCODER_FILE)
-
-
-def _write(model: ir.Model, folder: Path) -> None:
-    """What depends on the encoder's inputs alone goes into a file of its own. The two share their weights."""
-    names, file = Names(generation_of(model).tokens), folder / MODEL_FILE
-    if names.tokens == TOKENS:
-        save(model, file)
-        return
-    save_apart(model, file)
-    decoder, encoder = ir.load(file), ir.load(file)
-    ours = [x for x in decoder.graph.inputs if names.is_ours(str(x.name))]
-    others = [x for x in decoder.graph.inputs if x not in ours]
-    step = descendants(ours)
-    made = [*others, *(y for node in descendants(others) - step for y in node.outputs)]
-    passed = sorted((x for x in made if step.intersection(x.consumers())), key=lambda x: str(x.name))
-    types = _types(encoder, [str(x.name) for x in passed])
-    decoder.graph.inputs.clear()
-    decoder.graph.inputs.extend(ours)
-    for value in passed:
-        fed = ir.Value(name=value.name, type=types[str(value.name)])
-        value.replace_all_uses_with(fed)
-        decoder.graph.inputs.append(fed)
-    common.RemoveUnusedNodesPass()(decoder)
-    _keep_only(encoder, [str(x.name) for x in others], types)
-    for part, name in ((decoder, MODEL_FILE), (encoder, ENCODER_FILE)):
-        ir.save(part, folder / name)
-
-
-def _types(model: ir.Model, names: list[str]) -> dict[str, ir.TypeProtocol]:
-    """A node that a lowering has added declares no type, and has that of its first input."""
-    values, found = ir.convenience.create_value_mapping(model.graph), {}
-    for name in names:
-        value: Any = values[name]
-        while value.type is None and (node := value.producer()).op_type not in ("Shape", "Cast", "Greater"):
-            value = node.inputs[node.op_type == "Where"]
-        kinds = {"Shape": ir.DataType.INT64, "Greater": ir.DataType.BOOL}
-        found[name] = value.type or ir.TensorType(
-            kinds.get(node.op_type) or ir.DataType(node.attributes["to"].as_int())
-        )
-    return found
-
-
-def _keep_only(model: ir.Model, inputs: list[str], outputs: dict[str, ir.TypeProtocol]) -> None:
-    graph, values = model.graph, ir.convenience.create_value_mapping(model.graph)
-    graph.outputs.clear()
-    for name in (name for name in outputs if name not in inputs):
-        values[name].type = outputs[name]
-        graph.outputs.append(values[name])
-    graph.inputs.clear()
-    graph.inputs.extend(values[name] for name in inputs)
-    model.metadata_props.clear()
-    common.RemoveUnusedNodesPass()(model)
-
-
-def _joined(folder: Path) -> ir.Model:
-    model, encoder = (ir.load(folder / name) for name in (MODEL_FILE, ENCODER_FILE))
-    graph, own = model.graph, ir.convenience.create_value_mapping(model.graph)
-    nodes, inputs, results = list(encoder.graph), list(encoder.graph.inputs), list(encoder.graph.outputs)
-    weights = list(encoder.graph.initializers.values())
-    for part in (encoder.graph.inputs, encoder.graph.outputs, encoder.graph.initializers):
-        part.clear()
-    encoder.graph.remove(nodes)
-    for value in (x for x in (*inputs, *results) if x.name in own):
-        own[str(value.name)].replace_all_uses_with(value)
-        graph.inputs.remove(own[str(value.name)])
-    graph.inputs.extend(inputs)
-    for value in (*weights, *(y for node in nodes for y in node.outputs)):
-        if value.name in own and value not in results:  # a constant that both need
-            value.name = f"encoder.{value.name}"
-    for value in weights:
-        graph.register_initializer(value)
-    for node in nodes:
-        node.name = f"encoder.{node.name}"
-    if nodes:
-        graph.insert_before(graph[0], nodes)
-    return model
 
 
 def _write_genai_config(decoder: Decoder, folder: Path) -> None:
