@@ -77,6 +77,8 @@ def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Ke
         per_row=not form.calibrated,
         free=all(map(feeding_norm, weight.nodes)),
         signed=kernels.signed,
+        centred=form.centred,
+        levels=form.weight_format.largest,
     )
 
 

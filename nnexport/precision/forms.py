@@ -138,6 +138,7 @@ class Form(ABC):
     integer = True  # it computes in integers, and so may be faster than float
     calibrated = False  # it fixes the range of its input in advance
     smoothed = False  # outlier channels in its input waste that range, so SmoothQuant helps
+    centred = True  # and that may subtract a shift as well
     readable = True  # an embedding can read its rows from the same stored weight
 
     @abstractmethod
@@ -209,7 +210,7 @@ class Blockwise(Form):
         (rows, columns), block = weight.values.shape, self._block_size(weight)
         y = editor.op(
             "com.microsoft.MatMulNBits",
-            source(node),
+            weight.smoothed_input(editor, node, moved),
             *self._blocks(editor, weight),
             None,
             None,
@@ -242,7 +243,7 @@ class Blockwise(Form):
 class Decoding8Bit(Blockwise):
     """For one token at a time. Shorter blocks take longer, and an outlier spoils fewer inputs in them."""
 
-    readable = True
+    readable, smoothed, centred = True, True, False  # a product alone fuses with the RMSNorm before it
 
     def __init__(self, block: int, nominal_time: float) -> None:
         self.name, self.block, self.nominal_time = f"blockwise {block}", block, nominal_time
@@ -252,7 +253,7 @@ class Decoding4Bit(Blockwise):
     """Two weights to a byte, with a scale for each block of them."""
 
     name, nominal_time, weight_format, block = "4-bit blockwise", 0.18, INT4, 64
-    readable = True
+    readable, smoothed, centred = True, True, False
 
     def look_up(self, editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
         op, (packed, scale) = editor.op, self._blocks(editor, table)
@@ -260,7 +261,8 @@ class Decoding4Bit(Blockwise):
         rows = op("Gather", pairs, op("Cast", op("Gather", packed, ids), to=ir.DataType.INT32))
         rows = op("Mul", rows, op("Unsqueeze", op("Gather", scale, ids), [-2, -1]))
         rows = op("Reshape", rows, op("Concat", op("Shape", ids), [-1], axis=0))
-        return op("Slice", rows, [0], [table.values.shape[1]], [-1])
+        rows = op("Slice", rows, [0], [table.values.shape[1]], [-1])
+        return rows if table.smoothing is None else op("Div", rows, table.smoothing)
 
     def _blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
         if (packed := editor.shared.get((weight, "packed"))) is None:

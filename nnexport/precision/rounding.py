@@ -70,13 +70,14 @@ def round_weight(
     weight_format: WeightFormat = INT8,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Integer values and row scales for `weight * smoothing`. Kernels add the columns in `pairs` first."""
+    factor = np.ones(weight.shape[1], np.float32) if smoothing is None else smoothing
     if weight_format.group_size:
         parts = (weight[start : start + _ROWS_AT_ONCE] for start in range(0, len(weight), _ROWS_AT_ONCE))
         rounded = [
-            _round_groups(part, gptq, weight_format.group_size, weight_format.largest) for part in parts
+            _round_groups(part * factor, factor, gptq, weight_format.group_size, weight_format.largest)
+            for part in parts
         ]
         return np.concatenate([x for x, _ in rounded]), np.concatenate([x for _, x in rounded])
-    factor = np.ones(weight.shape[1], np.float32) if smoothing is None else smoothing
     values, scale = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
     largest = weight_format.largest
     for start in range(0, len(weight), _ROWS_AT_ONCE):
@@ -93,7 +94,7 @@ def round_weight(
 
 
 def _round_groups(
-    weight: np.ndarray, gptq: Gptq | None, size: int, largest: int
+    weight: np.ndarray, smoothing: np.ndarray, gptq: Gptq | None, size: int, largest: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Few bits need every level, so a scale's sign is chosen to put a group's largest weight on the lowest.
 
@@ -101,7 +102,7 @@ def _round_groups(
     """
     columns, ends = weight.shape[1], (-largest - 1, largest)
     groups = F.pad(torch.tensor(weight), (0, -columns % size)).unflatten(1, (-1, size))
-    importance = torch.ones(columns) if gptq is None else torch.tensor(gptq.variance).sqrt()
+    importance = torch.ones(columns) if gptq is None else torch.tensor(gptq.variance**0.5 / smoothing)
     importance = F.pad(importance + 0.1 * importance.median(), (0, -columns % size)).view(-1, size)
     whole = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / ends[0]
     whole = torch.where(whole.abs() > 1e-30, whole, 1e-30)
@@ -112,7 +113,9 @@ def _round_groups(
     scale = (whole[..., 0] * torch.tensor(_GROUP_RANGES)[torch.stack(errors).argmin(0)]).numpy()
     factor = 1 / scale.repeat(size, 1)[:, :columns]
     steps, pairs = weight * factor, np.zeros((0, 2), int)
-    values = _round_gptq(steps, pairs, ends, gptq, factor.T) if gptq else np.rint(steps).clip(*ends)
+    values = (
+        _round_gptq(steps, pairs, ends, gptq, (factor * smoothing).T) if gptq else np.rint(steps).clip(*ends)
+    )
     return values.astype(np.int8, order="C"), scale
 
 

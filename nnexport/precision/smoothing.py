@@ -29,16 +29,28 @@ class Smoothing(NamedTuple):
 
 
 def choose_smoothing(
-    weight: np.ndarray, ranges: Ranges, moments: Moments, *, per_row: bool, free: bool, signed: bool
+    weight: np.ndarray,
+    ranges: Ranges,
+    moments: Moments,
+    *,
+    per_row: bool,
+    free: bool,
+    signed: bool,
+    centred: bool = True,
+    levels: int = 127,
 ) -> Smoothing:
-    """`per_row` is for activations that get a scale for each row; `free` if a LayerNorm absorbs it all."""
+    """`per_row` is for activations that get a scale for each row; `free` if a LayerNorm absorbs it all.
+
+    Only a `centred` input is shifted. `levels` is the largest integer of a weight.
+    """
     sample = torch.tensor(weight[:: -(-len(weight) // _MOST_ROWS)]).double()
     power = sample.square().mean(0)
     column_size = _floored(power.sqrt(), 0.1)
     rows, variance = torch.cat(moments.rows), moments.variance.double()
     best, least = Smoothing(None, None, CENTRED), torch.inf
 
-    for shift in (None, moments.mean if per_row else (ranges.low + ranges.high) / 2):
+    middle = moments.mean if per_row else (ranges.low + ranges.high) / 2
+    for shift in (None, middle) if centred else (None,):
         offset = 0 if shift is None else shift
         low, high = ((end - offset) * headroom(moments.count) for end in (ranges.low, ranges.high))
         size = (variance + (moments.mean - offset) ** 2).sqrt() if per_row else torch.maximum(-low, high)
@@ -50,7 +62,7 @@ def choose_smoothing(
             else:
                 qparams = QParams.spanning(float((low / scale).min()), float((high / scale).max()), signed)
                 step = qparams.scale
-            weight_step = (sample * scale).abs().amax(1) / 120
+            weight_step = (sample * scale).abs().amax(1) / min(120, levels + 2)
             error = step**2 * (power * scale**2).sum()
             error += _COMPENSATED * weight_step.square().mean() * (variance / scale**2).sum()
             plain = shift is None and not own

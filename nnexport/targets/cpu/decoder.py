@@ -82,7 +82,7 @@ class CpuDecoder(Cpu):
             model = lower(chosen.exported, plan, self._fusions)
             model = with_size_checks(model, graph.conditions, graph.inputs)
             if generation.tokens == TOKENS:
-                save(model, into / MODEL_FILE)
+                (save if into == folder else save_apart)(model, into / MODEL_FILE)
             else:
                 save_in_two(model, into, stopwatch.sample)
             return open_decoder(into, generation, threads=stopwatch.scratch.threads)
