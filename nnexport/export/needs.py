@@ -18,7 +18,7 @@ from nnexport.runtimes.versions import OLDEST, Version, parsed, spelled
 
 OPSETS = {20: OLDEST, 23: (1, 23)}  # the first runtime that reads each
 EIGHT_BIT_BLOCKS = (1, 22)  # MatMulNBits is older, but took only 4 bits
-CACHE = (1, 23)  # GroupQueryAttention is older, but took no bias, and its window was one position wider
+CACHE = (1, 22)  # GroupQueryAttention is older, but took no bias on a CPU
 
 
 def runtime_needs(file: Path, min_runtime: str | None) -> tuple[Needs, list[str]]:

@@ -155,7 +155,7 @@ class _CacheEditor(Editor):
             self._once("Expand", self._once("Sub", total, np.int32(1)), rows),
             total,
             *[None] * 3,
-            self._bias(operand(node, 3)),
+            self._bias(operand(node, 3), attribute(node, "window")),
             outputs=3,
             num_heads=heads,
             kv_num_heads=kv_heads,
@@ -177,21 +177,22 @@ class _CacheEditor(Editor):
         padded = self.op("Pad", self.op("Reshape", x, [0, 0, heads, width]), [0] * 7 + [wanted - width])
         return self.op("Reshape", padded, [0, 0, heads * wanted])
 
-    def _bias(self, relative: ir.Value | None) -> ir.Value:
-        """(batch, heads or 1, new tokens, all tokens). It hides the padding; the kernel hides the future."""
-        op, one = self._once, np.int64(1)
-        mask, total, new = (
-            self._input(self.names.mask),
-            *map(self._length, (self.names.mask, self.names.tokens)),
-        )
-        padding = op("Where", op("Equal", mask, np.int64(0)), np.float32(HIDDEN), np.float32(0))
-        padding = op("Unsqueeze", padding, [1, 2])
-        if relative is None:
-            return op("Expand", padding, op("Concat", op("Shape", self._tokens, start=1), [1], axis=0))
-        queries = op("Unsqueeze", op("Range", op("Sub", total, new), total, one), [1])
-        distance = op("Sub", queries, op("Range", np.int64(0), total, one))
-        farthest = np.int64(np.shape(array(relative))[1] - 1)
-        return op("Add", padding, op("Gather", relative, op("Clip", distance, np.int64(0), farthest), axis=1))
+    def _bias(self, relative: ir.Value | None, window: int) -> ir.Value:
+        """(batch, heads or 1, new tokens, all tokens). It hides the padding; the kernel hides the future.
+
+        It also hides what lies outside the window, which older kernels take to be one position wider.
+        """
+        op, zero, one, hidden = self._once, np.int64(0), np.int64(1), np.float32(HIDDEN)
+        mask, total = self._input(self.names.mask), self._length(self.names.mask)
+        bias = op("Unsqueeze", op("Where", op("Equal", mask, zero), hidden, np.float32(0)), [1, 2])
+        if relative is None and not window:
+            return op("Expand", bias, op("Concat", op("Shape", self._tokens, start=1), [1], axis=0))
+        queries = op("Range", op("Sub", total, self._length(self.names.tokens)), total, one)
+        distance = op("Sub", op("Unsqueeze", queries, [1]), op("Range", zero, total, one))
+        if relative is not None:
+            farthest = np.int64(np.shape(array(relative))[1] - 1)
+            bias = op("Add", bias, op("Gather", relative, op("Clip", distance, zero, farthest), axis=1))
+        return op("Where", op("Less", distance, np.int64(window)), bias, hidden) if window else bias
 
     def carry_state(self, node: ir.Node) -> None:
         """The loop starts from the state in which the last call left it, and at position 0 from its own."""
