@@ -41,7 +41,8 @@ def readers_folder(tmp_path, monkeypatch):
     torch.save(torch.nn.Sequential(torch.nn.Conv1d(1, 8, 9)), "keywords.pt")
     Path("prep.py").write_text("def features(waveform):\n    return waveform[None]\n")
     random, texts = np.random.default_rng(0), sentences(64)
-    Path("sentences.txt").write_text("\n".join(texts))
+    for name in ("sentences.txt", "text.txt"):
+        Path(name).write_text("\n".join(texts))
     Path("reviews.csv").write_text("text,label\n" + "".join(f"{x},{len(x) % 2}\n" for x in texts))
     for name in ("clips", "photos/cat", "photos/dog"):
         Path(name).mkdir(parents=True)
@@ -64,6 +65,10 @@ def hub_stand_ins():
         transformers.BertForSequenceClassification,
     )
     bert(encoder := Path("sentence-transformers/all-MiniLM-L6-v2"), transformers.BertModel)
+    bert(name := "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.BertModel)  # for its tokenizer
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=45, max_position_embeddings=64, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(name)
     stack = [{"type": f"sentence_transformers.models.{x}", "path": x} for x in ("Transformer", "Pooling")]
     (encoder / "modules.json").write_text(json.dumps(stack))
     (encoder / "Pooling").mkdir()
