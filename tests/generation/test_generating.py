@@ -175,4 +175,6 @@ def test_onnxruntime_genai_generates_the_same_tokens(model, folder):
     generator.append_tokens([5, 6, 7])
     while not generator.is_done():
         generator.generate_next_token()
-    assert generator.get_sequence(0).tolist()[3:] == greedy(model, [5, 6, 7], 40)
+    expected = greedy(model, [5, 6, 7], 40)
+    expected = expected[: [*expected, VOCABULARY - 1].index(VOCABULARY - 1)]  # its stop token
+    assert len(expected) > 8 and generator.get_sequence(0).tolist()[3:] == expected
