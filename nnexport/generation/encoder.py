@@ -36,9 +36,10 @@ def save_in_two(model: ir.Model, folder: Path, sample: Batch) -> None:
     # The nodes that a lowering adds declare no type, and an input or an output needs one.
     examples = OrtRunner(folder / ENCODER_FILE, threads=1)({str(x.name): sample[str(x.name)] for x in others})
     inputs, read = _inputs(decoder)[0], ir.convenience.create_value_mapping(decoder.graph)
-    for name, x in examples.items():
+    for name, example in examples.items():
         value = values[name]
-        value.dtype, value.shape = ir.DataType.from_numpy(x.dtype), value.shape or ir.Shape([None] * x.ndim)
+        value.dtype = ir.DataType.from_numpy(example.dtype)
+        value.shape = value.shape or ir.Shape([None] * example.ndim)
         inputs.append(ir.Value(name=name, type=value.type, shape=value.shape))
         read[name].replace_all_uses_with(inputs[-1])
     ir.save(encoder, folder / ENCODER_FILE)

@@ -190,7 +190,9 @@ class _CacheEditor(Editor):
         queries = op("Range", op("Sub", total, self._length(self.names.tokens)), total, one)
         distance = op("Sub", op("Unsqueeze", queries, [1]), op("Range", zero, total, one))
         if relative is not None:
-            farthest = np.int64(np.shape(array(relative))[1] - 1)
+            table = array(relative)
+            assert table is not None
+            farthest = np.int64(table.shape[1] - 1)
             bias = op("Add", bias, op("Gather", relative, op("Clip", distance, zero, farthest), axis=1))
         return op("Where", op("Less", distance, np.int64(window)), bias, hidden) if window else bias
 

@@ -201,7 +201,7 @@ def _before_untried_paths(
 
 
 def _stated_limit(module: Any) -> int | None:
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
     limits = (getattr(config, name, None) for name in _LIMITS)
     return min((n for n in limits if isinstance(n, int) and n > 0), default=None)

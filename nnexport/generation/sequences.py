@@ -109,7 +109,7 @@ def special_tokens(module: nn.Module, setting: str) -> list[int]:
     configs = [getattr(module, name, None) for name in ("generation_config", "config")]
     if setting.startswith("decoder") and not getattr(configs[1], "is_encoder_decoder", False):
         return []
-    found = next((x for config in configs if (x := getattr(config, setting, None)) is not None), [])
+    found: Any = next((x for config in configs if (x := getattr(config, setting, None)) is not None), [])
     return [x for x in (found if isinstance(found, list | tuple) else [found]) if isinstance(x, int)]
 
 
@@ -304,7 +304,7 @@ def _tried(module: nn.Module, samples: Samples, binding: TokenBinding) -> tuple[
     inputs[binding.name] = np.take(tokens, np.arange(_LENGTH), 1, mode="wrap").astype(np.int64)
 
     class Raw(Binding):
-        call = staticmethod(binding.call_own)  # type: ignore[assignment]
+        call = staticmethod(binding.call_own)
 
     outputs = Original(module, Raw({})).attempt(inputs) or {}
     largest = max(int(samples[n][binding.own_name].max()) for n in _spread(samples, 64))

@@ -125,12 +125,12 @@ def new_tokens(
     lengths, generators = np.array(list(map(len, prompts))), sampling.generators(len(prompts))
     alike = [np.flatnonzero(lengths == n) for n in np.unique(lengths)]
     groups = [np.arange(len(prompts))] if decoder.takes_padding else alike
-    decodings, feeds = [], []
+    decodings, feeds = [], list[tuple[np.ndarray, np.ndarray | None]]()
     for rows in groups if count else ():
         width = lengths[rows].max()
         mask = np.arange(width) >= width - lengths[rows, None]
         tokens = np.zeros(mask.shape, np.int64)
-        tokens[mask] = np.concatenate([prompts[n] for n in rows])
+        tokens[mask] = np.concatenate([prompts[n] for n in rows.tolist()])
         decodings.append(decoder.start(decoder.rows_of(others, rows), len(rows), width + count))
         feeds.append((tokens, mask))
     order = np.argsort(np.concatenate(groups))
@@ -142,7 +142,7 @@ def new_tokens(
         yield chosen
         if stops.size and (stopped := (chosen[:, None] == stops).any(1)).all():
             return
-        feeds = [(chosen[rows, None], None) for rows in groups]  # type: ignore[misc]
+        feeds = [(chosen[rows, None], None) for rows in groups]
 
 
 def _checked_count(count: int | None, prompt: int, context: int | None) -> int:
