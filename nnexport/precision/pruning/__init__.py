@@ -39,7 +39,8 @@ _KEPT = (
     0.2,
     0.15,
 )  # of the FLOPs
-_DRIFT_SHARE, _KL_SHARE = 0.6, 0.4  # of the budget; the rest is for rounding, and for unseen samples
+# Of the budget. Most of what pruning costs falls on a few hard samples, so unseen data shows far more of it.
+_DRIFT_SHARE, _KL_SHARE = 0.4, 0.2
 
 
 class Pruned(NamedTuple):
