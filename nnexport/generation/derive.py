@@ -41,6 +41,7 @@ def derive(graph: Graph, tokens: str, vocabulary: int, limit: int | None, longes
     line.context = _longest_that_runs(line, min(limit or longest, longest))
     is_limited = limit is not None or line.context < longest
     _refuse_looking_ahead(line)
+    _refuse_factors_of_length(line)
     padding_token, visible = _take_out_padding(line)
     sites = attention.find_sites(line)
     line.context = min([line.context, *(attention.provable_length(line, site) for site in sites)])
@@ -133,6 +134,20 @@ def _refuse_looking_ahead(line: Timeline) -> None:
     changed = [node for node in short if not alike(short[node], long[node], _CAUSAL)]
     if logits in changed or (logits not in short and any(map(taps, changed))):
         raise refusal(changed[0], "looks ahead: its result at a position changes with the tokens after it")
+
+
+def _refuse_factors_of_length(line: Timeline) -> None:
+    """Attention's scale is read once, and a cached key keeps its own, so neither may follow the length."""
+    lengths = sorted({min(_SHORT, line.context), line.context // 2 + 1, line.context})
+    for node in line.graph.nodes():
+        users = [user for user in node.users if user in line.stream and rowwise.is_pointwise(user)]
+        if users and node in line.timed and node not in line.stream and not line.time_axes(node):
+            found = (
+                line.size(node.meta["val"], n) if is_size(node) else line.value(node, n) for n in lengths
+            )
+            first, *others = map(torch.as_tensor, found)
+            if not all(alike(first, other) for other in others):
+                raise refusal(users[0], "uses a value that changes with the length of the sequence")
 
 
 def _take_out_padding(line: Timeline) -> tuple[int | None, fx.Node | None]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from nnexport.errors import InputError
 from nnexport.report.records import Generation
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.tensors import BATCH, Batch, TensorSpec
@@ -149,6 +150,9 @@ class Decoding:
         counts = self._counts + (np.arange(1, count + 1) if mask is None else mask.cumsum(1))
         self._counts = counts[:, -1:]
         self._mask[:, start : self._held] = decoder.visible(tokens) & (True if mask is None else mask)
+        if not start and not self._mask[:, :count].any(1).all():
+            hidden = decoder.generation.padding_token
+            raise InputError(f"A prompt holds only the token {hidden}, which the model hides as padding.")
         feeds = decoder.feeds(tokens, self._mask[:, : self._held], np.maximum(counts - 1, 0), keep)
         values = {name: _on_cpu(x) for name, x in feeds.items()}
         for name, value in values.items():

@@ -125,6 +125,10 @@ REFUSED = {
     "length": (mixing(lambda x: x / x.shape[1]), "'mix'.* looks ahead"),
     "running sum": (mixing(lambda x: x.cumsum(1)), "'mix'.* combines positions"),
     "first token": (mixing(lambda x: x + x[:, :1]), "'mix'.* combines positions"),
+    "late scale": (
+        lambda: GPT(lambda layer, q, k, v: decoders.fused(layer, q * (1 + q.shape[2] // 90), k, v)),
+        "'layers.0'.* changes with the length",
+    ),
     "chunks": (lambda: GPT(decoders.in_chunks), "'layers.0'.* more than how far back"),
     "both directions": (
         lambda: nn.Sequential(
