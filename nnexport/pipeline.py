@@ -16,6 +16,8 @@ from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.export.exporter import export
 from nnexport.export.needs import runtime_needs
+from nnexport.generation.prepare import prepare_decoder, with_perplexity
+from nnexport.generation.sequences import token_samples
 from nnexport.graph import selection, structure
 from nnexport.graph.conditions import requirement
 from nnexport.graph.cost import flops, sample_ratio
@@ -83,6 +85,7 @@ def optimize(
     metric: str | Callable[..., Any] | None = None,
     output: Sequence[str] | str = (),
     min_runtime: str | None = None,
+    generate: bool = False,
     prune: bool = False,
     zero_padding: bool = False,
     progress: Progress | None = None,
@@ -104,6 +107,7 @@ def optimize(
         shape_range=shape_range,
         output=output,
         min_runtime=min_runtime,
+        generate=generate,
         prune=prune,
         zero_padding=zero_padding,
     )
@@ -116,12 +120,16 @@ def optimize(
         path = checked_path("-o", f"{source.name}.nnexport" if out is None else out)
         check_destination(path, files_in(model, data, code))
         companions = Companions(source, scratch.path("companions"))
-        samples = companions.samples(data, as_list("--input", input), preprocess)
-        selection.keep_outputs(source.module, samples, settings.output)
+        if settings.generate:
+            samples = token_samples(companions, data, as_list("--input", input), preprocess, settings.output)
+        else:
+            samples = companions.samples(data, as_list("--input", input), preprocess)
+            selection.keep_outputs(source.module, samples, settings.output)
         settings.padding_value = selection.zero_padding(source.module, samples) if zero_padding else None
         original = checked_original(source, samples)
+        runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
-        prepared = prepare(original, samples, settings, scratch)
+        prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
         with staged(path) as folder:
             report = _build_and_measure(companions, samples, prepared, users_metric, runtime, scratch, folder)
             write_report(folder, report := report.model_copy(update={"command": command(model, given)}))
@@ -171,7 +179,7 @@ def _build_and_measure(
     measured = target.measure(graph.original, shipped, split, budget, scratch)
     stock = Comparison(None, None, [])
     with optional("the comparison with the stock export"):
-        stock = compare_with_stock(
+        stock = built.comparison or compare_with_stock(
             shipped.file, prepared.program, graph, exported, split, scratch, timed=kernels.timed
         )
 
@@ -203,6 +211,7 @@ def _build_and_measure(
         gpu=built.gpu,
         needs=needs,
         task=measured.task,
+        generation=built.generation,
         search=chosen.search,
         inputs=_inputs(graph, split),
         size_conditions=requirement(graph.conditions, graph.inputs),
@@ -221,6 +230,7 @@ def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
         sample_ratio(graph) * sum(map(flops, graph.nodes())),
         batched=bool(batch_axes) and graph.free_axes().issuperset(batch_axes),
         lossy=settings.lowest_precision != "fp32" or settings.prune,
+        effort=4 if settings.precision == "int4" else 1,
     )
 
 

@@ -137,6 +137,11 @@ def size_symbol(size: Any) -> Any:
     return size.node._expr if isinstance(size, torch.SymInt) and size.node._expr.is_Symbol else None
 
 
+def size_expression(size: Any) -> Any:
+    """A size, traced or fixed, as a SymPy expression in the inputs' sizes."""
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
 def example_size(size: Any, fallback: int) -> int:
     """A traced size as it was in the example, without fixing it; `fallback` if it depends on the data."""
     shapes: Any = torch.fx.experimental.symbolic_shapes

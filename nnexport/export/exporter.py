@@ -59,11 +59,14 @@ class _Inexpressible(InputError):
     node: fx.Node | None = None
 
 
-def export(graph: Graph) -> Exported:
-    """An operation that ONNX lacks is computed now, if it depends on weights alone."""
+def export(graph: Graph, extra: dict | None = None) -> Exported:
+    """An operation that ONNX lacks is computed now, if it depends on weights alone.
+
+    `extra` are the translations of further operators.
+    """
     while True:
         try:
-            return _export(graph)
+            return _export(graph, translations.OURS | (extra or {}))
         except _Inexpressible as error:
             if error.node is None or not _fold(graph, error.node):
                 raise
@@ -81,13 +84,13 @@ def _fold(graph: Graph, node: fx.Node) -> bool:
     return True
 
 
-def _export(graph: Graph) -> Exported:
+def _export(graph: Graph, table: dict) -> Exported:
     marked, tapped = _marked(graph)
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
     with torch.no_grad():
         program = torch.export.export(marked, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
     torch_private.decompose_only_if_needed(program)
-    result = _to_onnx(program, translations.OURS, graph, optimize=False)
+    result = _to_onnx(program, table, graph, optimize=False)
     model = result.model
     assert result.exported_program is not None
     _record_origins(model, result.exported_program)

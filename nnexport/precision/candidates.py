@@ -37,10 +37,12 @@ def candidates(weight: Weight, calibration: Calibration, kernels: Kernels) -> Ca
         if key not in rounded:
             rounded[key] = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
         values, scale = rounded[key]
-        correction = None
+        found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, None, *smoothing)
         if moments:
+            if scale.ndim > 1:  # one for each group
+                values, scale = values * found[form].row_scale(), np.ones(1)
             correction = _correction(matrix, values, scale, moments.mean.numpy(), smoothing, weight.groups)
-        found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, correction, *smoothing)
+            found[form] = replace(found[form], correction=correction)
     return found
 
 
@@ -54,6 +56,7 @@ def _possible_forms(weight: Weight, calibration: Calibration, kernels: Kernels) 
         if weight.op in form.ops
         and (has_ranges or not form.calibrated)
         and (form.readable or not weight.lookups)
+        and all(kernels.suits(node, form) for node in weight.nodes)
     ]
 
 
@@ -74,6 +77,8 @@ def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Ke
         per_row=not form.calibrated,
         free=all(map(feeding_norm, weight.nodes)),
         signed=kernels.signed,
+        centred=form.centred,
+        levels=form.weight_format.largest,
     )
 
 

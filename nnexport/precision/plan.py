@@ -41,6 +41,7 @@ class Kernels:
     timed: bool  # timings on this machine say something about the target
     transposed: bool = False  # it runs transposed convolutions in int8 too
     fp16: bool = False  # what lies between its int8 layers is faster in fp16
+    suits: Callable[[ir.Node, Form], bool] = lambda *_: True  # whether that layer may take that form
 
 
 class LayerPrecision(NamedTuple):

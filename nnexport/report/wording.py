@@ -73,7 +73,8 @@ def speed_spread(speed: Speed) -> list[str]:
     """One line, or none for a report that did not store it."""
     if speed.low is None or speed.high is None:
         return []
-    return [f"{speed.low:.2f}x to {speed.high:.2f}x in most rounds" + "; the machine was busy" * speed.noisy]
+    low, high = (speed.low, speed.high) if speed.speedup >= 1 else (1 / speed.high, 1 / speed.low)
+    return [f"{low:.2f}x to {high:.2f}x in most rounds" + "; the machine was busy" * speed.noisy]
 
 
 def size_gain(size: Size) -> str:
@@ -292,3 +293,15 @@ def pass_tallies(report: Report) -> dict[str, PassTally]:
         else:
             tally.refusals[outcome.reason] += 1
     return tallies
+
+
+def generation(report: Report) -> list[str]:
+    """How fast a result with a cache decodes, and how far that cache was compared with `forward`."""
+    if (found := report.generation) is None:
+        return []
+    context = "any length" if found.context is None else f"up to {found.context:,} tokens"
+    return [
+        f"{found.tokens_per_second:,.0f} tokens a second; the first takes {duration(found.first_token_ms)}, "
+        f"after a prompt of {found.timed_prompt}",
+        f"{context}; in fp32 the cache matches forward over {found.proven_length:,}",
+    ]

@@ -97,12 +97,12 @@ class Split:
         )
 
 
-def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool) -> Split:
+def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1) -> Split:
     """A half calibrates, a quarter guides the search, and the rest gives the reported figures.
 
     `flops` is the cost of one sample. Each part is capped by it, so time stops growing with the data. A
     seeded shuffle keeps data that is sorted by class from biasing any part. Without a `lossy` step
-    nothing is fitted, and every sample may serve for measuring.
+    nothing is fitted, and every sample may serve for measuring. `effort` multiplies the cap on calibration.
     """
 
     def cap(work: float, fewest: int, most: int) -> int:
@@ -110,7 +110,7 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool)
 
     order, warnings = _distinct(samples, np.random.default_rng(0).permutation(len(samples)).tolist())
     calibrates = lossy and not samples.synthetic and len(order) >= _FEWEST_TO_CALIBRATE
-    calibration = min(len(order) // 2, cap(*_CALIBRATION)) if calibrates else 0
+    calibration = min(len(order) // 2, effort * cap(*_CALIBRATION)) if calibrates else 0
     end = calibration + (min((len(order) - calibration) // 2, cap(*_SEARCH)) if lossy else 0)
     size = cap(*_BATCH) if batched else 1
     held_out = Part(samples, order[end : end + cap(*_HELD_OUT)], size)
