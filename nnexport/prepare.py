@@ -150,6 +150,7 @@ def _at_another_size(
 def _past_sizes_of_one(graph: Graph) -> Batch:
     """The example, twice as large where strides bring an axis down to 1: tracing takes that 1 to be fixed."""
     equal = [x for x in graph.conditions if x.term.name == "==" and not x.is_branch]
+    equal = [x for x in equal if x.term.operands[0] not in x.axes]  # else a loop has counted the axis itself
     bounds = [x for x in conditions.simplified(equal, graph.inputs) if x.is_bound and x.term.name == "<="]
     limits = {x.axes[0]: x.term.operands[1] for x in bounds if len(x.axes) == 1}
     larger = graph.example

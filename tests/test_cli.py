@@ -226,7 +226,7 @@ def test_run_refuses_nan_and_warns_of_values_far_beyond_the_samples(cli):
     np.savez("nan.npz", x=np.array([[0, np.nan, 1]]))
     status, _, err = cli("run result --data nan.npz -o out.npz")
     assert status == 2 and "x in nan.npz holds NaN" in err and not Path("out.npz").exists()
-    for largest, warned in ((2.6, True), (100, False)):
+    for largest, warned in ((2.6, True), (209, False)):
         make_result(
             Path("result"), inputs=[Input(name="x", shape=["batch", 3], dtype="float32", largest=largest)]
         )

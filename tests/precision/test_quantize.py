@@ -45,7 +45,7 @@ def test_everything_between_convolutions(tmp_path):
     )
     result = optimize(model, torch.randn(48, 3, 10, 10), tmp_path, skip=ALL_INT8)
     ops = op_types(result)
-    assert (ops.count("QuantizeLinear"), ops.count("DequantizeLinear")) == (1, 1)
+    assert (ops.count("QuantizeLinear"), ops.count("DequantizeLinear")) == (2, 2)  # and around SiLU
     x = torch.randn(4, 3, 10, 10)
     assert error(model(x), run_plain(result, x=x)[0]) < 0.05
     assert max(layer.local_error for layer in result.report.layers if layer.status == "measured") < 0.05

@@ -147,7 +147,7 @@ def test_missing_and_foreign_paths(tmp_path):
     for path, message in {
         "no.npy": "does not exist",
         "cat.jpg": "is of a kind that cannot be read",
-        ".": "holds no .npz",
+        ".": "holds no pictures, no WAV files and no .npz",
     }.items():
         with pytest.raises(InputError, match=message):
             read(tmp_path / path)

@@ -139,7 +139,7 @@ def test_labels_never_reach_the_model_unasked():
     for data in ({"ids": ids, "labels": labels}, [(ids, labels)], [({"ids": ids}, labels)], [(ids, ids + 2)]):
         samples = load(text_model(), data)
         assert_holds(samples, ids=ids)
-        assert samples.notes[0].startswith("Ignored")
+        assert samples.notes[0].startswith("Did not feed")
     note = load(text_model(), {"ids": ids, "labels": labels}).notes[0]
     assert note.startswith("Did not feed `labels`: forward does not need it.")
     assert_holds(load(text_model(), [(ids, mask, labels)]), ids=ids, mask=mask)

@@ -82,7 +82,7 @@ def test_recurrences_are_standard_operators_and_dynamic_in_time(built, precision
     for name, operators in (("recurrent", {"LSTM", "GRU", "RNN"}), ("loop", {"Scan"})):
         result = built(name, precision)
         assert operators <= set(op_types(result))
-        assert result.report.gpu.profile["x_1"] == (1, 7, 7)
+        assert result.report.gpu.profile["sequence"] == (1, 7, 7)
     assert layers(built("recurrent", precision).report)["gru"].precision == {"int8": "fp32"}.get(
         precision, "fp16"
     )
@@ -181,7 +181,7 @@ def test_drift_simulates_again_and_holds_the_file_to_the_rules(built, tmp_path):
 
 def test_only_batches_inside_the_profile_go_to_an_engine(built):
     report = built("recurrent", "int8").report.model_copy(deep=True)
-    report.gpu.profile |= {"batch": (2, 2, 3), "x_1": (4, 5, 6)}
+    report.gpu.profile |= {"batch": (2, 2, 3), "sequence": (4, 5, 6)}
     batches = [torch.randn(rows, steps, 8) for rows, steps in ((7, 5), (5, 6), (4, 7))]
     samples = load_samples(load_model(case("recurrent")[0]), batches)
     part = within_profile(report.gpu.profile, report.inputs, Part(samples, range(len(samples)), 16))
