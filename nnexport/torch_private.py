@@ -378,4 +378,4 @@ def decompose_only_if_needed(program: torch.export.ExportedProgram) -> None:
         plain = (isinstance(x, torch._ops.OpOverload) and not x._schema.is_mutable for x in operators)
         return usual.__self__ if all(plain) and not any(x in table for x in operators) else usual(table)
 
-    program.run_decompositions = run_decompositions  # type: ignore[assignment]
+    program.run_decompositions = run_decompositions
