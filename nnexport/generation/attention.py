@@ -45,7 +45,7 @@ class _Mask(NamedTuple):
     relative: Tensor | None  # the bias of each head at each distance
 
 
-class _Operand(NamedTuple):
+class _Origin(NamedTuple):
     """Where the queries, keys or values come from, before they are rotated, scaled or repeated."""
 
     source: fx.Node
@@ -286,7 +286,7 @@ class Rewriter:
         expected = _by_head(line, site.result, line.value(site.result, self._length, 2, given), 2)
         return alike(expected.flatten(2), actual, 5e-4)
 
-    def _origins(self, operand: fx.Node) -> Iterator[_Operand]:
+    def _origins(self, operand: fx.Node) -> Iterator[_Origin]:
         """The values from which the kernel can make `operand` itself, earliest first."""
         line = self.line
         heads, width = _by_head(line, operand, torch.empty(line.sizes(operand, 1)), 1).shape[2:]
@@ -301,7 +301,7 @@ class Rewriter:
             fits = source.meta["val"].dtype == torch.float32 and own and not rest and heads % own == 0
             if fits and _token_order(line, source) and (found := self._explain(source, operand, own)):
                 yield found
-        yield _Operand(operand, heads)
+        yield _Origin(operand, heads)
 
     def _through(self, source: fx.Node, operand: fx.Node, x: Tensor) -> Tensor:
         """`operand` as (batch, time, heads, width), if `source` is `x` in that layout."""
@@ -310,7 +310,7 @@ class Rewriter:
         laid_out = x.reshape([sizes[n] for n in order]).permute(_inverse(order)).contiguous()
         return _by_head(line, operand, line.value(operand, length, rows, {source: laid_out}), rows)
 
-    def _explain(self, source: fx.Node, operand: fx.Node, heads: int) -> _Operand | None:
+    def _explain(self, source: fx.Node, operand: fx.Node, heads: int) -> _Origin | None:
         length, context = self._length, self.line.context
         x = torch.randn(2, length, heads, math.prod(self.line.sizes(source, 1)) // heads)
         repeated = self._through(source, operand, x)
@@ -320,7 +320,7 @@ class Rewriter:
             return None
         factor = float((x.double() * y).sum() / x.double().square().sum())
         if torch.equal(x, y) or (factor > 0 and not self._depends_on_position(operand, source)):
-            return _Operand(source, heads, factor) if alike(y, factor * x, 1e-6) else None
+            return _Origin(source, heads, factor) if alike(y, factor * x, 1e-6) else None
         changed = (x != y).flatten(0, 2).any(0).nonzero()
         half = int(changed.max()) // 2 + 1
         for interleaved in (0, 1) if x.shape[3] % 2 == 0 else ():
@@ -331,14 +331,14 @@ class Rewriter:
             positions = torch.arange(length).expand(2, -1)
             (z,) = operators.rotate(x.flatten(2), positions, *rotation[:2], heads, interleaved)
             if alike(y.flatten(2), z, 1e-5):
-                return _Operand(source, heads, rotation=rotation)
+                return _Origin(source, heads, rotation=rotation)
         return None
 
     def _depends_on_position(self, operand: fx.Node, source: fx.Node) -> bool:
         line = self.line
         return any(x not in line.stream and line.time_axes(x) for x in _needed(operand, source))
 
-    def _prepared(self, found: _Operand, operand: fx.Node) -> fx.Node:
+    def _prepared(self, found: _Origin, operand: fx.Node) -> fx.Node:
         """The operand as (batch, time, heads * width)."""
         line, graph = self.line, self.line.graph
         sizes = [graph.size(line.tokens, 0), graph.size(line.tokens, 1)]
@@ -358,7 +358,7 @@ class Rewriter:
     def _permuted(self, x: fx.Node, order: list[int]) -> fx.Node:
         return x if order == sorted(order) else self.line.graph.call(aten.permute.default, x, order)
 
-    def _table(self, found: _Operand, operand: fx.Node, part: int) -> fx.Node:
+    def _table(self, found: _Origin, operand: fx.Node, part: int) -> fx.Node:
         """The cosines or the sines, as the model's own rotation of a constant. Equal tables are shared."""
         assert found.rotation is not None
         line, graph, values = self.line, self.line.graph, found.rotation[:2][part]
