@@ -215,12 +215,12 @@ def test_bench(cli):
 @pytest.mark.parametrize(
     "line", ["--help", "--version", "run result --data data.npz -o out.npz", "bench result --seconds 0.01"]
 )
-def test_torch_is_not_imported(cli, line):
+def test_serving_imports_nothing_that_its_install_leaves_out(cli, line):
     command = [sys.executable, "-X", "importtime", "-m", "nnexport", *line.split()]
     process = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {row.rpartition("|")[2].strip() for row in process.stderr.splitlines()}
     assert "typer" in imported
-    assert "torch" not in imported
+    assert not imported & {"torch", "onnx", "onnx_ir", "onnxscript", "scipy", "sklearn", "sympy"}
 
 
 def test_run_refuses_nan_and_warns_of_values_far_beyond_the_samples(cli):

@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-
-import onnx_ir as ir
+from typing import TYPE_CHECKING
 
 from nnexport.errors import InputError
 from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
@@ -21,6 +20,9 @@ from nnexport.report.staging import flush, staging_folder
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.runtimes.onnxruntime import VERSION, checked_providers
 from nnexport.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 RESPELL = "Spell it with other operations, or use --target cpu."
 _CORNERS = ("min", "opt", "max")
@@ -38,7 +40,7 @@ def describe(node_name: str, op_type: str) -> str:
     return f"{op_type} in layer '{layer}'" if layer else f"{op_type} in the model's forward"
 
 
-def is_misread(node: ir.Node) -> bool:
+def is_misread(node: "ir.Node") -> bool:
     """Most parsers know only the names from before opset 20, and sample the nearest pixel for any other."""
     return node.op_type == "GridSample" and node.attributes.get_string("mode") in ("linear", "cubic")
 
@@ -99,7 +101,7 @@ def engine_obstacle() -> str | None:
 def open_engine(folder: Path, gpu: Gpu | None) -> nvidia.EngineRunner:
     """The folder's engine, whatever built it. If none loads here, one is built and kept."""
     file, libraries = folder / MODEL_FILE, _libraries()
-    graph, profile = ir.load(file).graph, gpu.profile if gpu else {}
+    graph, profile = _graph(file), gpu.profile if gpu else {}
     cause = f"{folder} has no engine"
     for library in libraries if (folder / ENGINE_FILE).is_file() else ():
         try:
@@ -136,7 +138,7 @@ def provider_options(
     if provider != "tensorrt":
         return {}
     checked_providers(provider)
-    _refuse_misread(ir.load(file).graph)
+    _refuse_misread(_graph(file))
     profile = gpu.profile if gpu else {}
     listed = _listed(inputs, profile, quote=False) if profile else {}
     options = {f"trt_profile_{corner}_shapes": shapes for corner, shapes in listed.items()}
@@ -153,9 +155,15 @@ def trtexec_line(inputs: Sequence[TensorSpec], profile: Mapping[str, Range]) -> 
     return shlex.join(words)
 
 
+def _graph(file: Path) -> "ir.Graph":
+    import onnx_ir as ir  # an install for serving on a CPU does without it
+
+    return ir.load(file).graph
+
+
 def _lacking(file: Path, refused: str) -> str | None:
     """A node that only TensorRT-RTX refuses. For a scatter with a reduction, its error names no operator."""
-    for node in ir.traversal.RecursiveGraphIterator(ir.load(file).graph):
+    for node in _graph(file).all_nodes():
         reduces = node.attributes.get_string("reduction", "none") != "none"
         if node.op_type in _NOT_IN_RTX and (node.op_type == refused or (reduces and not refused)):
             return describe(str(node.name), node.op_type)
@@ -166,8 +174,8 @@ def _libraries() -> list[nvidia.Library]:
     return [found for name in (nvidia.FULL, nvidia.RTX) if (found := nvidia.library(name))]
 
 
-def _refuse_misread(graph: ir.Graph) -> None:
-    for node in filter(is_misread, ir.traversal.RecursiveGraphIterator(graph)):
+def _refuse_misread(graph: "ir.Graph") -> None:
+    for node in filter(is_misread, graph.all_nodes()):
         raise InputError(
             f"TensorRT would sample the nearest pixel for {describe(str(node.name), node.op_type)}. "
             "Run `nnexport optimize` again, with --target tensorrt."

@@ -5,13 +5,15 @@ import threading
 import weakref
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx_ir as ir
 
 from nnexport.errors import InputError
 from nnexport.tensors import Batch, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 FULL, RTX = "tensorrt", "tensorrt-rtx"  # the second builds engines without a GPU
 
@@ -70,7 +72,7 @@ def gpu_name() -> str | None:
 class EngineRunner:
     """One execution context on one stream. Calls from several threads take turns."""
 
-    def __init__(self, library: Library, engine: bytes | memoryview, graph: ir.Graph) -> None:
+    def __init__(self, library: Library, engine: bytes | memoryview, graph: "ir.Graph") -> None:
         """`graph` is that of the ONNX file, because an engine does not keep the names of axes."""
         self.inputs = [spec_of(value) for value in graph.inputs]
         self.outputs = [spec_of(value) for value in graph.outputs]
@@ -176,7 +178,7 @@ def _allocator(library: Library) -> Any:
     return Allocator()
 
 
-def spec_of(value: ir.Value) -> TensorSpec:
+def spec_of(value: "ir.Value") -> TensorSpec:
     assert value.dtype is not None
     sizes = enumerate(value.shape or ())
     shape = tuple(size if isinstance(size, int) else size.value or f"{value.name}_{n}" for n, size in sizes)
