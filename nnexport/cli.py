@@ -3,6 +3,8 @@
 Each command imports what it needs when it runs, so that `run`, `bench` and `--help` never load torch.
 """
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -336,6 +338,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Read when torch is imported. Spinning threads would hold the cores that ONNX Runtime needs in turn with
     # torch, and on a busy machine they make a run many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    atexit.register(gc.freeze)  # a last collection of torch's objects would take seconds
     try:
         _refuse_empty_values(arguments)
         with announcing_to(None), _missing_packages_explained():

@@ -19,7 +19,7 @@ from nnexport.precision.statistics import ClippingHistogram, Moments, Ranges, pa
 from nnexport.precision.weights import Weight
 from nnexport.runtimes.scratch import Scratch
 
-_COVARIANCE_BYTES = 768 << 20  # in all; the widest layers beyond it are rounded without GPTQ
+_COVARIANCE_BYTES = 640 << 20  # in all; the widest layers beyond it are rounded without GPTQ
 _KEPT_ROWS = 256
 _WINDOWS_PER_COLUMN = 12  # enough for a covariance; a convolution's other windows are skipped
 
@@ -103,7 +103,7 @@ def _empty_statistics(weights: Sequence[Weight], samples: Part, *, convolutions:
     batches = -(-len(samples) // samples.batch_size)
     for weight in sorted(weights, key=lambda weight: weight.array[0].size):
         if weight.op == "Linear" or (weight.op == "Conv" and convolutions):
-            room -= 4 * weight.array[0].size ** 2 * (weight.groups == 1)
+            room -= 2 * weight.array[0].size ** 2 * (weight.groups == 1)
             kept = -(-_KEPT_ROWS // (batches * len(weight.nodes))) if weight.op == "Linear" else 0
             result.moments[weight] = Moments(weight.groups == 1 and room >= 0, kept)
             if weight.op == "Linear":

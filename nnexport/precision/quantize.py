@@ -46,7 +46,8 @@ def quantize(
 
     announce("Rounding the weights")
     rounded = {weight: candidates(weight, calibration, kernels) for weight in weights}
-    validation = Validation(budget, graph.original, split.search, scratch)
+    float_export = exported.model if kernels.timed else None  # an emulation is no faster than torch
+    validation = Validation(budget, graph.original, split.search, scratch, float_export)
     stopwatch = Stopwatch(scratch, split.served)
     mix = Mix(graph, equalized, kernels, rounded, calibration.activations, validation, stopwatch)
     timed = kernels.timed and "tune_speed" not in settings.skip

@@ -46,7 +46,7 @@ def choose_smoothing(
     sample = torch.tensor(weight[:: -(-len(weight) // _MOST_ROWS)]).double()
     power = sample.square().mean(0)
     column_size = _floored(power.sqrt(), 0.1)
-    rows, variance = torch.cat(moments.rows), moments.variance.double()
+    rows, variance = moments.rows, moments.variance.double()
     best, least = Smoothing(None, None, CENTRED), torch.inf
 
     middle = moments.mean if per_row else (ranges.low + ranges.high) / 2

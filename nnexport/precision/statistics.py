@@ -11,6 +11,8 @@ from nnexport.precision.forms import QParams
 _BINS = 2048
 # Clipping hits the strongest responses, and always in one direction, so it costs more than its square.
 _CLIPPING_WEIGHT = 8.0
+_NARROWEST = 0.2  # the least share of the observed range that clipping leaves
+_BAND = 256  # a covariance is summed in bands of this many rows, from as many samples at once
 
 
 def headroom(rows: int) -> float:
@@ -44,30 +46,31 @@ class Ranges:
 
 
 class ClippingHistogram:
-    """Counts between known bounds, from which the range with the least error follows."""
+    """Counts of the values that clipping may hit, from which the range with the least error follows."""
 
     def __init__(self, low: float, high: float) -> None:
         self.low, self.high = min(low, 0.0), max(high, 0.0)
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
-        self.rows = 0
+        self.rows = self.rounded = 0
 
     def add(self, x: torch.Tensor) -> None:
         self.rows += x.numel() // max(x.shape[1], 1)
         if self.high > self.low:
-            self.counts += torch.histc(x, _BINS, self.low, self.high)
-            zero = min(int(-self.low / (self.high - self.low) * _BINS), _BINS - 1)
-            self.counts[zero] -= x.numel() - torch.count_nonzero(x)  # zero is always exact
+            values = x.numpy().ravel()
+            self.rounded += np.count_nonzero(values != 0)  # zero is always exact
+            tails = values.compress((values < _NARROWEST * self.low) | (values > _NARROWEST * self.high))
+            self.counts += torch.histc(torch.from_numpy(tails), _BINS, self.low, self.high)
 
     def qparams(self, bounds: tuple[float, float], signed: bool) -> QParams:
         """The range stays inside `bounds`, because its ends stand in for the activation that sets them."""
-        counts = self.counts.clamp(min=0).numpy()
+        counts = self.counts.numpy()
         centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
-        shares = np.linspace(1, 0.2, 33)
+        shares = np.linspace(1, _NARROWEST, 33)
         lows, highs = self.low * shares, self.high * shares
         below = (np.maximum(lows[:, None] - centres, 0) ** 2 * counts).sum(1)
         above = (np.maximum(centres - highs[:, None], 0) ** 2 * counts).sum(1)
         span = 2 * np.maximum(-lows[:, None], highs) if signed else highs - lows[:, None]
-        error = (span / 255) ** 2 / 12 * counts.sum() + _CLIPPING_WEIGHT * (below[:, None] + above)
+        error = (span / 255) ** 2 / 12 * self.rounded + _CLIPPING_WEIGHT * (below[:, None] + above)
         low, high = np.unravel_index(error.argmin(), error.shape)
         ends = np.array([lows[low], highs[high]]) * headroom(self.rows) if self.high > self.low else [-1, 1]
         return QParams.spanning(max(float(ends[0]), bounds[0]), min(float(ends[1]), bounds[1]), signed)
@@ -79,7 +82,9 @@ class Moments:
     def __init__(self, full: bool, kept_per_batch: int = 0) -> None:
         self.full, self.kept_per_batch = full, kept_per_batch
         self.count = 0
-        self.rows: list[torch.Tensor] = []
+        self.rows = torch.empty(0)  # one tensor, since many small ones would fragment the heap
+        self._bands: list[torch.Tensor] = []  # of the sum of products, which is symmetric: its upper half
+        self._waiting = 0  # rows in the buffer: a product of a few alone would only wait for memory
         self._random = torch.Generator().manual_seed(0)
 
     def add(self, rows: torch.Tensor) -> None:
@@ -88,15 +93,21 @@ class Moments:
         if not self.count:  # sums are taken around the first mean, or float32 would lose a small variance
             width = rows.shape[1]
             self._origin, self._sum, self._squares = rows.mean(0), torch.zeros(width), torch.zeros(width)
-            self._products = torch.zeros(width, width) if self.full else None
+            sizes = range(width, 0, -_BAND) if self.full else ()
+            self._bands = [torch.zeros(min(size, _BAND), size) for size in sizes]
+            self._buffer = torch.empty(_BAND if self.full else 0, width)
         centred = rows - self._origin
         self.count += len(rows)
         self._sum += centred.sum(0)
         self._squares += centred.square().sum(0)
-        if self._products is not None:
-            self._products.addmm_(centred.T, centred)
+        if self._waiting + len(rows) > len(self._buffer):
+            self._multiply(torch.cat([self._buffer[: self._waiting], centred]))
+        else:
+            self._buffer[self._waiting :][: len(rows)] = centred
+            self._waiting += len(rows)
         if self.kept_per_batch:
-            self.rows.append(rows[torch.randperm(len(rows), generator=self._random)[: self.kept_per_batch]])
+            kept = torch.randperm(len(rows), generator=self._random)[: self.kept_per_batch]
+            self.rows = torch.cat([self.rows, rows[kept]])
 
     @property
     def mean(self) -> torch.Tensor:
@@ -108,19 +119,34 @@ class Moments:
 
     def take_covariance(self) -> torch.Tensor | None:
         """Hands the matrix over, so that its memory is freed as soon as it has served."""
-        products, self._products = self._products, None
-        offset = self._sum / self.count
-        return None if products is None else products.div_(self.count).addr_(offset, offset, alpha=-1)
+        if not self._bands:
+            return None
+        self._multiply(self._buffer[: self._waiting])
+        self._buffer = self._buffer[:0].clone()
+        products, offset = torch.empty([len(self._sum)] * 2), self._sum / self.count
+        while self._bands:
+            band = self._bands.pop()
+            start = len(products) - band.shape[1]
+            own = slice(start, start + len(band))
+            products[start:, own], products[own, start:] = band.T, band
+        return products.div_(self.count).addr_(offset, offset, alpha=-1)
+
+    def _multiply(self, rows: torch.Tensor) -> None:
+        self._waiting = 0
+        for band in self._bands:
+            later = rows[:, -band.shape[1] :]
+            band.addmm_(later[:, : len(band)].T, later)
 
 
 def patches(x: torch.Tensor, node: ir.Node, kernel: tuple[int, ...], most: int) -> torch.Tensor:
     """Up to `most` of the windows that a convolution reads, as rows ordered like its weight's columns."""
     pads = attribute(node, "pads")[: len(kernel)]
-    windows = F.pad(x, [size for pad in pads[::-1] for size in (pad, pad)])
+    windows = F.pad(x, [size for pad in pads[::-1] for size in (pad, pad)]) if any(pads) else x
     steps = zip(kernel, attribute(node, "strides"), attribute(node, "dilations"), strict=True)
     for axis, (size, stride, dilation) in enumerate(steps):
         windows = windows.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
     windows = windows.movedim(1, 1 + len(kernel))  # (batch, *positions, channels, *kernel)
     positions = windows.shape[: 1 + len(kernel)]
     chosen = torch.randperm(positions.numel(), generator=torch.Generator().manual_seed(0))[:most]
-    return windows[tuple(map(torch.from_numpy, np.unravel_index(chosen.numpy(), positions)))].flatten(1)
+    places = np.unravel_index(np.sort(chosen.numpy()), positions)
+    return torch.from_numpy(windows.numpy()[places]).flatten(1)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from nnexport.drift.budget import Budget
-from nnexport.drift.expected import Expected, Reference
+from nnexport.drift.expected import Expected
 from nnexport.drift.task import Task
+from nnexport.export import standard
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report import wording
@@ -24,6 +24,7 @@ _DRIFT_SHARE, _KL_SHARE = 0.8, 0.6
 _LOSS_SHARE = 0.5
 _ENOUGH = 24  # samples; with fewer, the margins widen as the standard error does
 _LARGER_SHARE = 0.9  # repeated samples are not real ones, so they bind only where the size matters
+_TO_AGREE, _UNNOTICED = 2, 1e-3  # on this many samples, the float export may spend this share of a limit
 
 
 def _keeps_score(score: TaskScore, task: Task) -> bool:
@@ -42,14 +43,17 @@ class Validation:
     original: Original
     samples: Part
     scratch: Scratch
+    float_export: ir.Model | None = None  # if it agrees with the original, it stands in: it is faster
     used: Figure | None = None  # the latest candidate's worst figure
-    _expected: dict[tuple[int, int], tuple[Expected, list[Path]]] = field(default_factory=dict)
+    _expected: dict[int, list[tuple[Expected, list[Path]]]] = field(default_factory=dict)  # by part
 
     def fits(self, model: ir.Model) -> bool:
+        self._expect()  # first, so that the two sessions are not in memory together
         return self.holds(self.scratch.open(model), _DRIFT_SHARE, _KL_SHARE)
 
     def holds(self, run: Runner, drift_share: float, kl_share: float) -> bool:
         """Whether it spends at most these shares of the limits."""
+        self._expect()
         doubt = max(1, _ENOUGH / len(self.samples)) ** 0.5
         if not self._within(run, self.samples, drift_share**doubt, kl_share**doubt):
             return False
@@ -72,18 +76,31 @@ class Validation:
             and all((x.high or 0) <= x.limit for x in bounded)
         )
 
-    @cached_property
-    def _reference(self) -> Reference:
-        return self.budget.reference(self.original)
+    def _expect(self) -> None:
+        """The reference runs once. Its outputs wait on disk, since a language model's are large."""
+        if self._expected:
+            return
+        reference, run = self.budget.reference(self.original), self._stand_in() or self.original
+
+        def stored(batch: Batch) -> tuple[Expected, list[Path]]:
+            expected = reference(batch, run(batch))
+            files = [self._save(outputs) for outputs in (expected.outputs, *expected.alternatives)]
+            return replace(expected, outputs={}, alternatives=[]), files
+
+        parts = (part for part in (self.samples, self.samples.larger) if part is not None)
+        self._expected = {id(part): list(map(stored, part)) for part in parts}
+
+    def _stand_in(self) -> Runner | None:
+        """Only the search relies on it. The verdict is always against the original."""
+        if self.float_export is None:
+            return None
+        run = self.scratch.open(standard.lowered(self.float_export))
+        outputs = self.budget.measure(run, self.original, self.samples.first(_TO_AGREE))
+        used = [wording.limit_used(x) for output in outputs for x in output.parts]
+        return run if used and max(used) <= _UNNOTICED else None
 
     def _cases(self, part: Part) -> Iterator[tuple[Batch, Expected]]:
-        """The original runs once. Its outputs wait on disk, since a language model's are large."""
-        for number, batch in enumerate(part):
-            if (key := (id(part), number)) not in self._expected:
-                expected = self._reference(batch)
-                files = [self._save(run) for run in (expected.outputs, *expected.alternatives)]
-                self._expected[key] = replace(expected, outputs={}, alternatives=[]), files
-            expected, files = self._expected[key]
+        for batch, (expected, files) in zip(part, self._expected[id(part)], strict=True):
             outputs, *alternatives = map(self._load, files)
             yield batch, replace(expected, outputs=outputs, alternatives=alternatives)
 

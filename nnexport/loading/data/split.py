@@ -18,8 +18,9 @@ from nnexport.tensors import Axis, Batch, resized
 _CALIBRATION = (1.2e12, 32, 512)
 _SEARCH = (1e12, 24, 256)
 _HELD_OUT = (4e12, 32, 1024)
-_LAYERS = (1.5e11, 4, 64)
+_LAYERS = (4e10, 4, 64)
 _BATCH = (1e9, 1, 16)
+_HELD_OUT_BATCH = (2.5e10, 1, 16)  # no inner values are kept, so there is room for more
 _SERVED = (6e10, 1, 256)
 _FEWEST_TO_CALIBRATE = 8  # ranges from fewer samples clip too much of what comes later
 _LAYER_SAMPLES = 16
@@ -113,13 +114,13 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool,
     calibration = min(len(order) // 2, effort * cap(*_CALIBRATION)) if calibrates else 0
     end = calibration + (min((len(order) - calibration) // 2, cap(*_SEARCH)) if lossy else 0)
     size = cap(*_BATCH) if batched else 1
-    held_out = Part(samples, order[end : end + cap(*_HELD_OUT)], size)
+    held_out = Part(samples, order[end : end + cap(*_HELD_OUT)], cap(*_HELD_OUT_BATCH) if batched else 1)
     search = order[calibration:end] or (order if lossy else [])  # a single sample has to serve both
     return Split(
         Part(samples, order[:calibration], size),
         Part(samples, search, size),
         held_out,
-        held_out.first(cap(*_LAYERS)),
+        held_out.first(cap(*_LAYERS), size),
         len(order),
         warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
         cap(*_SERVED) if batched else 1,

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+import torch
+
+from nnexport.precision.statistics import ClippingHistogram, Moments
+
+
+@pytest.mark.parametrize("width", [3, 256, 600])
+@pytest.mark.parametrize("rows_at_once", [7, 256, 1000])
+def test_the_streamed_covariance_is_that_of_all_rows(width, rows_at_once):
+    random = torch.Generator().manual_seed(0)
+    x = 100 + torch.randn(700, width, generator=random).cumsum(1) / 10
+    moments = Moments(full=True)
+    for rows in x.split(rows_at_once):
+        moments.add(rows)
+    torch.testing.assert_close(moments.take_covariance(), torch.cov(x.T, correction=0), atol=1e-4, rtol=1e-4)
+    assert moments.take_covariance() is None
+
+
+def test_a_rare_outlier_is_clipped_and_a_full_range_is_not():
+    bulk = torch.tensor(np.random.default_rng(0).uniform(0, 1, (1, 1, 10_000_000)), dtype=torch.float32)
+    ends = []
+    for high in (1.0, 20.0):
+        histogram, bulk[0, 0, 0] = ClippingHistogram(0, high), high
+        histogram.add(bulk)
+        ends.append(255 * histogram.qparams((0, np.inf), signed=False).scale / high)
+    assert ends[0] == pytest.approx(1, abs=0.01) and ends[1] < 0.6
