@@ -236,5 +236,5 @@ def _record(entry: LayerEntry, made: list[str], layer_map: LayerMap, tallies: _T
         elif any(probe.channels for probe in entry.probes if probe.side == "out"):
             layer.reason = "measured on the neurons that pruning has left"
         elif outputs[0] in made and layer_map.encodings.get(outputs[0], Encoding()).clip:
-            layer.reason = "measured after the activation that is fused into it"
+            layer.reason = "measured within the range that its activation lets through"
     return layer

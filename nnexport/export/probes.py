@@ -31,8 +31,8 @@ Floats = Annotated[
 class Encoding(BaseModel):
     """How a stored tensor stands for a real one: `real = (stored - zero) * step * scale + shift`.
 
-    `scale` and `shift` hold one number for each channel along `axis`. `clip` is the range of an
-    activation that was fused into the layer; the reference is then clipped to it too.
+    `scale` and `shift` hold one number for each channel along `axis`. `clip` is the range that
+    the layer's activation lets through; the reference is then clipped to it too.
     """
 
     model_config = ConfigDict(arbitrary_types_allowed=True, frozen=True)

@@ -59,8 +59,11 @@ def calibrate(
     equalize(exported, weights, ranges)
 
     result = _empty_statistics(weights, samples, convolutions=bool(ranges))
+    by_name = ir.convenience.create_value_mapping(exported.model.graph)
     histograms = {
-        name: ClippingHistogram(float(found.low.min()), float(found.high.max()))
+        name: ClippingHistogram(
+            float(found.low.min()), float(found.high.max()), regions.bounds_of(by_name[name])
+        )
         for name, found in ranges.items()
         if name not in inherited
     }
@@ -72,11 +75,7 @@ def calibrate(
             for node in weight.nodes:
                 _add_input(result, weight, node, seen[str(source(node).name)], samples)
 
-    by_name = ir.convenience.create_value_mapping(exported.model.graph)
-    result.activations = {
-        name: found.qparams(regions.bounds_of(by_name[name]), kernels.signed)
-        for name, found in histograms.items()
-    }
+    result.activations = {name: found.qparams(kernels.signed) for name, found in histograms.items()}
     result.activations.update(
         (name, result.activations[origin]) for name, origin in inherited.items() if ranges
     )

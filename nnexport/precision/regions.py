@@ -15,10 +15,14 @@ IN_FLOAT = "keep_float"  # marks a node of a layer that the user keeps in float
 # These only move values about, so their result has their input's scale.
 SELECTING = {"MaxPool", "Pad", "Resize", "Split", "Slice"}
 _UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
+_FLAT = 7.0  # beyond it, a sigmoid is within 0.001 of its limit, and SiLU within 0.007 of zero
 
 
 class FusedResult(NamedTuple):
-    """Where a node's work ends. A ReLU or clip that is its only user costs nothing: quantizing clips."""
+    """Where a node's work ends. A ReLU or clip that is its only user costs nothing: quantizing clips.
+
+    Nor is any range spent where the activation that follows is flat, which is half of it before a SiLU.
+    """
 
     value: ir.Value
     clip: Clip | None = None
@@ -31,7 +35,22 @@ def result_of(node: ir.Node) -> FusedResult:
         clip = clip_of(users[0])
         if clip is not None:
             return FusedResult(users[0].outputs[0], clip)
-    return FusedResult(value)
+    return FusedResult(value, _flat_beyond(value) if node.op_type in ("Conv", "Add") else None)
+
+
+def _flat_beyond(value: ir.Value) -> Clip | None:
+    """The bounds outside which the activation that alone reads `value` no longer changes."""
+    users = {user.op_type: user for user in value.consumers()}
+    if value.is_graph_output() or len(users) < len(value.consumers()):
+        return None
+    match sorted(users):
+        case ["HardSwish"]:
+            return -3.0, None
+        case ["Sigmoid"]:
+            return -_FLAT, _FLAT
+        case ["Mul", "Sigmoid"] if silu_input(users["Mul"]) is value:
+            return -_FLAT, None
+    return None
 
 
 def results_of(node: ir.Node) -> list[FusedResult]:
@@ -59,11 +78,11 @@ def clip_of(node: ir.Node) -> Clip | None:
 
 
 def bounds_of(value: ir.Value) -> tuple[float, float]:
-    """The range that the activation which makes this value enforces."""
+    """The range that the activation which makes this value enforces, or that the next one tells apart."""
     node = value.producer()
     if node is not None and node.op_type == "HardSigmoid":
         return 0, 1
-    low, high = (node is not None and clip_of(node)) or (None, None)
+    low, high = (node and (clip_of(node) or result_of(node).clip)) or (None, None)
     return -np.inf if low is None else low, np.inf if high is None else high
 
 

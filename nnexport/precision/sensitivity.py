@@ -199,7 +199,7 @@ def _simulate(
     if weight.form.calibrated:
         result, clip = regions.result_of(node)
         rounded = activations[str(result.name)].fake_quantize(y)
-        y = rounded if clip is None else y + rounded - y.clamp(*clip)
+        y = rounded if clip is None else y + rounded.clamp(*clip) - y.clamp(*clip)
     return y * _channel_scale(node.outputs[0], exported)
 
 

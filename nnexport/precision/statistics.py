@@ -48,8 +48,10 @@ class Ranges:
 class ClippingHistogram:
     """Counts of the values that clipping may hit, from which the range with the least error follows."""
 
-    def __init__(self, low: float, high: float) -> None:
-        self.low, self.high = min(low, 0.0), max(high, 0.0)
+    def __init__(self, low: float, high: float, bounds: tuple[float, float]) -> None:
+        """The range stays inside `bounds`, because its ends stand in for the activation that sets them."""
+        self.low, self.high = max(min(low, 0.0), bounds[0]), min(max(high, 0.0), bounds[1])
+        self.bounds = bounds
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
         self.rows = self.rounded = 0
 
@@ -59,10 +61,11 @@ class ClippingHistogram:
             values = x.numpy().ravel()
             self.rounded += np.count_nonzero(values != 0)  # zero is always exact
             tails = values.compress((values < _NARROWEST * self.low) | (values > _NARROWEST * self.high))
-            self.counts += torch.histc(torch.from_numpy(tails), _BINS, self.low, self.high)
+            self.counts += torch.histc(
+                torch.from_numpy(tails).clamp(*self.bounds), _BINS, self.low, self.high
+            )
 
-    def qparams(self, bounds: tuple[float, float], signed: bool) -> QParams:
-        """The range stays inside `bounds`, because its ends stand in for the activation that sets them."""
+    def qparams(self, signed: bool) -> QParams:
         counts = self.counts.numpy()
         centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
         shares = np.linspace(1, _NARROWEST, 33)
@@ -73,7 +76,9 @@ class ClippingHistogram:
         error = (span / 255) ** 2 / 12 * self.rounded + _CLIPPING_WEIGHT * (below[:, None] + above)
         low, high = np.unravel_index(error.argmin(), error.shape)
         ends = np.array([lows[low], highs[high]]) * headroom(self.rows) if self.high > self.low else [-1, 1]
-        return QParams.spanning(max(float(ends[0]), bounds[0]), min(float(ends[1]), bounds[1]), signed)
+        return QParams.spanning(
+            max(float(ends[0]), self.bounds[0]), min(float(ends[1]), self.bounds[1]), signed
+        )
 
 
 class Moments:

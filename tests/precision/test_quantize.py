@@ -194,3 +194,15 @@ def test_noisy_timing_gives_way_to_the_fixed_rule_and_says_so(tmp_path, monkeypa
     assert {layers(result.report)[name].lowering for name in "02"} == {"static"}
     assert any("too noisy" in note for note in result.report.notes)
     assert result.report.speed.shapes == {"input": [12, 96]}
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.Hardswish, nn.Sigmoid])
+def test_no_range_is_spent_where_the_next_activation_is_flat(activation, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), activation(), nn.Conv2d(8, 8, 1)).eval()
+    model[0].bias.data[0] = -200  # a dead channel would make the others' steps twenty times coarser
+    x = 4 * torch.randn(48, 4, 12, 12)
+    result = optimize(model, x[:40], tmp_path, skip=ALL_INT8)
+    assert op_types(result).count("QLinearConv") == 2
+    assert error(model(x[40:]), run_plain(result, input=x[40:])[0]) < 0.03
+    assert layers(result.report)["0"].local_error < 0.03

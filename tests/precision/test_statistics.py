@@ -21,7 +21,7 @@ def test_a_rare_outlier_is_clipped_and_a_full_range_is_not():
     bulk = torch.tensor(np.random.default_rng(0).uniform(0, 1, (1, 1, 10_000_000)), dtype=torch.float32)
     ends = []
     for high in (1.0, 20.0):
-        histogram, bulk[0, 0, 0] = ClippingHistogram(0, high), high
+        histogram, bulk[0, 0, 0] = ClippingHistogram(0, high, (0, np.inf)), high
         histogram.add(bulk)
-        ends.append(255 * histogram.qparams((0, np.inf), signed=False).scale / high)
+        ends.append(255 * histogram.qparams(signed=False).scale / high)
     assert ends[0] == pytest.approx(1, abs=0.01) and ends[1] < 0.6
