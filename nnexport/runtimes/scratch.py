@@ -1,6 +1,8 @@
 """Write ONNX models, and open and time the short-lived ones that calibration, search and drift try out."""
 
+import ctypes
 import math
+import platform
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -36,6 +38,12 @@ def size_on_disk(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
 
 
+def _release_freed_memory() -> None:
+    """glibc keeps what the last stage freed for small blocks, so a session's large ones would come on top."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @dataclass
 class Scratch:
     folder: Path
@@ -48,6 +56,7 @@ class Scratch:
     def open(self, model: ir.Model) -> OrtRunner:
         path = self.path("model.onnx")
         save_apart(model, path)  # through protobuf, there would be two more copies of the weights
+        _release_freed_memory()
         try:
             return OrtRunner(path, threads=self.threads)
         finally:

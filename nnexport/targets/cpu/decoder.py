@@ -39,6 +39,7 @@ from nnexport.tensors import Batch, Runner, TensorSpec, resized
 GENAI_FILE = "genai_config.json"
 _PROMPT, _STEPS, _ROUNDS = 64, 16, 5  # of the timing
 _UNLIMITED = 8192
+_LAYER_TOKENS = 128  # every layer's values are in memory at once, three times over
 _BASELINE = "Speed is that of one decoding step. It and the size are compared with the same decoder in fp32."
 
 
@@ -121,7 +122,9 @@ class CpuDecoder(Cpu):
         file = shipped.file
         if (shipped.folder / ENCODER_FILE).exists():
             save_apart(joined(shipped.folder), file := scratch.path(MODEL_FILE))
-        run = self.open(shipped, scratch)
+        run, tokens = self.open(shipped, scratch), generation_of(ir.load(shipped.file)).tokens
+        if all(batch[tokens].shape[1] > _LAYER_TOKENS for batch in split.layers):
+            split = replace(split, layers=replace(split.layers, sizes={(tokens, 1): _LAYER_TOKENS}))
         return verify(original, run, file, shipped.inputs, split, budget, self.emulated(scratch))
 
 
