@@ -110,8 +110,13 @@ def rewrite(
         graph.inputs = named_by_role(graph, axes.named_axes(samples.specs or ()))
         if not (faults := verify(graph)):
             return Rewritten(graph, program, [e for e in not_rolled if e not in passes] + passes, scores)
+        found: Faults = {}
         for spec, got in zip(named, graph.inputs, strict=True):  # capture may have merged the names of axes
-            fixed |= {str(a): faults[b] for a, b in zip(spec.shape, got.shape, strict=True) if b in faults}
+            found |= {str(a): faults[b] for a, b in zip(spec.shape, got.shape, strict=True) if b in faults}
+        if moved.keys() & found.keys():
+            moved, may_move = {}, False  # the other size may have taken a path that the samples do not
+        else:
+            fixed |= found
 
 
 def _example(

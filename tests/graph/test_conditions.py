@@ -192,7 +192,8 @@ def test_a_branch_after_a_rolled_loop(tmp_path):
     model = Net(forward, input=nn.Linear(4, 4), hidden=nn.Linear(4, 4))
     result = optimize(model, torch.randn(4, 9, 4), tmp_path, precision="fp32")
     x = torch.randn(1, 300, 4)
-    assert result.report.size_conditions == ["x_1 <= 300"] and error(model(x), *run_plain(result, x=x)) < 1e-4
+    assert result.report.size_conditions == ["sequence <= 300"]
+    assert error(model(x), *run_plain(result, x=x)) < 1e-4
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ BOUNDS = {"fp32": 1e-4, "int8": 0.08}
 # One of each family is in the quick tests.
 QUICK = {"LoRALinear", "Embedding", "GELU-tanh", "Conv2d-reflect", "ConvTranspose1d", "AdaptiveMaxPool1d"}
 QUICK |= {"GroupNorm", "LSTMCell", "MultiheadAttention-sizes", "MLP"}
+NEEDING_THE_SEARCH = {"ResNet-bottleneck"}  # its outputs barely vary, so all in int8 it exceeds the budget
 
 
 def flat(inputs):
@@ -47,8 +48,9 @@ def test_drift_of_each_layer(case, tmp_path):
     data = [case.inputs(batch=48, length=9) | case.options for _ in range(4)]
     inputs = case.inputs(batch=5, length=7)
     expected = structure.tensors(model(**inputs, **case.options))
+    skip = ["tune_speed"] if case.name in NEEDING_THE_SEARCH else ALL_INT8
     for precision in ("fp32", "int8") if has_a_weight_for_int8(model) else ("fp32",):
-        result = optimize(model, data, tmp_path, precision=precision, skip=ALL_INT8)
+        result = optimize(model, data, tmp_path, precision=precision, skip=skip)
         report, bound = result.report, BOUNDS[precision]
         assert report.ok and report.precision == precision
         assert not [layer.label for layer in report.layers if layer.status == "unmeasured"]
