@@ -123,8 +123,9 @@ class CpuDecoder(Cpu):
         if (shipped.folder / ENCODER_FILE).exists():
             save_apart(joined(shipped.folder), file := scratch.path(MODEL_FILE))
         run, tokens = self.open(shipped, scratch), generation_of(ir.load(shipped.file)).tokens
-        if all(batch[tokens].shape[1] > _LAYER_TOKENS for batch in split.layers):
-            split = replace(split, layers=replace(split.layers, sizes={(tokens, 1): _LAYER_TOKENS}))
+        part = split.layers
+        if long := [n for n in part.indices if part.samples.shapes(n)[tokens][1] > _LAYER_TOKENS]:
+            split = replace(split, layers=replace(part, indices=long, sizes={(tokens, 1): _LAYER_TOKENS}))
         return verify(original, run, file, shipped.inputs, split, budget, self.emulated(scratch))
 
 
