@@ -22,7 +22,7 @@ from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
-from nnexport.report.progress import announce
+from nnexport.report.progress import counted
 from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
@@ -125,9 +125,8 @@ def _starting_with(start: list[int]) -> Callable[..., Any]:
 
 def _answered(source: Source, samples: Samples, start: list[int]) -> Samples:
     """The samples, each with the original's greedy answer as its target."""
-    announce("Decoding the samples with the original")
     stop, batches = torch.tensor(special_tokens(source.module, "eos_token_id")), []
-    for index in _spread(samples, _ANSWERED):
+    for index in counted(_spread(samples, _ANSWERED), "Decoding the samples with the original"):
         batch, tokens, carried = samples[index], list(start), dict[str, Any]()
         inputs = {name: torch.tensor(x) for name, x in batch.items()}
         while len(tokens) < _ANSWER_LENGTH and (tokens == start or tokens[-1] not in stop):

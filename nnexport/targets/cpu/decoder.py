@@ -135,12 +135,16 @@ def _neighbours(node: ir.Node) -> np.ndarray:
 
 
 class _Stepwise:
-    """A decoder with the original's inputs and outputs. A copy that exposes layers runs in one call."""
+    """A decoder with the original's inputs and outputs. A copy that exposes layers runs in one call.
+
+    So does a candidate that still holds its encoder, which would otherwise run again in every step.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self.inputs: list[TensorSpec] = decoder.inputs
         self.outputs: list[TensorSpec] = decoder.outputs
-        self._run = decoder if self.outputs[1:] else decoder.stepwise
+        holds_encoder = decoder.others and decoder.encoder is None
+        self._run = decoder if self.outputs[1:] or holds_encoder else decoder.stepwise
 
     def __call__(self, batch: Batch) -> Batch:
         return self._run(batch)
