@@ -248,6 +248,12 @@ class Decoding8Bit(Blockwise):
     def __init__(self, block: int, nominal_time: float) -> None:
         self.name, self.block, self.nominal_time = f"blockwise {block}", block, nominal_time
 
+    def _block_size(self, weight: QuantizedWeight) -> int:
+        """A step reads the padding of a row's last block too, so a shorter block may be less to read."""
+        columns, block = weight.values.shape[1], super()._block_size(weight)
+        padding = -columns % block
+        return block // 2 if block > 32 and padding >= max(block // 2, columns / 20) else block
+
 
 class Decoding4Bit(Blockwise):
     """Two weights to a byte, with a scale for each block of them."""
