@@ -59,7 +59,7 @@ class ClippingHistogram:
         self.rows += x.numel() // max(x.shape[1], 1)
         if self.high > self.low:
             values = x.numpy().ravel()
-            self.rounded += np.count_nonzero(values != 0)  # zero is always exact
+            self.rounded += int(np.count_nonzero(values != 0))  # zero is always exact
             tails = values.compress((values < _NARROWEST * self.low) | (values > _NARROWEST * self.high))
             self.counts += torch.histc(
                 torch.from_numpy(tails).clamp(*self.bounds), _BINS, self.low, self.high
