@@ -31,24 +31,22 @@ class FusedResult(NamedTuple):
 def result_of(node: ir.Node) -> FusedResult:
     value = node.outputs[0]
     users = value.consumers()
-    if node.op_type in ("Conv", "Add") and len(users) == 1 and not value.is_graph_output():
-        clip = clip_of(users[0])
-        if clip is not None:
-            return FusedResult(users[0].outputs[0], clip)
-    return FusedResult(value, _flat_beyond(value) if node.op_type in ("Conv", "Add") else None)
+    if node.op_type not in ("Conv", "Add") or value.is_graph_output():
+        return FusedResult(value)
+    if len(users) == 1 and (clip := clip_of(users[0])) is not None:
+        return FusedResult(users[0].outputs[0], clip)
+    return FusedResult(value, _flat_beyond(value))
 
 
 def _flat_beyond(value: ir.Value) -> Clip | None:
     """The bounds outside which the activation that alone reads `value` no longer changes."""
-    users = {user.op_type: user for user in value.consumers()}
-    if value.is_graph_output() or len(users) < len(value.consumers()):
-        return None
-    match sorted(users):
+    users = sorted(value.consumers(), key=lambda user: user.op_type)
+    match [user.op_type for user in users]:
         case ["HardSwish"]:
             return -3.0, None
         case ["Sigmoid"]:
             return -_FLAT, _FLAT
-        case ["Mul", "Sigmoid"] if silu_input(users["Mul"]) is value:
+        case ["Mul", "Sigmoid"] if silu_input(users[0]) is value:
             return -_FLAT, None
     return None
 

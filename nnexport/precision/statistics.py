@@ -105,11 +105,8 @@ class Moments:
         self.count += len(rows)
         self._sum += centred.sum(0)
         self._squares += centred.square().sum(0)
-        if self._waiting + len(rows) > len(self._buffer):
-            self._multiply(torch.cat([self._buffer[: self._waiting], centred]))
-        else:
-            self._buffer[self._waiting :][: len(rows)] = centred
-            self._waiting += len(rows)
+        if self._bands:
+            self._add_products(centred)
         if self.kept_per_batch:
             kept = torch.randperm(len(rows), generator=self._random)[: self.kept_per_batch]
             self.rows = torch.cat([self.rows, rows[kept]])
@@ -135,6 +132,13 @@ class Moments:
             own = slice(start, start + len(band))
             products[start:, own], products[own, start:] = band.T, band
         return products.div_(self.count).addr_(offset, offset, alpha=-1)
+
+    def _add_products(self, rows: torch.Tensor) -> None:
+        if self._waiting + len(rows) > len(self._buffer):
+            self._multiply(torch.cat([self._buffer[: self._waiting], rows]))
+        else:
+            self._buffer[self._waiting :][: len(rows)] = rows
+            self._waiting += len(rows)
 
     def _multiply(self, rows: torch.Tensor) -> None:
         self._waiting = 0

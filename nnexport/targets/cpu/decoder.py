@@ -28,7 +28,7 @@ from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.report.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.report.progress import announce
 from nnexport.report.records import Pass, Size, Speed
-from nnexport.runtimes.decoder import LOGITS, TOKENS, Decoder, Names
+from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS, Decoder, Names
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
 from nnexport.runtimes.session import open_decoder, run_checked
 from nnexport.runtimes.versions import spelled
@@ -119,11 +119,11 @@ class CpuDecoder(Cpu):
         self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
     ) -> Measurement:
         """The layers are measured on one model, so the encoder joins the decoder again."""
-        file = shipped.file
+        file, tokens = shipped.file, TOKENS
         if (shipped.folder / ENCODER_FILE).exists():
-            save_apart(joined(shipped.folder), file := scratch.path(MODEL_FILE))
-        run, tokens = self.open(shipped, scratch), generation_of(ir.load(shipped.file)).tokens
-        part = split.layers
+            file, tokens = scratch.path(MODEL_FILE), TARGET
+            save_apart(joined(shipped.folder), file)
+        run, part = self.open(shipped, scratch), split.layers
         if long := [n for n in part.indices if part.samples.shapes(n)[tokens][1] > _LAYER_TOKENS]:
             split = replace(split, layers=replace(part, indices=long, sizes={(tokens, 1): _LAYER_TOKENS}))
         return verify(original, run, file, shipped.inputs, split, budget, self.emulated(scratch))
