@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from nnexport.errors import DriftWarning, InputError
 
 if TYPE_CHECKING:
-    from nnexport.pipeline import optimize
-    from nnexport.remeasure import assert_within_budget
+    from nnexport.jobs.pipeline import optimize
+    from nnexport.jobs.remeasure import assert_within_budget
     from nnexport.runtimes.session import load
 
 __all__ = ["DriftWarning", "InputError", "assert_within_budget", "load", "optimize"]
@@ -17,7 +17,7 @@ __all__ = ["DriftWarning", "InputError", "assert_within_budget", "load", "optimi
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `load` works without torch.
-_HOMES = {"optimize": "pipeline", "assert_within_budget": "remeasure", "load": "runtimes.session"}
+_HOMES = {"optimize": "jobs.pipeline", "assert_within_budget": "jobs.remeasure", "load": "runtimes.session"}
 
 
 def __getattr__(name: str) -> Any:

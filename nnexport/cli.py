@@ -23,11 +23,11 @@ from rich.console import Console
 from typer import Argument, Option
 
 from nnexport.errors import InputError, first_line
+from nnexport.formatting import plain, visible
 from nnexport.paths import checked_path, files_in
-from nnexport.report.progress import announce, announcing_to, bug_note, print_to_stderr, working
-from nnexport.report.records import Precision, Report, TargetName
-from nnexport.report.terminal import plain, print_summary
-from nnexport.report.wording import visible
+from nnexport.progress import announce, announcing_to, bug_note, print_to_stderr, working
+from nnexport.report.terminal import print_summary
+from nnexport.results.records import Precision, Report, TargetName
 from nnexport.settings import limit
 from nnexport.tensors import TensorSpec
 
@@ -136,7 +136,7 @@ def optimize(
     options = _model_options(code, args, trust_pickle, weights) | _budget_options(max_drift, max_kl)
     with working() as progress:
         progress("Starting PyTorch")
-        from nnexport import pipeline
+        from nnexport.jobs import pipeline
 
         result = pipeline.optimize(
             model,
@@ -189,7 +189,7 @@ def drift(
     options = _model_options(code, args, trust_pickle, weights) | _budget_options(max_drift, max_kl)
     with working() as progress:
         progress("Starting PyTorch")
-        from nnexport import remeasure
+        from nnexport.jobs import remeasure
 
         report = remeasure.drift(
             model,
@@ -223,7 +223,7 @@ def run(
         raise InputError(f"Writing {out} would change the data that is read. Choose another place with -o.")
     with working() as progress, announcing_to(progress if sys.stderr.isatty() else None):
         from nnexport.loading.raw.running import batches_to_run
-        from nnexport.report.folder import check_outputs_file
+        from nnexport.results.folder import check_outputs_file
         from nnexport.runtimes.inference import run_to_file
         from nnexport.runtimes.session import load, refuse_decoder
 
@@ -324,7 +324,7 @@ def inspect(
     """Show layers, sizes and what the passes would do."""
     options = _model_options(code, args, trust_pickle, weights)
     with working():
-        from nnexport import inspection
+        from nnexport.jobs import inspection
         from nnexport.report.inspection import print_inspection
 
         record = inspection.inspect(model, input=tuple(input or ()), **options)

@@ -12,9 +12,6 @@ from dataclasses import dataclass, field
 
 from torch.export import ExportedProgram
 
-from nnexport.drift.outputs import Scores
-from nnexport.drift.scores import find_scores
-from nnexport.drift.shapes import check_axes, necessary_conditions, resized_case
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.diagnosis import failing_line, why_different
@@ -30,11 +27,14 @@ from nnexport.graph.rolling import roll_loops
 from nnexport.loading.data.samples import Samples
 from nnexport.optional import optional
 from nnexport.passes.sequence import apply_passes
-from nnexport.report.progress import announce
-from nnexport.report.records import Pass, Settings
+from nnexport.progress import announce
+from nnexport.results.records import Pass, Settings
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Axis, Batch, TensorSpec, resized
+from nnexport.verdict.outputs import Scores
+from nnexport.verdict.scores import find_scores
+from nnexport.verdict.shapes import check_axes, necessary_conditions, resized_case
 
 _RIGID = "the model itself fails at other sizes"
 

@@ -13,7 +13,7 @@ from nnexport import passes
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
 from nnexport.loading.importing import import_function
-from nnexport.report.records import Precision, Range, Settings, TargetName
+from nnexport.results.records import Precision, Range, Settings, TargetName
 from nnexport.runtimes.timing import checked_threads
 from nnexport.runtimes.versions import OLDEST, spelled
 

@@ -12,7 +12,7 @@ import torch
 
 from nnexport.errors import InputError
 from nnexport.optional import tolerating
-from nnexport.report.progress import Progress, announcing_to
+from nnexport.progress import Progress, announcing_to
 from nnexport.runtimes.scratch import Scratch
 
 # They tell of their own internals, which users can do nothing about.

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import nnexport
-from nnexport import pipeline
 from nnexport.drift.baseline import Comparison
+from nnexport.jobs import pipeline
 from tests.support import shaken
 
 # Every layer in its fastest int8 form, whatever this machine's timings and the budget would say.

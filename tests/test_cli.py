@@ -15,7 +15,7 @@ import pytest
 import nnexport
 from nnexport.cli import main
 from nnexport.errors import DriftWarning, InputError
-from nnexport.report.records import Input, Report
+from nnexport.results.records import Input, Report
 from tests.report.samples import make_report
 from tests.runtimes.results import make_result
 

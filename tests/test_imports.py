@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 
-from nnexport.report.records import TargetName
+from nnexport.results.records import TargetName
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "nnexport").rglob("*.py"))
@@ -37,7 +37,7 @@ def parts(package):
 
 def test_the_parts_of_the_toolkit_form_no_cycle():
     order = list(graphlib.TopologicalSorter(parts("nnexport")).static_order())
-    assert order.index("graph") < order.index("passes") < order.index("pipeline") < order.index("cli")
+    assert order.index("graph") < order.index("passes") < order.index("jobs") < order.index("cli")
 
 
 def test_passes_do_not_import_each_other():

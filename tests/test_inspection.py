@@ -12,7 +12,7 @@ from nnexport import cli
 from nnexport.graph.cost import flops
 from nnexport.graph.original import inference
 from nnexport.graph.rolling import roll_loops
-from nnexport.inspection import inspect, layer_costs
+from nnexport.jobs.inspection import inspect, layer_costs
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.report.inspection import print_inspection
 from tests.support import Net, captured, captured_static

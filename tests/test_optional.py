@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from nnexport.jobs.remeasure import drift
 from nnexport.passes import sequence
-from nnexport.remeasure import drift
 from tests.jobs import error, mlp, optimize, run_plain
 from tests.support import mostly_slow
 
@@ -18,7 +18,7 @@ STAGES = {
     "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),
     "fusion of kernels": ("nnexport.targets.cpu.Cpu._faster_fusions", "int8"),
     "each layer's drift": ("nnexport.drift.verify.measure_layers", "int8"),
-    "stock export": ("nnexport.pipeline.compare_with_stock", "int8"),
+    "stock export": ("nnexport.jobs.pipeline.compare_with_stock", "int8"),
 }
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnexport
-from nnexport import pipeline
+from nnexport.jobs import pipeline
 from nnexport.runtimes import scratch
 from tests.jobs import ALL_INT8, Residual, error, layers, mlp, optimize, run_plain
 from tests.support import Net

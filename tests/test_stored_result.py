@@ -8,7 +8,7 @@ import pytest
 
 import nnexport
 from nnexport import cli
-from nnexport.report.folder import write_report
+from nnexport.report.html import write_report
 
 MODELS = {
     "format1": ("CNN", {"in_channels": 3, "channels": [8, 16], "num_classes": 4}),

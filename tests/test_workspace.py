@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import nnexport
-from nnexport import inspection
+from nnexport.jobs import inspection
 from tests.jobs import mlp, optimize
 
 

@@ -19,7 +19,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from nnexport.report.machine import describe_machine
+from nnexport.results.machine import describe_machine
 from tools import bench_tables, measure, peers
 from tools.bench_tables import OURS
 from tools.measure import COMPILED, EAGER, isolated

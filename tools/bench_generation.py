@@ -23,7 +23,7 @@ import torch
 
 import nnexport
 from nnexport import models
-from nnexport.report.machine import describe_machine
+from nnexport.results.machine import describe_machine
 from nnexport.runtimes.onnxruntime import OrtRunner
 from tools import measure
 from tools.tasks import log_softmax

@@ -17,7 +17,7 @@ from torch import nn
 import nnexport
 from nnexport import models
 from nnexport.graph import structure
-from nnexport.report.records import Report
+from nnexport.results.records import Report
 from nnexport.runtimes import timing
 from nnexport.runtimes.onnxruntime import OrtRunner
 

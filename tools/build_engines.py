@@ -15,10 +15,11 @@ import onnx_ir as ir
 import torch
 
 import nnexport
-from nnexport.drift.metrics import ScoreTally
+from nnexport import formatting
 from nnexport.precision.simulation import Simulator
 from nnexport.report import wording
-from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
+from nnexport.results.folder import ENGINE_FILE, MODEL_FILE
+from nnexport.verdict.metrics import ScoreTally
 from tools.workloads import DATA, WORKLOADS, Workload, batches
 
 MAX_KL = 0.02
@@ -56,7 +57,7 @@ def build(workload: Workload, precision: str, folder: Path, options: argparse.Na
         precision,
         f"{decided.count(precision)} of {len(decided)}",
         wording.engine(report),
-        wording.file_size(engine.stat().st_size) if engine.exists() else "",
+        formatting.file_size(engine.stat().st_size) if engine.exists() else "",
         len(labels),
         f"{tally.kl:.2g}",
         f"{tally.agreement:.1%}",

@@ -27,9 +27,9 @@ from torch import Tensor, nn
 
 import nnexport
 from nnexport.errors import first_line
-from nnexport.pipeline import Result
+from nnexport.jobs.pipeline import Result
 from nnexport.precision.simulation import Simulator
-from nnexport.report.folder import MODEL_FILE, PROGRAM_FILE
+from nnexport.results.folder import MODEL_FILE, PROGRAM_FILE
 from nnexport.runtimes import engines
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.runtimes.onnxruntime import PROVIDERS

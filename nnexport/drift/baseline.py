@@ -15,8 +15,8 @@ from nnexport.graph import axes, conditions
 from nnexport.graph.capture import plain_capture
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Split
-from nnexport.report.progress import announce
-from nnexport.report.records import Precision, Size, Speed
+from nnexport.progress import announce
+from nnexport.results.records import Precision, Size, Speed
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save, size_on_disk
 from nnexport.runtimes.timing import interleaved

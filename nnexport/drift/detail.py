@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnexport.report.records import Histogram
+from nnexport.results.records import Histogram
 
 _BINS = 48
 _MOST_CHANNELS = 4096  # beyond this, neighbouring channels share a figure

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnexport.drift.budget import Budget
 from nnexport.drift.layers import measure_layers
-from nnexport.drift.shapes import check_other_shapes
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
 from nnexport.optional import optional
-from nnexport.report.progress import announce
-from nnexport.report.records import Check, Data, Layer, Output, TaskScore
+from nnexport.progress import announce
+from nnexport.results.records import Check, Data, Layer, Output, TaskScore
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Runner, TensorSpec
+from nnexport.verdict.budget import Budget
+from nnexport.verdict.shapes import check_other_shapes
 
 _SYNTHETIC = "The inputs were synthetic, so these figures do not predict accuracy on real data. Give --data."
 

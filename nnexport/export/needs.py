@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from nnexport.report.records import Needs
+from nnexport.results.records import Needs
 from nnexport.runtimes.versions import OLDEST, Version, parsed, spelled
 
 OPSETS = {20: OLDEST, 23: (1, 23)}  # the first runtime that reads each

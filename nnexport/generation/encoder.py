@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from nnexport.generation.lowering import descendants
-from nnexport.report.folder import ENCODER_FILE, MODEL_FILE
+from nnexport.results.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.runtimes.decoder import TARGET, Names
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import save_apart

@@ -7,7 +7,6 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.drift.shapes import check_axes, necessary_conditions
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export
@@ -21,11 +20,12 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.prepare import Faults, Prepared, rewrite, varying_axes
-from nnexport.report.progress import announce
-from nnexport.report.records import Generation, Settings
+from nnexport.progress import announce
+from nnexport.results.records import Generation, Settings
 from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TARGET, Decoder
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, resized
+from nnexport.verdict.shapes import check_axes, necessary_conditions
 
 _LONGEST, _LONGEST_UNSTATED = 8192, 4096  # the context, for a model that states a longer one, or none
 _LIMITS = ("max_position_embeddings", "max_target_positions")

@@ -22,7 +22,7 @@ from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
-from nnexport.report.progress import counted
+from nnexport.progress import counted
 from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS
 from nnexport.tensors import BATCH, Batch, TensorSpec
 

@@ -1,6 +1,6 @@
 """What a pass tells the report."""
 
-from nnexport.report.records import Pass
+from nnexport.results.records import Pass
 
 
 class Outcome:

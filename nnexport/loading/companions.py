@@ -9,7 +9,7 @@ from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.model import Source, huggingface
 from nnexport.loading.raw.preparing import find_preparer
 from nnexport.paths import files_in
-from nnexport.report.folder import LABELS_FILE
+from nnexport.results.folder import LABELS_FILE
 
 
 class Companions:

@@ -11,7 +11,7 @@ from nnexport.passes.merge_convolutions import merge_convolutions
 from nnexport.passes.merge_linears import merge_linears
 from nnexport.passes.pack_gates import pack_gates
 from nnexport.passes.prune_rows import prune_rows
-from nnexport.report.records import Pass
+from nnexport.results.records import Pass
 
 EXACT_PASSES: tuple[Callable[[Graph], Iterator[Outcome]], ...] = (
     pack_gates,

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from nnexport.drift.budget import Budget
-from nnexport.drift.shapes import agrees
 from nnexport.export import standard
 from nnexport.export.exporter import Exported
 from nnexport.graph import axes
@@ -14,9 +12,11 @@ from nnexport.optional import optional
 from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import quantize
-from nnexport.report.records import Settings
+from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Axis, Runner
+from nnexport.verdict.budget import Budget
+from nnexport.verdict.shapes import agrees
 
 _FACTORS = (1.25, 1.5, 2)  # by which samples are enlarged: the first that the model accepts
 _SHARE, _FEWEST = 4, 8  # one sample in four is

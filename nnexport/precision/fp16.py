@@ -7,8 +7,6 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from nnexport.drift.budget import Budget
-from nnexport.drift.metrics import Tally
 from nnexport.export import standard
 from nnexport.export.editing import RECURRENT, SEEN, WEIGHTED, array, attribute, instrumented, operand, source
 from nnexport.export.exporter import Exported, origin
@@ -32,10 +30,12 @@ from nnexport.precision.search import fewest_steps
 from nnexport.precision.simulation import Simulator
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import kept_float
-from nnexport.report.progress import announce
-from nnexport.report.records import Settings
+from nnexport.progress import announce
+from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
+from nnexport.verdict.budget import Budget
+from nnexport.verdict.metrics import Tally
 
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
 _HEADROOM = 4  # later samples may be this much larger than those that were seen

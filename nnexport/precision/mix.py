@@ -17,8 +17,8 @@ from nnexport.precision.speed import time_linears
 from nnexport.precision.trade_off import trade_off
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight
-from nnexport.report.progress import announce
-from nnexport.report.records import Figure, Search
+from nnexport.progress import announce
+from nnexport.results.records import Figure, Search
 from nnexport.runtimes.scratch import Stopwatch
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float model's time

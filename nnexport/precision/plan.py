@@ -11,7 +11,7 @@ from nnexport.export.editing import WEIGHTED
 from nnexport.export.exporter import Exported
 from nnexport.graph.layers import Call
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
-from nnexport.report.records import Layer, Pass, Precision, Search
+from nnexport.results.records import Layer, Pass, Precision, Search
 
 
 @dataclass

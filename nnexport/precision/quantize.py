@@ -1,6 +1,5 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
-from nnexport.drift.budget import Budget
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
@@ -14,9 +13,10 @@ from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight, find_weights, kept_float
-from nnexport.report.progress import announce
-from nnexport.report.records import Precision, Settings
+from nnexport.progress import announce
+from nnexport.results.records import Precision, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
+from nnexport.verdict.budget import Budget
 
 
 def quantize(

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nnexport.drift.metrics import finite
 from nnexport.precision.forms import Form
 from nnexport.precision.search import Fallback, Option
 from nnexport.precision.weights import Weight
-from nnexport.report.records import Choice, Figure, Search, TradeOff
 from nnexport.report.wording import limit_used
+from nnexport.results.records import Choice, Figure, Search, TradeOff
+from nnexport.verdict.metrics import finite
 
 _MOST_ESTIMATES = 40
 

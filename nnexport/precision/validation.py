@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.drift.budget import Budget
-from nnexport.drift.expected import Expected
-from nnexport.drift.task import Task
 from nnexport.export import standard
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.report import wording
-from nnexport.report.records import Figure, TaskScore
+from nnexport.results.records import Figure, TaskScore
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, Runner
+from nnexport.verdict.budget import Budget
+from nnexport.verdict.expected import Expected
+from nnexport.verdict.task import Task
 
 # The search spends only these shares of the budget, because other samples will give other figures. KL gets
 # the wider margin: most of it comes from the few samples near a decision boundary.

@@ -4,8 +4,9 @@ import glob
 import math
 from collections.abc import Iterator
 
+from nnexport import formatting
 from nnexport.report import wording
-from nnexport.report.records import Advice, Layer, Report
+from nnexport.results.records import Advice, Layer, Report
 
 _FEW_SAMPLES = 16  # below this, drift moves a lot with the choice of samples
 _NEAR_BUDGET = 0.8
@@ -69,7 +70,7 @@ def _on_data(report: Report) -> Iterator[Advice]:
     if report.data.synthetic:
         yield Advice(text="Calibrate and measure on real inputs.", flags=["--data", "samples.npz"])
     elif report.data.held_out < _FEW_SAMPLES:
-        judged = wording.count(report.data.held_out, "sample")
+        judged = formatting.count(report.data.held_out, "sample")
         yield Advice(text=f"Drift was judged on only {judged}. Give --data a hundred or more.")
 
 

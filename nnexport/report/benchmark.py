@@ -1,35 +1,14 @@
-"""What `nnexport bench` reports, and its table."""
+"""The table of `nnexport bench`."""
 
 from rich.console import Console
 from rich.table import Table
 
+from nnexport import formatting
+from nnexport.formatting import plain
 from nnexport.report import wording
-from nnexport.report.records import Machine, Record
-from nnexport.report.terminal import plain
+from nnexport.results.records import Benchmark
 
 _CALLS_FOR_P99 = 100
-
-
-class Timing(Record):
-    """The latency of one call, at one batch size and number of threads."""
-
-    batch: int
-    threads: int
-    shapes: dict[str, list[int]]
-    calls: int
-    p50_ms: float
-    p90_ms: float
-    p99_ms: float
-    mean_ms: float
-    samples_per_second: float
-
-
-class Benchmark(Record):
-    model: str
-    provider: str
-    synthetic: bool
-    machine: Machine
-    timings: list[Timing]
 
 
 def print_benchmark(console: Console, benchmark: Benchmark) -> None:
@@ -40,7 +19,7 @@ def print_benchmark(console: Console, benchmark: Benchmark) -> None:
     for heading in ("batch", "threads", "p50", "p90", "p99", "samples/s", "calls"):
         table.add_column(heading, justify="right")
     for timing in benchmark.timings:
-        percentiles = map(wording.duration, (timing.p50_ms, timing.p90_ms, timing.p99_ms))
+        percentiles = map(formatting.duration, (timing.p50_ms, timing.p90_ms, timing.p99_ms))
         rate = f"{timing.samples_per_second:,.{1 if timing.samples_per_second >= 10 else 3}f}"
         table.add_row(str(timing.batch), str(timing.threads), *percentiles, rate, f"{timing.calls:,}")
     console.print(table)

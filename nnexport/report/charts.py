@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnexport.report.records import Histogram, Speed, TradeOff
-from nnexport.report.wording import duration, figure, severity
+from nnexport.formatting import duration, figure
+from nnexport.report.wording import severity
+from nnexport.results.records import Histogram, Speed, TradeOff
 
 _WIDTH, _HEIGHT = 1000, 100
 _MOST_MARKS = 1000  # more would not show; neighbours then share a mark, and the worst of them sets it

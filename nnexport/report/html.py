@@ -6,15 +6,18 @@ rows and never builds markup, so a module's name stays text.
 
 import math
 import shlex
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from nnexport import formatting
 from nnexport.report import charts, wording
 from nnexport.report.advice import worst_layers
 from nnexport.report.offers import offers, saved_ms
 from nnexport.report.outline import outline
-from nnexport.report.records import Layer, Report
+from nnexport.results.folder import PAGE_FILE, store_report
+from nnexport.results.records import Layer, Report
 
 _WORST_SHOWN = 3
 _RECURRENT_SHOWN = 12
@@ -44,6 +47,7 @@ def render(report: Report) -> str:
         choices=report.search.choices if report.search else [],
         saved_ms=saved_ms(report),
         words=wording,
+        formatting=formatting,
         charts=charts,
         shell=shlex.join,
     )
@@ -59,4 +63,10 @@ def _detailed_layers(report: Report) -> list[Layer]:
 
 
 def _shown(value: object) -> object:
-    return wording.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return formatting.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def write_report(folder: str | Path, report: Report) -> None:
+    """`report.json` and the page."""
+    store_report(folder, report)
+    Path(folder, PAGE_FILE).write_text(render(report), encoding="utf-8")

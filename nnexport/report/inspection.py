@@ -7,9 +7,10 @@ from pydantic import Field, computed_field
 from rich.console import Console
 from rich.table import Column, Table
 
+from nnexport import formatting
+from nnexport.formatting import plain
 from nnexport.report import wording
-from nnexport.report.records import Pass, Record
-from nnexport.report.terminal import plain
+from nnexport.results.records import Pass, Record
 
 _NAMED = 6  # layers that a line names; --json has them all
 
@@ -67,7 +68,7 @@ def print_inspection(console: Console, inspection: Inspection) -> None:
     if not alike:
         console.print(plain("No exact rewrite applies."))
     if names := inspection.int8_candidates:
-        reason = f"{wording.count(len(names), 'layer')}, as far as drift and speed allow"
+        reason = f"{formatting.count(len(names), 'layer')}, as far as drift and speed allow"
         _print_pass(console, "quantize tries", "green", reason, names)
     for note in inspection.notes:
         console.print(plain(note, "dim"))
@@ -95,14 +96,14 @@ def _table(inspection: Inspection, width: int) -> Table:
         kind = layer.type[: None if with_inputs else 12] + (f" x{layer.calls}" if layer.calls > 1 else "")
         output = _shapes(layer.outputs) if layer.calls else "not called"
         cells = [name or "(model)", kind, *[_shapes(layer.inputs)] * with_inputs, output]
-        table.add_row(*(plain(wording.visible(cell)) for cell in cells), *_figures(layer))
+        table.add_row(*(plain(formatting.visible(cell)) for cell in cells), *_figures(layer))
     table.add_row("total", *[""] * (len(words) - 1), *_figures(inspection.total), style="bold")
     return table
 
 
 def _figures(cost: Cost) -> list[str]:
     intensity = f"{cost.intensity:,.1f}" if cost.intensity else "-"
-    return [_rounded(cost.parameters), _rounded(cost.flops), wording.file_size(cost.bytes), intensity]
+    return [_rounded(cost.parameters), _rounded(cost.flops), formatting.file_size(cost.bytes), intensity]
 
 
 def _rounded(number: int) -> str:
@@ -117,5 +118,5 @@ def _shapes(shapes: list[list[int]]) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    names = [wording.visible(name) or "(model)" for name in dict.fromkeys(names)]
+    names = [formatting.visible(name) or "(model)" for name in dict.fromkeys(names)]
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

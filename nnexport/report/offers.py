@@ -5,8 +5,8 @@ import shlex
 from collections import defaultdict
 from typing import NamedTuple
 
-from nnexport.report import wording
-from nnexport.report.records import Report
+from nnexport.formatting import duration
+from nnexport.results.records import Report
 
 
 class Offer(NamedTuple):
@@ -47,5 +47,5 @@ def _effect(report: Report, numbers: list[int]) -> str:
     choices = [report.search.choices[number] for number in numbers]
     less = 1 - max(1 - sum(x.drift_share for x in choices), 0) ** 0.5
     time, saved = sum(x.time_share for x in choices), saved_ms(report)
-    cost = f"{time:.0%} of the gain in speed" if saved is None else wording.duration(round(time * saved, 3))
+    cost = f"{time:.0%} of the gain in speed" if saved is None else duration(round(time * saved, 3))
     return f"about {less:.0%} less error, for {cost}"

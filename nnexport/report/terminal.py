@@ -11,10 +11,12 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from nnexport import formatting
+from nnexport.formatting import plain
 from nnexport.report import wording
 from nnexport.report.advice import worst_layers
-from nnexport.report.folder import ENGINE_FILE, MODEL_FILE, PAGE_FILE
-from nnexport.report.records import Report
+from nnexport.results.folder import ENGINE_FILE, MODEL_FILE, PAGE_FILE
+from nnexport.results.records import Report
 
 _SCREEN_LINES = 23  # and one for the prompt
 _GUTTER = len("Problem ")
@@ -40,13 +42,8 @@ def print_summary(console: Console, report: Report, path: str | Path | None = No
         console.print(line, soft_wrap=True)  # flags and paths are copied, so no newline goes inside them
 
 
-def plain(text: str, style: str = "") -> Text:
-    """A message that may quote the user's names, safe to print."""
-    return Text("\n".join(map(wording.visible, text.split("\n"))), style=style)
-
-
 def _one_line(text: str, style: str = "") -> Text:
-    return Text(wording.visible(text), style=style, no_wrap=True, overflow="ellipsis")
+    return Text(formatting.visible(text), style=style, no_wrap=True, overflow="ellipsis")
 
 
 def _verdict(report: Report) -> Text:
@@ -89,13 +86,13 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
 def _capped(rows: list[Text], noun: str) -> list[Text]:
     if len(rows) <= _LISTED + 1:
         return rows
-    return [*rows[:_LISTED], Text(f"and {wording.count(len(rows) - _LISTED, f'more {noun}')}", "dim")]
+    return [*rows[:_LISTED], Text(f"and {formatting.count(len(rows) - _LISTED, f'more {noun}')}", "dim")]
 
 
 def _task(report: Report) -> list[Text]:
     if (score := report.task) is None:
         return []
-    basis = f" on {wording.count(score.samples, 'held-out sample')}"
+    basis = f" on {formatting.count(score.samples, 'held-out sample')}"
     return [
         plain(wording.task_change(score)).append(basis, "dim"),
         plain(wording.task_evidence(score), "dim"),
@@ -107,15 +104,15 @@ def _speed(report: Report) -> list[Text]:
         return []
     line = _one_line(wording.speed_gain(speed))
     line.stylize("green" if speed.speedup >= 1 else "yellow")
-    line.append(f": fp32 {wording.duration(speed.fp32_ms)} -> {wording.duration(speed.result_ms)}")
-    line.append(wording.visible(f", {wording.speed_setting(speed, report.settings.threads)}"), "dim")
+    line.append(f": fp32 {formatting.duration(speed.fp32_ms)} -> {formatting.duration(speed.result_ms)}")
+    line.append(formatting.visible(f", {wording.speed_setting(speed, report.settings.threads)}"), "dim")
     return [line, *(plain(text, "dim") for text in wording.speed_spread(speed))]
 
 
 def _size(report: Report) -> list[Text]:
     if (size := report.size) is None:
         return []
-    before, after = wording.file_size(size.fp32_bytes), wording.file_size(size.result_bytes)
+    before, after = formatting.file_size(size.fp32_bytes), formatting.file_size(size.result_bytes)
     return [Text(f"{wording.size_gain(size)}: fp32 {before} -> {after}")]
 
 
@@ -167,7 +164,7 @@ def _layers(report: Report, layer_count: int, width: int) -> list[Text]:
         return line.append(f"  {precision:4} {local:>8} {total:>11}")
 
     return [row(heading, "", "adds", "accumulated", "dim")] + [
-        row(text, layer.precision, wording.figure(layer.local_error), wording.figure(layer.error))
+        row(text, layer.precision, formatting.figure(layer.local_error), formatting.figure(layer.error))
         for text, layer in zip(titles, worst, strict=True)
     ]
 
@@ -186,9 +183,9 @@ def _footer(report: Report, path: str | Path | None) -> Iterator[Text]:
     for advice in report.advice[:1]:
         yield Text.assemble(("Next".ljust(_GUTTER), "bold"), plain(advice.text))
         if advice.flags:
-            yield Text(" " * _GUTTER + wording.visible(shlex.join(advice.flags)), "cyan")
+            yield Text(" " * _GUTTER + formatting.visible(shlex.join(advice.flags)), "cyan")
     if report.gpu and report.gpu.trtexec and path is not None and Path(path, MODEL_FILE).exists():
-        line = wording.visible(_from_outside(report.gpu.trtexec, path))
+        line = formatting.visible(_from_outside(report.gpu.trtexec, path))
         yield Text.assemble(("Build".ljust(_GUTTER), "bold"), (line, "cyan"))
     if path is not None:
         yield Text.assemble(("Report".ljust(_GUTTER), "bold"), plain(str(Path(path, PAGE_FILE))))
@@ -203,5 +200,5 @@ def _from_outside(command: str, folder: str | Path) -> str:
 
 def _tail(name: str, room: int) -> str:
     """A long module path is cut at the front, since its end is what tells it from its neighbours."""
-    name = wording.visible(name)
+    name = formatting.visible(name)
     return name if len(name) <= room else "..." + name[3 - room :]

@@ -8,52 +8,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
 
-from nnexport.report.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
+from nnexport.formatting import count, duration, figure, share
+from nnexport.results.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
 
 WHOLE = "all values"  # the part that is a whole output
-
-
-def visible(text: str) -> str:
-    """Spell out control characters, so that a name cannot move the cursor or reorder its neighbours."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def severity(error: float | None) -> float:
     """A sort key in which a figure that is not finite is the worst."""
     return math.inf if error is None or math.isnan(error) else error
-
-
-def figure(value: float | None) -> str:
-    if value is None or not math.isfinite(value):
-        return "NaN"
-    return f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.3g}"
-
-
-def share(value: float) -> str:
-    """A percentage that reads 0 or 100 only when it is."""
-    if 0 < value < 0.001:
-        return "<0.1%"
-    return ">99.9%" if 0.999 < value < 1 else f"{value:.1%}"
-
-
-def duration(ms: float) -> str:
-    if ms >= 999.5:
-        return f"{ms / 1000:.2f} s"
-    return f"{ms:.3g} ms"
-
-
-def file_size(size: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} GB"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shapes(sizes: Mapping[str, Sequence[int]]) -> str:

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from nnexport.errors import InputError
+from nnexport.formatting import count
 from nnexport.loading.data.files import read_batches
 from nnexport.loading.data.specs import fits
-from nnexport.report.benchmark import Benchmark, Timing
-from nnexport.report.folder import read_report
-from nnexport.report.machine import describe_machine
-from nnexport.report.progress import Progress, announce, announcing_to
-from nnexport.report.records import Report
-from nnexport.report.wording import count
+from nnexport.progress import Progress, announce, announcing_to
+from nnexport.results.folder import read_report
+from nnexport.results.machine import describe_machine
+from nnexport.results.records import Benchmark, Report, Timing
 from nnexport.runtimes.inference import batch_size
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.session import Runtime, open_runner, refuse_decoder, run_checked

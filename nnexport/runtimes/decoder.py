@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 from nnexport.errors import InputError
-from nnexport.report.records import Generation
+from nnexport.results.records import Generation
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.tensors import BATCH, Batch, TensorSpec
 

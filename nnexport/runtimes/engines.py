@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnexport.errors import InputError
-from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.report.progress import FallbackWarning
-from nnexport.report.records import Gpu, Range
-from nnexport.report.staging import flush, staging_folder
+from nnexport.progress import FallbackWarning
+from nnexport.results.folder import ENGINE_FILE, MODEL_FILE
+from nnexport.results.records import Gpu, Range
+from nnexport.results.staging import flush, staging_folder
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.runtimes.onnxruntime import VERSION, checked_providers
 from nnexport.tensors import TensorSpec

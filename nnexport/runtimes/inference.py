@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.report.folder import OUTPUTS_MARK
-from nnexport.report.staging import flush, staging_folder
+from nnexport.results.folder import OUTPUTS_MARK
+from nnexport.results.staging import flush, staging_folder
 from nnexport.runtimes.session import Session
 from nnexport.tensors import BATCH, Batch, TensorSpec
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnexport.report.records import Input
+from nnexport.results.records import Input
 from nnexport.tensors import Batch
 
 _MARGIN = 0.25  # of the range's width, on either side

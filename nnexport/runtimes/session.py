@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from nnexport.errors import InputError, first_line
-from nnexport.report.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
-from nnexport.report.progress import FallbackWarning, ShownWarning
-from nnexport.report.records import Generation, Report
+from nnexport.progress import FallbackWarning, ShownWarning
+from nnexport.results.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
+from nnexport.results.records import Generation, Report
 from nnexport.runtimes.decoder import TOKENS, Decoder
 from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
 from nnexport.runtimes.generating import Sampling, TextPrompts, checked_stops, new_tokens, split_inputs

@@ -1,7 +1,7 @@
 """The runtimes that a result is built for. Each is a `Target`, in a folder of its own."""
 
 from nnexport.errors import InputError
-from nnexport.report.records import Settings, TargetName
+from nnexport.results.records import Settings, TargetName
 from nnexport.targets.cpu import Cpu
 from nnexport.targets.cpu.decoder import CpuDecoder
 from nnexport.targets.target import Target

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnexport.drift.baseline import Comparison
-from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
@@ -15,10 +14,11 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
-from nnexport.report.folder import MODEL_FILE
-from nnexport.report.records import Generation, Gpu, Pass, Range, Settings
+from nnexport.results.folder import MODEL_FILE
+from nnexport.results.records import Generation, Gpu, Pass, Range, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.tensors import Runner, TensorSpec
+from nnexport.verdict.budget import Budget
 
 Profile = dict[str, Range]  # the sizes that a result is built for, by dynamic axis, or by `value_name`
 

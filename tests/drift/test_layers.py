@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import nnexport
-from nnexport.remeasure import drift
+from nnexport.jobs.remeasure import drift
 from nnexport.report.advice import worst_layers
 from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
 

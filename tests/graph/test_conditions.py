@@ -16,7 +16,7 @@ import nnexport
 from nnexport.export.size_checks import with_size_checks
 from nnexport.graph import conditions
 from nnexport.report import wording
-from nnexport.report.folder import PAGE_FILE
+from nnexport.results.folder import PAGE_FILE
 from nnexport.runtimes import tensorrt
 from nnexport.tensors import TensorSpec
 from tests.jobs import ALL_INT8, Residual, error, op_types, optimize, run_plain

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from nnexport import inspection
 from nnexport.errors import InputError
+from nnexport.jobs import inspection
 from nnexport.loading.data.readers import read_path
 from nnexport.loading.model import load_model
 from tests.loading.files import PAYLOADS, edited, inside, saved, script, touch

@@ -3,8 +3,9 @@
 import pytest
 
 import nnexport
-from nnexport import models, pipeline
+from nnexport import models
 from nnexport.graph import structure
+from nnexport.jobs import pipeline
 from tests.jobs import ALL_INT8, error, optimize
 from tests.models.cases import CASES
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnexport.report.records import (
+from nnexport.results.records import (
     Check,
     Data,
     Histogram,

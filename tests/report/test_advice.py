@@ -2,8 +2,8 @@ import fnmatch
 import math
 
 from nnexport.report.advice import advise, worst_layers
-from nnexport.report.machine import describe_machine
-from nnexport.report.records import Data, Layer, Speed
+from nnexport.results.machine import describe_machine
+from nnexport.results.records import Data, Layer, Speed
 from tests.report.samples import make_report, measured, scores
 
 

@@ -4,10 +4,11 @@ import shutil
 
 import pytest
 
-from nnexport.report import charts, wording
+from nnexport import formatting
+from nnexport.report import charts
 from nnexport.report.html import render
 from nnexport.report.outline import outline
-from nnexport.report.records import Advice, Check, Choice, Input, Layer, Output, Pass, Search, TradeOff
+from nnexport.results.records import Advice, Check, Choice, Input, Layer, Output, Pass, Search, TradeOff
 from tests.report.browser import Browser
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
 
@@ -144,8 +145,8 @@ def test_names_are_text_wherever_they_appear(show):
         advice=[Advice(text=text, flags=[text])],
     )
     page = show(report)
-    assert page.texts(NAMES) == [wording.visible(name) for name in names]
-    assert page.evaluate("document.title") == f"{wording.visible(text)} \u00b7 nnexport"
+    assert page.texts(NAMES) == [formatting.visible(name) for name in names]
+    assert page.evaluate("document.title") == f"{formatting.visible(text)} \u00b7 nnexport"
     assert page.evaluate("document.querySelectorAll('img, script').length") == 1
     page.fill("#filter", "*?")
     assert page.texts(NAMES) == [names[4]]

@@ -4,10 +4,10 @@ import shlex
 import pytest
 from rich.console import Console
 
-from nnexport.report import wording
+from nnexport import formatting
 from nnexport.report.advice import advise
-from nnexport.report.records import Advice, Data, Layer, Output, Pass, Size, Speed
 from nnexport.report.terminal import print_summary
+from nnexport.results.records import Advice, Data, Layer, Output, Pass, Size, Speed
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
 
 
@@ -87,9 +87,9 @@ def test_a_loss_is_called_one():
 def test_names_are_text(name):
     advice = [Advice(text="Try.", flags=["--keep-float", name])]
     text = summary(make_report(layers=[measured(name, 0.1)], problems=[name], advice=advice), width=200)
-    assert f"{wording.visible(name)} " in text
+    assert f"{formatting.visible(name)} " in text
     assert text.replace("\n", "").isprintable()
-    assert shlex.split(text.splitlines()[-2]) == ["--keep-float", wording.visible(name)]
+    assert shlex.split(text.splitlines()[-2]) == ["--keep-float", formatting.visible(name)]
 
 
 def test_an_index_keeps_its_path_so_that_it_does_not_read_as_a_sum():

@@ -3,7 +3,8 @@
 import onnx
 import onnx.parser
 
-from nnexport.report.folder import MODEL_FILE, write_report
+from nnexport.report.html import write_report
+from nnexport.results.folder import MODEL_FILE
 from tests.report.samples import make_report
 
 DOUBLE = "(float[batch, 3] x) => (float[batch, 3] y) { y = Add(x, x) }"

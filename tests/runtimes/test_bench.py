@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnexport.errors import InputError
-from nnexport.report.records import Gpu, Speed
+from nnexport.results.records import Gpu, Speed
 from nnexport.runtimes import bench as module
 from nnexport.runtimes.bench import bench
 from tests.runtimes.results import LOOKUP, make_result

@@ -8,14 +8,14 @@ import pytest
 
 import nnexport
 from nnexport.errors import InputError
-from nnexport.report.progress import FallbackWarning
-from nnexport.report.records import Engine, Gpu, Input, Settings
+from nnexport.progress import FallbackWarning
+from nnexport.results.records import Engine, Gpu, Input, Settings
 from nnexport.runtimes import engines
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.runtimes.onnxruntime import PROVIDERS
 from tests.runtimes.results import DOUBLE, make_result
 
-pytestmark = pytest.mark.filterwarnings("error::nnexport.report.progress.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::nnexport.progress.FallbackWarning")
 
 TRIPLE = DOUBLE.replace("Add(x, x)", "Sum(x, x, x)")
 GRID = '(float[1,1,2,2] x) => (float[1,1,1,2] y) { y = GridSample<mode = "linear">(x, x) }'

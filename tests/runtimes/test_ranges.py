@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nnexport.report.records import Input
+from nnexport.results.records import Input
 from nnexport.runtimes.ranges import measure_ranges, outside_range
 
 NORMAL = np.random.default_rng(0).standard_normal((101, 2000), np.float32)

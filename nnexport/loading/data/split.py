@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from nnexport.loading.data.samples import Samples
-from nnexport.report.records import Data
+from nnexport.results.records import Data
 from nnexport.tensors import Axis, Batch, resized
 
 # For each purpose: the FLOPs that it may spend on one run over its samples, and the fewest and most samples.

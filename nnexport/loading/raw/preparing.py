@@ -18,7 +18,7 @@ from nnexport.loading.messages import explained
 from nnexport.loading.raw import media
 from nnexport.loading.raw.items import Item, Items, find_items
 from nnexport.paths import checked_path
-from nnexport.report.progress import counted
+from nnexport.progress import counted
 
 # More than calibration, the search and the final measurement use of a model of the usual size.
 _MOST = {"picture": 1024, "recording": 1024, "text": 4096}

@@ -7,8 +7,8 @@ from pathlib import Path
 from nnexport.errors import InputError
 from nnexport.loading.data.files import matched_batches, read_batches
 from nnexport.loading.raw.preparing import find_preparer
-from nnexport.report.progress import ShownWarning
-from nnexport.report.records import Report
+from nnexport.progress import ShownWarning
+from nnexport.results.records import Report
 from nnexport.tensors import Batch, TensorSpec
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from nnexport.drift.budget import Budget
+from nnexport import formatting
 from nnexport.errors import InputError
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.graph.outcome import Applied, Outcome, Refused
@@ -16,10 +16,10 @@ from nnexport.loading.data.split import Split
 from nnexport.precision.pruning.cuts import Cut, LinearWeights, find_cuts
 from nnexport.precision.sensitivity import traced_with_gradients
 from nnexport.precision.validation import Validation
-from nnexport.report import wording
-from nnexport.report.progress import announce, counted
+from nnexport.progress import announce, counted
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
+from nnexport.verdict.budget import Budget
 
 _KEPT = (
     0.9,
@@ -84,8 +84,8 @@ def prune(graph: Graph, split: Split, budget: Budget, keep_float: Sequence[str],
     outcomes: list[Outcome] = [Applied(layers_of(*cut.nodes), cut.apply(size)) for cut, size in sizes.items()]
     graph.tidy()
     warning = (
-        f"Pruned to {wording.share(left)} of the linear layers' work. That fits the domain of your samples: "
-        "on other data the result can drift ten times more."
+        f"Pruned to {formatting.share(left)} of the linear layers' work. That fits the domain of "
+        "your samples: on other data the result can drift ten times more."
     )
     return Pruned(outcomes, [warning])
 

@@ -18,9 +18,9 @@ from nnexport.loading.data.split import Split
 from nnexport.optional import optional
 from nnexport.precision.forms import FORMS, STATIC
 from nnexport.precision.plan import Kernels, Plan, Precisions
-from nnexport.report.folder import MODEL_FILE
-from nnexport.report.progress import announce
-from nnexport.report.records import Pass
+from nnexport.progress import announce
+from nnexport.results.folder import MODEL_FILE
+from nnexport.results.records import Pass
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.runtimes.session import run_checked

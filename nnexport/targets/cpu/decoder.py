@@ -11,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.drift.baseline import Comparison
-from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement, verify
 from nnexport.errors import InputError
 from nnexport.export.exporter import Exported
@@ -25,9 +24,9 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
 from nnexport.precision.forms import DECODING_FORMS, WEIGHT_ONLY, Form
 from nnexport.precision.plan import Kernels, Plan, Precisions
-from nnexport.report.folder import ENCODER_FILE, MODEL_FILE
-from nnexport.report.progress import announce
-from nnexport.report.records import Pass, Size, Speed
+from nnexport.progress import announce
+from nnexport.results.folder import ENCODER_FILE, MODEL_FILE
+from nnexport.results.records import Pass, Size, Speed
 from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS, Decoder, Names
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
 from nnexport.runtimes.session import open_decoder, run_checked
@@ -35,6 +34,7 @@ from nnexport.runtimes.versions import spelled
 from nnexport.targets.cpu import Cpu, layouts, lower
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.tensors import Batch, Runner, TensorSpec, resized
+from nnexport.verdict.budget import Budget
 
 GENAI_FILE = "genai_config.json"
 _PROMPT, _STEPS, _ROUNDS = 64, 16, 5  # of the timing

@@ -14,7 +14,6 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.drift.metrics import Tally
 from nnexport.export import standard
 from nnexport.export.editing import SEEN, Editor, extracted, operand, source
 from nnexport.export.exporter import Exported
@@ -23,6 +22,7 @@ from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Part, Split
 from nnexport.runtimes.scratch import Scratch
 from nnexport.targets.cpu.padding_proof import Cutoff, MaskedSoftmax, Proof, Slicing, Stride
+from nnexport.verdict.metrics import Tally
 
 # A key that is masked by the first figure weighs exactly nothing beside one that is above the second.
 _HIDDEN, _SHOWN = -5000, -1000

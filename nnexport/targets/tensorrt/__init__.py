@@ -7,9 +7,9 @@ import onnx_ir as ir
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.precision.plan import Precisions
-from nnexport.report.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.report.progress import announce
-from nnexport.report.records import Check, Engine, Gpu
+from nnexport.progress import announce
+from nnexport.results.folder import ENGINE_FILE, MODEL_FILE
+from nnexport.results.records import Check, Engine, Gpu
 from nnexport.runtimes import engines
 from nnexport.runtimes import tensorrt as runtime
 from nnexport.runtimes.scratch import Stopwatch

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from nnexport.drift.budget import Budget
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError, first_line
 from nnexport.export.exporter import Exported
@@ -22,10 +21,10 @@ from nnexport.loading.messages import NeedsTrust
 from nnexport.precision.forms import STATIC
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.simulation import Simulator
-from nnexport.report.folder import MODEL_FILE
-from nnexport.report.progress import announce
-from nnexport.report.records import Check, Output
+from nnexport.progress import announce
 from nnexport.report.wording import WHOLE, severity
+from nnexport.results.folder import MODEL_FILE
+from nnexport.results.records import Check, Output
 from nnexport.runtimes.engines import provider_options
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save
@@ -34,6 +33,7 @@ from nnexport.targets.target import Profile, Shipped, Target
 from nnexport.targets.tensorrt.profiles import make_profile, shape_inputs, within_profile
 from nnexport.targets.tensorrt.qdq import lower
 from nnexport.tensors import Runner
+from nnexport.verdict.budget import Budget
 
 _PLAIN_SAMPLES = 8
 

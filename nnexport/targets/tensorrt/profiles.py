@@ -13,7 +13,7 @@ from nnexport.graph.conditions import Condition, broken, sizes_of
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
-from nnexport.report.records import Range
+from nnexport.results.records import Range
 from nnexport.runtimes.engines import value_name
 from nnexport.tensors import Batch, TensorSpec, resized
 

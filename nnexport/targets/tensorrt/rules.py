@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from nnexport.errors import InputError
 from nnexport.export.editing import DOMAIN, array, attribute, operand, rank, source
-from nnexport.report.records import Check
+from nnexport.results.records import Check
 from nnexport.runtimes.engines import RESPELL, describe, is_misread
 
 _OPSETS = range(18, 25)

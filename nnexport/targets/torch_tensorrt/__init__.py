@@ -16,9 +16,9 @@ from nnexport.graph.graph import Graph, layers_of
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import needs_trust
 from nnexport.precision.plan import Precisions
-from nnexport.report.folder import PROGRAM_FILE
-from nnexport.report.progress import announce
-from nnexport.report.records import Engine, Gpu
+from nnexport.progress import announce
+from nnexport.results.folder import PROGRAM_FILE
+from nnexport.results.records import Engine, Gpu
 from nnexport.runtimes.scratch import Stopwatch
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.targets.tensorrt.gpu import GpuTarget

@@ -11,7 +11,7 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.precision.casts import MASKED
 from nnexport.precision.plan import Fp16Model
-from nnexport.report.records import Range
+from nnexport.results.records import Range
 from nnexport.tensors import resized
 
 

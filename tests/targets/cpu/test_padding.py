@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nnexport.remeasure import drift
+from nnexport.jobs.remeasure import drift
 from nnexport.targets.cpu import padding
 from tests.jobs import error, layers, op_types, optimize, run_plain
 from tests.support import mostly_slow, shaken

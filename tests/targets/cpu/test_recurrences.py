@@ -15,7 +15,7 @@ from nnexport.precision.candidates import candidates
 from nnexport.precision.forms import DYNAMIC, WEIGHT_ONLY
 from nnexport.precision.plan import Plan
 from nnexport.precision.weights import find_weights
-from nnexport.report.records import Settings
+from nnexport.results.records import Settings
 from nnexport.targets import cpu
 from tests.graph.rolling.support import TIME, Net2, packed
 from tests.jobs import error, optimize

@@ -17,10 +17,10 @@ from torch import nn
 
 import nnexport
 from nnexport.errors import InputError
+from nnexport.jobs.remeasure import drift
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
-from nnexport.remeasure import drift
 from nnexport.report.terminal import print_summary
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.targets.cpu.layouts import neighbours

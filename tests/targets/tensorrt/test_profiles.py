@@ -8,7 +8,7 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
 from nnexport.prepare import prepare
-from nnexport.report.records import Settings
+from nnexport.results.records import Settings
 from nnexport.settings import make_settings
 from nnexport.targets.tensorrt.profiles import make_profile
 from nnexport.workspace import workspace

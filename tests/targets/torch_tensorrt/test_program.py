@@ -8,20 +8,20 @@ import pytest
 import torch
 
 import nnexport
-from nnexport.drift.budget import Budget
 from nnexport.errors import InputError
 from nnexport.graph.original import Original
+from nnexport.jobs.remeasure import drift
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import split_samples
 from nnexport.loading.model import load_model
 from nnexport.precision.fp16 import convert_to_fp16
 from nnexport.precision.plan import Fp16Model
 from nnexport.prepare import prepare
-from nnexport.remeasure import drift
-from nnexport.report.folder import write_report
-from nnexport.report.records import Settings
+from nnexport.report.html import write_report
+from nnexport.results.records import Settings
 from nnexport.targets import target_for, torch_tensorrt
 from nnexport.targets.torch_tensorrt.program import export_program
+from nnexport.verdict.budget import Budget
 from nnexport.workspace import workspace
 from tests.gpu_models import case
 from tests.jobs import error, optimize

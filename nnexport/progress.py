@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from nnexport.errors import InputError
-from nnexport.report.terminal import plain
+from nnexport.formatting import plain
 
 T = TypeVar("T")
 Progress = Callable[[str], None]

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import fx
 
-from nnexport.drift.informative import masked
-from nnexport.drift.outputs import Scores
 from nnexport.graph.graph import Graph, arguments, same, shape
 from nnexport.tensors import BATCH, Batch
+from nnexport.verdict.informative import masked
+from nnexport.verdict.outputs import Scores
 
 aten = torch.ops.aten
 

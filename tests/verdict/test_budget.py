@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from nnexport.drift.budget import Budget
-from nnexport.drift.expected import Expected
-from nnexport.drift.outputs import Scores
+from nnexport.verdict.budget import Budget
+from nnexport.verdict.expected import Expected
+from nnexport.verdict.outputs import Scores
 
 FEATURES, LOGITS = Scores(""), Scores("", 1, certain=True)
 

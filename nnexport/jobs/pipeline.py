@@ -12,7 +12,6 @@ from typing import Any
 from torch import nn
 
 from nnexport.drift.baseline import Comparison, compare_with_stock
-from nnexport.drift.budget import make_budget
 from nnexport.errors import DriftWarning
 from nnexport.export.exporter import export
 from nnexport.export.needs import runtime_needs
@@ -34,16 +33,18 @@ from nnexport.precision.choose import choose_precisions
 from nnexport.precision.plan import with_precisions
 from nnexport.precision.pruning import Pruned, prune
 from nnexport.prepare import Prepared, prepare
+from nnexport.progress import Progress, announce
 from nnexport.report.advice import advise
-from nnexport.report.folder import check_destination, staged, write_report
-from nnexport.report.machine import describe_machine
-from nnexport.report.progress import Progress, announce
-from nnexport.report.records import Input, Report, Settings
+from nnexport.report.html import write_report
+from nnexport.results.folder import check_destination, staged
+from nnexport.results.machine import describe_machine
+from nnexport.results.records import Input, Report, Settings
 from nnexport.runtimes.ranges import measure_ranges
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
+from nnexport.verdict.budget import make_budget
 from nnexport.workspace import ordinary_torch, workspace
 
 _TOO_NOISY = "Timing was too noisy to use, so a fixed rule chose some kernels. Optimize on an idle machine."

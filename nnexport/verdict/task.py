@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from nnexport.drift.metrics import finite
-from nnexport.drift.outputs import Scores
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array
 from nnexport.loading.data.labels import SampleLabels, as_written, numbered, stored_labels, written_labels
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
 from nnexport.loading.messages import explained
-from nnexport.report.records import Settings, TaskScore
+from nnexport.results.records import Settings, TaskScore
 from nnexport.tensors import Batch
+from nnexport.verdict.metrics import finite
+from nnexport.verdict.outputs import Scores
 
 _RESAMPLES = 200
 _FEWEST, _FAR_BETTER = 20, 0.25  # answers; a share of them

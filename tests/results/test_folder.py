@@ -12,8 +12,9 @@ import pytest
 
 from nnexport.errors import InputError
 from nnexport.paths import files_in
-from nnexport.report.folder import check_destination, read_report, staged, write_report
-from nnexport.report.records import Engine, Gpu, Histogram, Settings, Size
+from nnexport.report.html import write_report
+from nnexport.results.folder import check_destination, read_report, staged
+from nnexport.results.records import Engine, Gpu, Histogram, Settings, Size
 from tests.report.samples import make_report, measured
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -38,7 +39,7 @@ def earlier(tmp_path):
 def write_in_another_process(path, body):
     script = f"""
 import os, pathlib, resource, signal, sys
-from nnexport.report.folder import staged
+from nnexport.results.folder import staged
 with staged(sys.argv[1]) as folder:
     (folder / "model.onnx").write_text("new")
     {body}

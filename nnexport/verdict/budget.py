@@ -4,16 +4,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nnexport.drift.expected import Expected, Reference
-from nnexport.drift.outputs import Scores, compare_outputs
-from nnexport.drift.scores import confirmed
-from nnexport.drift.task import Task, TaskTally, find_task
+from nnexport import formatting
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.loading.model.huggingface import class_names
 from nnexport.report import wording
-from nnexport.report.records import Figure, Output, Settings, TaskScore
+from nnexport.results.records import Figure, Output, Settings, TaskScore
 from nnexport.tensors import Batch, Dims, Runner, TensorSpec
+from nnexport.verdict.expected import Expected, Reference
+from nnexport.verdict.outputs import Scores, compare_outputs
+from nnexport.verdict.scores import confirmed
+from nnexport.verdict.task import Task, TaskTally, find_task
 
 _SAMPLES_TO_CONFIRM = 16
 _ROUNDING = 1e-9
@@ -87,7 +88,7 @@ class Budget:
         if score and score.mismatched:
             return [
                 f"The labels may not match the model's classes, since even the original's {score.metric} is "
-                f"{wording.figure(score.reference)}%. Then the task's score shows no loss. Check how "
+                f"{formatting.figure(score.reference)}%. Then the task's score shows no loss. Check how "
                 "they are numbered: ImageFolder sorts 10 before 2."
             ]
         if (
@@ -98,7 +99,7 @@ class Budget:
             return []
         return [
             f"Too few samples ({score.samples:,} held out) to show a loss as small as --max-loss "
-            f"{self.max_loss:g}: it could be up to {wording.figure(score.high)}. Give --data more of them."
+            f"{self.max_loss:g}: it could be up to {formatting.figure(score.high)}. Give --data more of them."
         ] * (wording.severity(score.high) > self.max_loss)
 
     def doubts(self, outputs: list[Output], samples: int) -> list[str]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from nnexport.drift.scores import find_scores
+from nnexport.verdict.scores import find_scores
 from tests.support import Net, captured
 
 CASES = {

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from nnexport.report.records import Machine
+from nnexport.results.records import Machine
 
 _PACKAGES = (
     "nnexport",

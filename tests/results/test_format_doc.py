@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from nnexport.report.records import Report
+from nnexport.results.records import Report
 
 
 def test_every_field_of_the_report_is_documented():

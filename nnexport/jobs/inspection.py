@@ -17,9 +17,9 @@ from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import describe, load_model
 from nnexport.optional import lost_stages, tolerating
 from nnexport.prepare import rewrite
+from nnexport.progress import announce
 from nnexport.report.inspection import Cost, Inspection, LayerCost
-from nnexport.report.progress import announce
-from nnexport.report.records import Settings
+from nnexport.results.records import Settings
 from nnexport.tensors import Batch
 from nnexport.torch_private import watching_operations
 from nnexport.workspace import ordinary_torch

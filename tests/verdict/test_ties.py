@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from nnexport.drift.budget import Budget
-from nnexport.drift.outputs import Scores, batch_error
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
+from nnexport.verdict.budget import Budget
+from nnexport.verdict.outputs import Scores, batch_error
 
 
 def detections(y):

@@ -16,9 +16,8 @@ from pydantic import ValidationError
 
 from nnexport.errors import InputError
 from nnexport.paths import checked_path, files_in
-from nnexport.report.html import render
-from nnexport.report.records import FORMAT, Report
-from nnexport.report.staging import staging_folder, swap_in
+from nnexport.results.records import FORMAT, Report
+from nnexport.results.staging import staging_folder, swap_in
 from nnexport.tensors import TensorSpec
 
 MODEL_FILE = "model.onnx"
@@ -82,12 +81,11 @@ def staged(path: str | Path) -> Iterator[Path]:
         swap_in(folder, destination)
 
 
-def write_report(folder: str | Path, report: Report) -> None:
+def store_report(folder: str | Path, report: Report) -> None:
     """It first enters the folder's model files in `report.files`, by which a later run knows them as ours."""
     names = sorted(file.name for file in files_in(folder) if file.name not in (REPORT_FILE, PAGE_FILE))
     report.files = _checksums(Path(folder), names)
     Path(folder, REPORT_FILE).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    Path(folder, PAGE_FILE).write_text(render(report), encoding="utf-8")
 
 
 def read_report(folder: str | Path) -> Report:

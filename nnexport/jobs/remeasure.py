@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnexport.drift.budget import make_budget
-from nnexport.drift.outputs import Scores
+from nnexport import formatting
 from nnexport.errors import InputError
 from nnexport.generation.sequences import token_samples
 from nnexport.graph.layers import Call
@@ -22,17 +21,20 @@ from nnexport.loading.model import Source, load_model
 from nnexport.optional import lost_stages
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
+from nnexport.progress import Progress, announce
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
-from nnexport.report.folder import LABELS_FILE, check_destination, staged, write_report
-from nnexport.report.machine import describe_machine
-from nnexport.report.progress import Progress, announce
-from nnexport.report.records import Layer, Report
+from nnexport.report.html import write_report
+from nnexport.results.folder import LABELS_FILE, check_destination, staged
+from nnexport.results.machine import describe_machine
+from nnexport.results.records import Layer, Report
 from nnexport.runtimes.session import load
 from nnexport.settings import with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
 from nnexport.tensors import TensorSpec
+from nnexport.verdict.budget import make_budget
+from nnexport.verdict.outputs import Scores
 from nnexport.workspace import workspace
 
 _GROWTH, _NOTICEABLE = 5, 0.02  # of a layer's local error
@@ -142,7 +144,7 @@ def assert_within_budget(
     loading |= {"preprocess": preprocess, "max_loss": max_loss, "metric": metric}
     report = drift(model, folder, data=data, max_drift=max_drift, max_kl=max_kl, threads=threads, **loading)
     if not report.ok:
-        worst = (f"{_title(x, report)} ({wording.figure(x.local_error)})" for x in worst_layers(report, 3))
+        worst = (f"{_title(x, report)} ({formatting.figure(x.local_error)})" for x in worst_layers(report, 3))
         raise AssertionError(
             f"{' '.join(report.problems)} Most local error: {', '.join(worst) or 'unknown'}."
         )
@@ -168,7 +170,7 @@ def _changed_layers(stored: Report, report: Report) -> list[str]:
     for layer in worst_layers(report, len(report.layers)):
         then, now = before.get(layer.label), wording.severity(layer.local_error)
         if then is not None and now > max(_GROWTH * then, _NOTICEABLE):
-            adds = f"{wording.figure(layer.local_error)}, against {wording.figure(then)}"
+            adds = f"{formatting.figure(layer.local_error)}, against {formatting.figure(then)}"
             return [
                 f"{_title(layer, report)} adds {adds} when the result was made. "
                 "Its weights have changed, or this data is unlike that: optimize again."

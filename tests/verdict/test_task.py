@@ -8,16 +8,16 @@ from sklearn.metrics import f1_score
 from torch import nn
 
 from nnexport import InputError
-from nnexport.drift.budget import make_budget
-from nnexport.drift.outputs import Scores
 from nnexport.graph.original import Original
 from nnexport.loading.data.batches import Label, RawBatch, RawData
 from nnexport.loading.data.labels import numbered
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
-from nnexport.report.records import Settings
+from nnexport.results.records import Settings
 from nnexport.settings import with_task
+from nnexport.verdict.budget import make_budget
+from nnexport.verdict.outputs import Scores
 
 X = torch.randn(120, 8, generator=torch.Generator().manual_seed(0))
 LABELS = (X + X.roll(1, 0)).argmax(1)

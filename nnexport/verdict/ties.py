@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnexport.drift.expected import Expected
-from nnexport.drift.metrics import alike
 from nnexport.tensors import Batch
+from nnexport.verdict.expected import Expected
+from nnexport.verdict.metrics import alike
 
 _CLEARLY = 4  # another reference counts only where the result is this many times nearer to it
 _SAME_ITEM = 0.25  # a distance, in units of each output's spread

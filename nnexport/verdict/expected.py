@@ -2,7 +2,7 @@
 
 A threshold, `argmax`, `topk` or sort turns a tiny change of its scores into a large change of the outputs.
 So the original runs again with each such decision leaning one way and then the other, wherever its scores
-are closer than the budget lets them move. `nnexport.drift.ties` holds a result to all of these runs.
+are closer than the budget lets them move. `nnexport.verdict.ties` holds a result to all of these runs.
 """
 
 import math
@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from nnexport import torch_private
-from nnexport.drift.informative import masked
 from nnexport.graph.original import Original
 from nnexport.tensors import Batch
+from nnexport.verdict.informative import masked
 
 _COMPARING = {"gt", "ge", "lt", "le"}
 _CHOOSING = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnexport.drift import informative
-from nnexport.drift.expected import Expected, Reference
-from nnexport.drift.metrics import ScoreTally, Tally, alike, finite
-from nnexport.drift.parts import FOLDS, Estimate, Labels, Loudness, Spread, estimate, leave_one_out, ratio
-from nnexport.drift.ties import Aligned, align
 from nnexport.graph.original import Original
-from nnexport.report.records import Figure, Metric, Output
 from nnexport.report.wording import WHOLE, limit_used
+from nnexport.results.records import Figure, Metric, Output
 from nnexport.tensors import BATCH, Batch, Dims
+from nnexport.verdict import informative
+from nnexport.verdict.expected import Expected, Reference
+from nnexport.verdict.metrics import ScoreTally, Tally, alike, finite
+from nnexport.verdict.parts import FOLDS, Estimate, Labels, Loudness, Spread, estimate, leave_one_out, ratio
+from nnexport.verdict.ties import Aligned, align
 
 _PADDING_ALLOWANCE = 2  # padded positions are seldom read, but the file must not give nonsense there
 # Scores with the budget's error flip about a third as many clear decisions as the budget's own figure.

@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
-from nnexport.drift.outputs import batch_error
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
 from nnexport.graph.conditions import Condition, Sizes, broken, counterexamples, sizes_of, tightest
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
-from nnexport.report.records import Check
+from nnexport.results.records import Check
 from nnexport.runtimes.refusals import refused_conditions
 from nnexport.tensors import Batch, Runner, TensorSpec, resized
+from nnexport.verdict.outputs import batch_error
 
 _FLOAT_NOISE = 1e-3
 _FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that

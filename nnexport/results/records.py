@@ -294,3 +294,27 @@ class Report(Record):
     @property
     def incomplete_inputs(self) -> set[str]:
         return {entry.name for entry in self.inputs if entry.missing_values}
+
+
+class Timing(Record):
+    """The latency of one call, at one batch size and number of threads."""
+
+    batch: int
+    threads: int
+    shapes: dict[str, list[int]]
+    calls: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    mean_ms: float
+    samples_per_second: float
+
+
+class Benchmark(Record):
+    """What `nnexport bench` reports."""
+
+    model: str
+    provider: str
+    synthetic: bool
+    machine: Machine
+    timings: list[Timing]
