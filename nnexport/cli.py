@@ -55,9 +55,12 @@ _DATA = _option(
 Preprocess = Annotated[
     str | None, _option("FILE.py:NAME", "Your function from one picture, text or waveform to the inputs.")
 ]
+Fed = Annotated[str | None, _option("A,B", "The columns of a table that are fed to the model.")]
+Label = Annotated[str | None, _option("NAME", "The column of a table that holds the labels.")]
 MaxLoss = Annotated[float | None, _option("POINTS", "The most that the task's score may fall.")]
 Metric = Annotated[
-    str | None, _option("NAME", "The task's score: accuracy, top5, f1, perplexity, off or FILE.py:NAME.")
+    str | None,
+    _option("NAME", "The task's score: accuracy, top5, f1, auc, mse, perplexity, off or FILE.py:NAME."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -99,8 +102,13 @@ def optimize(
     model: Model,
     out: Annotated[Path | None, _option("DIR", "Default: MODEL's stem + .nnexport", "-o", "--out")] = None,
     data: Annotated[Path | None, _DATA] = None,
+    columns: Fed = None,
+    label: Label = None,
     preprocess: Preprocess = None,
     input: Inputs = None,
+    state: Annotated[
+        list[str] | None, _option("INPUT=OUTPUT", "That output is fed back as that input; repeatable.")
+    ] = None,
     output: Annotated[list[str] | None, _option("NAME", "Keep only this output; repeatable.")] = None,
     code: Code = None,
     args: Args = None,
@@ -150,6 +158,8 @@ def optimize(
             threads=threads,
             shape_range=tuple(shape_range or ()),
             preprocess=preprocess,
+            columns=columns,
+            label=label,
             max_loss=max_loss,
             metric=metric,
             output=tuple(output or ()),
@@ -157,6 +167,7 @@ def optimize(
             generate=generate,
             prune=prune,
             zero_padding=zero_padding,
+            state=tuple(state or ()),
             progress=progress,
             **options,
         )
@@ -177,6 +188,8 @@ def drift(
     max_kl: Annotated[str | None, _MAX_KL] = None,
     max_loss: MaxLoss = None,
     metric: Metric = None,
+    columns: Fed = None,
+    label: Label = None,
     preprocess: Preprocess = None,
     threads: Threads = None,
     provider: Provider = None,
@@ -199,6 +212,8 @@ def drift(
             threads=threads,
             provider=provider,
             preprocess=preprocess,
+            columns=columns,
+            label=label,
             max_loss=max_loss,
             metric=metric,
             progress=progress,

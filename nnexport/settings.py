@@ -13,11 +13,12 @@ from nnexport import passes
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
 from nnexport.loading.importing import import_function
+from nnexport.loading.raw.columns import BY_NAME, Columns
 from nnexport.results.records import Precision, Range, Settings, TargetName
 from nnexport.runtimes.timing import checked_threads
 from nnexport.runtimes.versions import OLDEST, spelled
 
-METRICS = ("accuracy", "top5", "f1", "perplexity", "off")
+METRICS = ("accuracy", "top5", "f1", "auc", "mse", "perplexity", "off")
 
 
 def make_settings(
@@ -35,6 +36,8 @@ def make_settings(
     generate: bool = False,
     prune: bool = False,
     zero_padding: bool = False,
+    state: Sequence[str] | Mapping[str, str] = (),
+    columns: Columns = BY_NAME,
 ) -> Settings:
     _one_of("--target", target, get_args(TargetName))
     _one_of("--precision", precision, get_args(Precision))
@@ -56,6 +59,9 @@ def make_settings(
         "min_runtime": None if min_runtime is None else _runtime_version(min_runtime),
         "prune": bool(prune),
         "zero_padding": bool(zero_padding),
+        "state": _states(state),
+        "columns": list(columns.fed),
+        "label": columns.label,
     }
     return with_limits(Settings.model_validate(chosen), max_drift=max_drift, max_kl=max_kl, threads=threads)
 
@@ -125,6 +131,10 @@ def command(model: Any, options: Mapping[str, Any]) -> list[str] | None:
     words = ["nnexport", "optimize", model]
     for name, value in options.items():
         flag = "-o" if name == "out" else f"--{name.replace('_', '-')}"
+        if isinstance(value, Mapping) and name == "state":
+            value = [f"{x}={y}" for x, y in value.items()]
+        if isinstance(value, list | tuple) and name == "columns":
+            value = ",".join(value) or []
         if isinstance(value, Mapping) and name == "args":
             try:
                 value = json.dumps(value)
@@ -172,6 +182,19 @@ def _shape_ranges(texts: Sequence[str]) -> dict[str, Range]:
             raise InputError(f"--shape-range gives '{found[1]}' twice. Keep one.")
         ranges[found[1]] = least, usual, most
     return ranges
+
+
+def _states(given: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    texts = [f"{x}={y}" for x, y in given.items()] if isinstance(given, Mapping) else given
+    states: dict[str, str] = {}
+    for text in as_list("--state", texts):
+        found = re.fullmatch(r"([^=]+)=([^=]+)", text.replace(" ", ""))
+        if not found:
+            raise InputError(f"--state takes INPUT=OUTPUT, as in hidden=new_hidden, not {text!r}.")
+        if found[1] in states:
+            raise InputError(f"--state gives '{found[1]}' twice. Keep one.")
+        states[found[1]] = found[2]
+    return states
 
 
 def _one_of(flag: str, value: str, allowed: Sequence[str]) -> None:

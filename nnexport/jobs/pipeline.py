@@ -27,6 +27,7 @@ from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split, split_samples
 from nnexport.loading.model import load_model
+from nnexport.loading.raw.columns import given_columns
 from nnexport.optional import lost_stages, optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import choose_precisions
@@ -82,6 +83,9 @@ def optimize(
     threads: int | None = None,
     shape_range: Sequence[str] | str = (),
     preprocess: str | Callable[..., Any] | None = None,
+    columns: Sequence[str] | str | None = None,
+    label: str | None = None,
+    state: Sequence[str] | Mapping[str, str] | str = (),
     max_loss: float | None = None,
     metric: str | Callable[..., Any] | None = None,
     output: Sequence[str] | str = (),
@@ -97,6 +101,7 @@ def optimize(
     `report.ok` false and a `DriftWarning`.
     """
     given = _not_default(locals())
+    table = given_columns(columns, label)
     settings = make_settings(
         target=target,
         precision=precision,
@@ -111,6 +116,8 @@ def optimize(
         generate=generate,
         prune=prune,
         zero_padding=zero_padding,
+        state=state,
+        columns=table,
     )
     settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
     runtime = target_for(settings)
@@ -120,7 +127,7 @@ def optimize(
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         path = checked_path("-o", f"{source.name}.nnexport" if out is None else out)
         check_destination(path, files_in(model, data, code))
-        companions = Companions(source, scratch.path("companions"))
+        companions = Companions(source, scratch.path("companions"), table)
         if settings.generate:
             samples = token_samples(companions, data, as_list("--input", input), preprocess, settings.output)
         else:

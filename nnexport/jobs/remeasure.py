@@ -1,7 +1,7 @@
 """Measure an existing result again: the files that are in its folder now, on new data."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import Source, load_model
+from nnexport.loading.raw.columns import given_columns
 from nnexport.optional import lost_stages
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
@@ -55,6 +56,8 @@ def drift(
     threads: int | None = None,
     provider: str | None = None,
     preprocess: Any = None,
+    columns: Sequence[str] | str | None = None,
+    label: str | None = None,
     max_loss: float | None = None,
     metric: Any = None,
     progress: Progress | None = None,
@@ -74,10 +77,8 @@ def drift(
         announce("Loading the model")
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         # The data is held to the file's inputs. `--input` cannot declare a scalar.
-        declared, companions = (
-            [str(x) for x in inputs if x.shape],
-            Companions(source, scratch.path("companions")),
-        )
+        declared = [str(x) for x in inputs if x.shape]
+        companions = Companions(source, scratch.path("companions"), given_columns(columns, label, settings))
         if settings.generate:
             samples = token_samples(
                 companions, data, (), preprocess, settings.output, stored.data.sample_rate
@@ -135,6 +136,8 @@ def assert_within_budget(
     weights: str | None = None,
     threads: int | None = None,
     preprocess: Any = None,
+    columns: Sequence[str] | str | None = None,
+    label: str | None = None,
     max_loss: float | None = None,
     metric: Any = None,
 ) -> Report:
@@ -142,6 +145,7 @@ def assert_within_budget(
     __tracebackhide__ = True
     loading: dict[str, Any] = {"code": code, "args": args, "trust_pickle": trust_pickle, "weights": weights}
     loading |= {"preprocess": preprocess, "max_loss": max_loss, "metric": metric}
+    loading |= {"columns": columns, "label": label}
     report = drift(model, folder, data=data, max_drift=max_drift, max_kl=max_kl, threads=threads, **loading)
     if not report.ok:
         worst = (f"{_title(x, report)} ({formatting.figure(x.local_error)})" for x in worst_layers(report, 3))

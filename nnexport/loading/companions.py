@@ -7,6 +7,7 @@ from typing import Any
 
 from nnexport.loading.data.samples import Samples, load_samples
 from nnexport.loading.model import Source, huggingface
+from nnexport.loading.raw.columns import BY_NAME, Columns
 from nnexport.loading.raw.preparing import find_preparer
 from nnexport.paths import files_in
 from nnexport.results.folder import LABELS_FILE
@@ -15,7 +16,8 @@ from nnexport.results.folder import LABELS_FILE
 class Companions:
     """A Hugging Face model's configuration, tokenizer and processor, saved to `folder` on first use."""
 
-    def __init__(self, source: Source, folder: Path) -> None:
+    def __init__(self, source: Source, folder: Path, columns: Columns = BY_NAME) -> None:
+        self._columns = columns
         self.source, self._folder, self.notes = source, folder, list[str]()
 
     def folder(self, needed: bool = True) -> Path:

@@ -35,6 +35,9 @@ class Settings(Record):
     max_loss: float | None = None
     metric: str | None = None  # a standard one, "off", or the user's function as it was named
     preprocess: str | None = None
+    columns: list[str] = []
+    label: str | None = None
+    state: dict[str, str] = {}  # each input that is fed back, with the output that it comes from
     output: list[str] = []
     min_runtime: str | None = None
     generate: bool = False
