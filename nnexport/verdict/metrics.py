@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnexport.verdict.agreement import alike
+
 
 @dataclass
 class Tally:
@@ -105,11 +107,6 @@ class ScoreTally:
     @property
     def agreement(self) -> float:
         return self.agreeing / max(self.rows, 1)
-
-
-def alike(reference: np.ndarray, result: np.ndarray) -> bool:
-    """The same shape, but for axes of size 1: a model that ends in squeeze() drops its batch axis then."""
-    return reference.squeeze().shape == result.squeeze().shape
 
 
 def finite(figure: float) -> float | None:

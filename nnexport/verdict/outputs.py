@@ -11,16 +11,16 @@ from nnexport.report.wording import WHOLE, limit_used
 from nnexport.results.records import Figure, Metric, Output
 from nnexport.tensors import BATCH, Batch, Dims
 from nnexport.verdict import informative
+from nnexport.verdict.agreement import alike, beyond_noise, difference
 from nnexport.verdict.expected import Expected, Reference
-from nnexport.verdict.metrics import ScoreTally, Tally, alike, finite
-from nnexport.verdict.parts import FOLDS, Estimate, Labels, Loudness, Spread, estimate, leave_one_out, ratio
+from nnexport.verdict.metrics import ScoreTally, Tally, finite
+from nnexport.verdict.parts import FOLDS, Estimate, Labels, Loudness, Spread, estimate, leave_one_out
 from nnexport.verdict.ties import Aligned, align
 
 _PADDING_ALLOWANCE = 2  # padded positions are seldom read, but the file must not give nonsense there
 # Scores with the budget's error flip about a third as many clear decisions as the budget's own figure.
 _CLEAR_ALLOWANCE = 1 / 3
-_ULPS = 4
-_FLOAT_TIES, _FEWEST_TO_CENTRE = 1e-4, 8
+_FLOAT_TIES = 1e-4
 
 
 class Scores(NamedTuple):
@@ -73,21 +73,7 @@ def _error(pair: Aligned | None, noise: float, rounded: bool) -> float:
     lost = max(0, pair.lost - rounded) / max(pair.items, 1)  # among a few decisions, one may go wrong
     if reference.dtype.kind != "f":
         return max(lost, (int((reference != result).sum()) - rounded) / max(reference.size, 1))
-    live = ~informative.filled(reference, result)
-    error = float(np.linalg.norm(_beyond_noise(reference[live], result[live], noise)))
-    values = reference[live & ~informative.masked(reference)].astype(np.float64)
-    if not rounded and values.size >= _FEWEST_TO_CENTRE and values.std():
-        values -= values.mean()
-    return max(float(ratio(np.array(error**2), np.square(values).sum())), lost)
-
-
-def _beyond_noise(reference: np.ndarray, result: np.ndarray, noise: float) -> np.ndarray:
-    """`result - reference`, less what float32 rounding explains."""
-    with np.errstate(all="ignore"):
-        difference = np.subtract(result, reference, dtype=np.promote_types(reference.dtype, np.float32))
-        slack = np.abs(reference) * np.float32(_ULPS * np.finfo(np.float32).eps) + np.float32(noise)
-        difference -= np.maximum(np.minimum(difference, slack), -slack)
-        return difference
+    return max(lost, difference(reference, result, noise, centred=not rounded))
 
 
 class _Drift:
@@ -140,7 +126,7 @@ class _Drift:
             self.labels.add(folds, reference, result, real)
             return
         live = ~informative.filled(reference, result)
-        error = np.where(live, _beyond_noise(reference, result, expected.noise.get(self.name, 0.0)), 0)
+        error = np.where(live, beyond_noise(reference, result, expected.noise.get(self.name, 0.0)), 0)
         if not np.isfinite(error).all():
             self.sound = False
             return

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnexport.tensors import Batch
+from nnexport.verdict.agreement import alike
 from nnexport.verdict.expected import Expected
-from nnexport.verdict.metrics import alike
 
 _CLEARLY = 4  # another reference counts only where the result is this many times nearer to it
 _SAME_ITEM = 0.25  # a distance, in units of each output's spread
