@@ -1,6 +1,7 @@
 """What users stored with format 1 opens whole. Never regenerate anything in `stored/`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,19 +18,27 @@ MODELS = {
         {"vocab_size": 20, "d_model": 16, "nhead": 2, "num_layers": 1, "max_length": 32},
     ),
     "format1_tensorrt": ("MLP", {"in_features": 16, "hidden_sizes": [24], "out_features": 4}),
+    "format1_labels": ("CNN", {"in_channels": 3, "channels": [16, 32], "num_classes": 4}),
+    "format1_generate": (
+        "TransformerLM",
+        {"vocab_size": 20, "d_model": 32, "nhead": 2, "num_layers": 1, "max_length": 32},
+    ),
 }
+STORED = Path(__file__).with_name("stored")
+DECODER = STORED / "format1_generate"
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the CPU")
 
 
 @pytest.fixture(params=MODELS)
 def stored(request):
-    return Path(__file__).with_name("stored") / request.param
+    return STORED / request.param
 
 
 def example(stored):
     inputs = dict(np.load(stored / "example.npz"))
-    return inputs, inputs.pop("y")
+    expected = inputs.pop("y")
+    return {"ids": inputs["ids"]} if stored == DECODER else inputs, expected
 
 
 def command(*arguments):
@@ -48,11 +57,18 @@ def contains(whole, part):
 
 def test_it_gives_the_same_outputs(stored):
     inputs, expected = example(stored)
-    (y,) = nnexport.load(stored / "result")(**inputs).values()
+    (y,) = nnexport.load(stored / "result")(*inputs.values()).values()
     assert y == pytest.approx(expected, abs=5e-3)
 
 
+def test_the_decoder_continues_its_prompts_as_it_did():
+    example = np.load(DECODER / "example.npz")
+    new = nnexport.load(DECODER / "result").generate(input_ids=example["prompt"], max_new_tokens=8)
+    assert new.tolist() == example["continuation"].tolist()
+
+
 def test_no_field_of_its_report_is_lost(stored, tmp_path):
+    shutil.copytree(stored / "result", tmp_path, dirs_exist_ok=True)  # the report lists its files' digests
     write_report(tmp_path, nnexport.load(stored / "result").report)
     old, new = (json.loads((folder / "report.json").read_bytes()) for folder in (stored / "result", tmp_path))
     assert contains(new, old)
@@ -74,7 +90,8 @@ def test_its_layers_can_be_measured_against_its_checkpoint(stored):
         )
 
 
-def test_the_commands_open_it(stored, tmp_path, capfd):
+@pytest.mark.parametrize("stored", [name for name in MODELS if name != DECODER.name], indirect=True)
+def test_run_and_bench_open_it(stored, tmp_path, capfd):
     (inputs, expected), folder, data = example(stored), stored / "result", tmp_path / "x.npz"
     np.savez(data, **inputs)
     assert command("run", folder, "--data", data, "-o", tmp_path / "y.npz") == 0
@@ -84,6 +101,10 @@ def test_the_commands_open_it(stored, tmp_path, capfd):
     assert command("bench", folder, "--seconds", 0.01, "--json") == 0
     assert [timing["batch"] for timing in json.loads(capfd.readouterr().out)["timings"]] == [1, 8]
 
+
+def test_drift_opens_it(stored, tmp_path, capfd):
+    folder, data = stored / "result", tmp_path / "x.npz"
+    np.savez(data, **example(stored)[0])
     name, args = MODELS[stored.name]
     code = ["--code", f"nnexport.models:{name}", "--args", json.dumps(args)]
     assert command("drift", stored / "model.safetensors", folder, "--data", data, *code, "--json") == 0
