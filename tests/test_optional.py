@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("stages_may_fail")
 # The function that breaks, and the precision that the result still has.
 STAGES = {
     "sensitivity": ("nnexport.precision.mix.predict_sensitivity", "int8"),
-    "timing of integer kernels": ("nnexport.precision.mix.time_linears", "int8"),
+    "timing of integer kernels": ("nnexport.precision.speed.Speeds.measure", "int8"),
     "conversion to int8": ("nnexport.precision.choose.quantize", "fp32"),
     "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),
     "fusion of kernels": ("nnexport.targets.cpu.Cpu._faster_fusions", "int8"),

@@ -48,8 +48,6 @@ from nnexport.targets.target import Shipped, Target
 from nnexport.verdict.budget import make_budget
 from nnexport.workspace import ordinary_torch, workspace
 
-_TOO_NOISY = "Timing was too noisy to use, so a fixed rule chose some kernels. Optimize on an idle machine."
-
 
 @dataclass
 class Result:
@@ -179,7 +177,7 @@ def _build_and_measure(
     special, rewrites = target.specialized(export(graph) if pruned.changed else exported, split, scratch)
     rewrites = [outcome.record("prune") for outcome in pruned.outcomes] + rewrites
     chosen = choose_precisions(graph, special, split, budget, settings, kernels, target.emulated(scratch))
-    built = target.build(graph, chosen, profile, Stopwatch(scratch, split.served), folder)
+    built = target.build(graph, chosen, profile, Stopwatch(target.emulated(scratch), split.served), folder)
     task = budget.task
     companions.write(folder, task.labels.names if task and task.labels else None)
 
@@ -195,7 +193,6 @@ def _build_and_measure(
     problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks(), *too_new]
     data_notes = [*companions.notes, *samples.notes, *(task.notes if task else ())]
     slow = lost_stages() or stock.warnings(settings.lowest_precision, chosen.precision)
-    timing_notes = stock.notes + [_TOO_NOISY] * scratch.too_noisy
     report = Report(
         model=source.name,
         ok=not problems,
@@ -208,7 +205,7 @@ def _build_and_measure(
             *measured.warnings,
             *slow,
         ],
-        notes=source.notes + data_notes + chosen.notes + _left_out(graph) + measured.notes + timing_notes,
+        notes=source.notes + data_notes + chosen.notes + _left_out(graph) + measured.notes + stock.notes,
         precision=chosen.precision,
         simulated=measured.simulated,
         settings=settings,

@@ -1,12 +1,13 @@
 """Round a weight for each form in which its layers can run."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from nnexport.export.editing import RECURRENT, array, operand, source
 from nnexport.precision.calibrate import Calibration
-from nnexport.precision.forms import CENTRED, DYNAMIC, WEIGHT_ONLY, Form, QuantizedWeight, feeding_norm
+from nnexport.precision.forms import CENTRED, DYNAMIC, Form, QuantizedWeight, feeding_norm
 from nnexport.precision.plan import Kernels
 from nnexport.precision.rounding import Gptq, round_weight
 from nnexport.precision.smoothing import Smoothing, choose_smoothing
@@ -15,23 +16,27 @@ from nnexport.precision.weights import Weight
 Candidates = dict[Form, QuantizedWeight]
 
 
-def candidates(weight: Weight, calibration: Calibration, kernels: Kernels) -> Candidates:
+def candidates(
+    weight: Weight, forms: Sequence[Form], calibration: Calibration, kernels: Kernels
+) -> Candidates:
     if weight.op in RECURRENT:  # a state's range is only known once the loop runs, so nothing is calibrated
         both = replace(_for_recurrence(weight.array), state=_for_recurrence(weight.state_array))
-        return {form: replace(both, form=form) for form in (DYNAMIC, WEIGHT_ONLY)}
-    forms = _possible_forms(weight, calibration, kernels)
+        return {form: replace(both, form=form) for form in forms}
     moments = calibration.moments.get(weight)
     covariance = moments.take_covariance() if moments else None
     gptq = Gptq.from_covariance(covariance, moments.count) if moments and covariance is not None else None
     matrix = weight.array.reshape(len(weight.array), -1)
     paired = weight.nodes if weight.op in ("Linear", "Conv") and any(form.integer for form in forms) else []
     pairs = np.unique(np.concatenate([np.zeros((0, 2), int), *map(kernels.neighbours, paired)]), axis=0)
-    static = weight.op == "Conv" and any(form.calibrated for form in forms)
+    static = weight.op == "Conv" and any(form.clips for form in forms)
     bias = _scaled_bias(weight, calibration) if static else None
 
     found: Candidates = {}
     rounded: dict[tuple, tuple[np.ndarray, np.ndarray]] = {}  # forms that smooth alike share their integers
     for form in forms:
+        if own := form.own_rounding(weight.array):
+            found[form] = own
+            continue
         smoothing = _smoothing(weight, form, calibration, kernels)
         key = form.weight_format, b"" if smoothing.scale is None else smoothing.scale.tobytes()
         if key not in rounded:
@@ -46,7 +51,7 @@ def candidates(weight: Weight, calibration: Calibration, kernels: Kernels) -> Ca
     return found
 
 
-def _possible_forms(weight: Weight, calibration: Calibration, kernels: Kernels) -> list[Form]:
+def possible_forms(weight: Weight, calibration: Calibration, kernels: Kernels) -> list[Form]:
     """Without calibration, only forms that fix no activation range in advance are safe."""
     transposed = weight.op == "ConvTranspose" and kernels.transposed and bool(calibration.activations)
     has_ranges = weight in calibration.moments or transposed
@@ -54,7 +59,7 @@ def _possible_forms(weight: Weight, calibration: Calibration, kernels: Kernels) 
         form
         for form in kernels.forms
         if weight.op in form.ops
-        and (has_ranges or not form.calibrated)
+        and (has_ranges or not form.clips)
         and (form.readable or not weight.lookups)
         and all(kernels.suits(node, form) for node in weight.nodes)
     ]
@@ -74,7 +79,7 @@ def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Ke
         weight.array,
         calibration.ranges[weight],
         calibration.moments[weight],
-        per_row=not form.calibrated,
+        per_row=not form.clips,
         free=all(map(feeding_norm, weight.nodes)),
         signed=kernels.signed,
         centred=form.centred,

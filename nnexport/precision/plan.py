@@ -34,8 +34,8 @@ class Plan:
 class Kernels:
     """What the quantizer needs to know of a target."""
 
-    lower: Callable[[Exported, Plan], ir.Model]  # gives a model that runs in ONNX Runtime on the CPU
-    forms: tuple[Form, ...]
+    lower: Callable[[Exported, Plan], ir.Model]  # gives a model that the target's scratch folder opens
+    forms: tuple[Form, ...]  # from the fastest to the most exact
     neighbours: Callable[[ir.Node], np.ndarray]  # pairs of weight columns whose sum its kernels limit
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target

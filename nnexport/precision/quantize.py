@@ -5,16 +5,18 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
+from nnexport.optional import optional
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibration, calibrate
-from nnexport.precision.candidates import candidates
-from nnexport.precision.forms import STATIC, Form
+from nnexport.precision.candidates import candidates, possible_forms
+from nnexport.precision.forms import STATIC
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
+from nnexport.precision.speed import Speeds
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight, find_weights, kept_float
 from nnexport.progress import announce
-from nnexport.results.records import Precision, Settings
+from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.verdict.budget import Budget
 
@@ -38,36 +40,35 @@ def quantize(
             node.metadata_props[regions.IN_FLOAT] = "1"
     weights = [weight for weight in found if isinstance(weight, Weight)]
     refused = [outcome for outcome in found if isinstance(outcome, Refused)]
+    speeds = Speeds(graph, equalized, kernels, Stopwatch(scratch, split.served))
     calibration = Calibration()
     if split.calibration:
         announce(f"Calibrating on {len(split.calibration)} samples")
         outside_loops = [weight for weight in weights if not weight.recurrent]
         calibration = calibrate(equalized, outside_loops, split.calibration, kernels, scratch)
+    speeds.assume({weight: possible_forms(weight, calibration, kernels) for weight in weights})
+    if kernels.timed and "tune_speed" not in settings.skip:
+        with optional("the timing of integer kernels"):
+            speeds.measure()
 
     announce("Rounding the weights")
-    rounded = {weight: candidates(weight, calibration, kernels) for weight in weights}
+    rounded = {w: candidates(w, list(speeds.times[w]), calibration, kernels) for w in weights}
     float_export = exported.model if kernels.timed else None  # an emulation is no faster than torch
     validation = Validation(budget, graph.original, split.search, scratch, float_export)
-    stopwatch = Stopwatch(scratch, split.served)
-    mix = Mix(graph, equalized, kernels, rounded, calibration.activations, validation, stopwatch)
-    timed = kernels.timed and "tune_speed" not in settings.skip
-    mix.choose(timed=timed, budgeted="fit_budget" not in settings.skip)
+    mix = Mix(graph, equalized, kernels, rounded, calibration.activations, validation, speeds)
+    mix.choose(budgeted="fit_budget" not in settings.skip)
 
     plan = mix.plan(mix.forms)
     layers = _layers(mix, refused, calibrated=bool(split.calibration))
     return Precisions(
         equalized if plan.weights else exported,
         plan,
-        precision=min((_precision(x.form) for x in plan.weights.values()), default="fp32"),
+        precision=min((x.form.precision for x in plan.weights.values()), default="fp32"),
         calibrated=bool(split.calibration),
         layers=layers,
         passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
         search=mix.search,
     )
-
-
-def _precision(form: Form) -> Precision:
-    return "int4" if form.weight_format.bits == 4 else "int8"
 
 
 def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, LayerPrecision]:
@@ -82,7 +83,7 @@ def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, La
     for weight, form in sorted(mix.forms.items(), key=lambda item: item[1] is not None):
         reason = _reason(mix, weight, calibrated)
         how = (
-            LayerPrecision(_precision(form), form.name, reason)
+            LayerPrecision(form.precision, form.name, reason)
             if form
             else LayerPrecision("fp32", None, reason)
         )
@@ -93,8 +94,8 @@ def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, La
 def _reason(mix: Mix, weight: Weight, calibrated: bool) -> str:
     if mix.fell_back(weight):
         return "a faster form spends too much of the drift budget for the time that it saves"
-    if weight in mix.reasons:
-        return mix.reasons[weight]
+    if weight in mix.speeds.reasons:
+        return mix.speeds.reasons[weight]
     not_finite = "its activations are not finite"
     if not mix.candidates[weight]:
         if not weight.nodes:

@@ -193,10 +193,10 @@ def _simulate(
     if node.op_type == "Linear":
         x = (x if weight.shift is None else x - torch.from_numpy(weight.shift)) / smoothing
         return F.linear(weight.form.round_input(x, weight), values * scale, bias)
-    if weight.form.calibrated:
+    if weight.form.clips:
         x = activations[str(source(node).name)].fake_quantize(x)
     y = torch.ops.aten.convolution(x, values * scale, bias, *args[3:])
-    if weight.form.calibrated:
+    if weight.form.clips:
         result, clip = regions.result_of(node)
         rounded = activations[str(result.name)].fake_quantize(y)
         y = rounded if clip is None else y + rounded.clamp(*clip) - y.clamp(*clip)

@@ -7,8 +7,7 @@ without rounding between them, which hides overflow. Neither says anything about
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.scratch import Scratch
+from nnexport.runtimes.scratch import Opened, Scratch
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -20,7 +19,7 @@ class Simulator(Scratch):
     def inside(cls, scratch: Scratch) -> "Simulator":
         return cls(scratch.folder, scratch.threads)
 
-    def open(self, model: ir.Model) -> OrtRunner:
+    def open(self, model: ir.Model) -> Opened:
         return super().open(simulated(model))
 
 

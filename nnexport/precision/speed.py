@@ -1,91 +1,157 @@
-"""Time the forms of each linear layer, and keep a form only if it is faster than every more exact one."""
+"""Time each weight's forms on the target, and keep a form only if it is faster than every more exact one."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from nnexport.export.editing import DOMAIN
-from nnexport.export.exporter import OPSET, Exported
-from nnexport.precision.candidates import Candidates
-from nnexport.precision.forms import DYNAMIC, FORMS, STATIC, WEIGHT_ONLY, Form
+from nnexport.export.exporter import OPSET, Exported, origin
+from nnexport.graph.cost import flops, sample_ratio
+from nnexport.graph.graph import Graph
+from nnexport.precision.calibrate import Calibration
+from nnexport.precision.candidates import candidates
+from nnexport.precision.forms import WEIGHT_ONLY, Form
 from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.weights import Weight
-from nnexport.runtimes.scratch import CLEAR_SECONDS, Scratch
-from nnexport.runtimes.timing import interleaved
+from nnexport.progress import counted
+from nnexport.runtimes.scratch import Stopwatch
+from nnexport.runtimes.timing import undisturbed
 
 _CLEAR = 1.1  # a smaller ratio of two timings is taken for noise
-_SMALL_WEIGHT = 4096  # elements; an integer kernel's set-up takes longer than such a product
 _FEW_ROWS, _MORE_ROWS, _MOST_ROWS = 8, 32, 512
-_MOST_SHAPES = 16
+_SURE_SECONDS = 2e-3  # layers that spare this much when timed alone cannot lose it all inside the model
+_NODE_BYTES = 200  # what the nodes that expand a weight add to the file
+
+Forms = dict[Weight, Form | None]  # None is float
 
 
-def time_linears(
-    candidates: Mapping[Weight, Candidates],
-    rows: Mapping[Weight, int],
-    kernels: Kernels,
-    scratch: Scratch,
-) -> dict[Weight, dict[Form, float]]:
-    """For each weight, the forms worth having, with their time as a share of float's.
+@dataclass
+class Speeds:
+    """The forms that are still considered for each weight, with their time as a share of float's."""
 
-    Layers of one shape share a measurement, which is rounded so that noise seldom changes a choice.
-    """
-    by_shape: dict[tuple, list[Weight]] = defaultdict(list)
-    for weight in sorted(candidates, key=lambda weight: -weight.array.size * rows[weight]):
-        by_shape[rows[weight], weight.array.shape, tuple(candidates[weight])].append(weight)
-    result = {}
-    for number, weights in enumerate(by_shape.values()):
-        first = weights[0]
-        shares = {form: form.nominal_time for form in candidates[first]}
-        if first.array.size <= _SMALL_WEIGHT and rows[first] < _MORE_ROWS:
-            shares = {}
-        elif number < _MOST_SHAPES:
-            shares = _measure(first, candidates[first], rows[first], kernels, scratch)
-        result.update(dict.fromkeys(weights, _worthwhile(shares)))
-    return result
+    graph: Graph
+    exported: Exported
+    kernels: Kernels
+    stopwatch: Stopwatch
+    times: dict[Weight, dict[Form, float]] = field(default_factory=dict)
+    reasons: dict[Weight, str] = field(default_factory=dict)  # why timing ruled out a weight's faster forms
+    _float_seconds: dict[Weight, float] = field(default_factory=dict)  # of the layers that were timed alone
+    _measured: bool = False
+
+    def __post_init__(self) -> None:
+        self._scale = sample_ratio(self.graph, self.stopwatch.sample)
+        self._flops = {node.name: flops(node) for node in self.graph.nodes()}
+
+    def assume(self, forms: Mapping[Weight, Sequence[Form]]) -> None:
+        """Start from the nominal times of these forms."""
+        self.times = {w: {form: form.nominal_time for form in found} for w, found in forms.items()}
+
+    def rows(self, weight: Weight) -> int:
+        """How many times the timed call uses each of the weight's elements."""
+        work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * self._scale
+        return max(1, round(work / (2 * weight.array.size)))
+
+    def measure(self) -> None:
+        """Time linear layers and recurrences. Layers of one shape share a measurement.
+
+        Convolutions are left to `confirm`, since their cost depends on their neighbours' memory layout.
+        """
+        alike: dict[tuple, list[Weight]] = defaultdict(list)
+        for weight, times in self.times.items():
+            if (weight.recurrent or weight.op == "Linear") and any(form.integer for form in times):
+                rows = self.rows(weight) // len(weight.nodes) or 1
+                alike[weight.op, weight.recurrent, rows, weight.array.shape, *times].append(weight)
+        for weights in counted(list(alike.values()), "Timing the integer kernels"):
+            shares = self._time_in_model(weights) if weights[0].recurrent else self._time_alone(weights)
+            for weight in weights:
+                self.times[weight] = _worthwhile(list(self.times[weight]), shares)
+                if not any(form.integer for form in self.times[weight]):
+                    self.reasons[weight] = (
+                        "integer arithmetic is no faster for a layer of this size on this CPU"
+                    )
+        for weight, times in self.times.items():
+            if list(times) == [WEIGHT_ONLY] and bytes_saved(weight) <= 0:
+                self.times[weight], self.reasons[weight] = {}, "it is too small to gain from int8"
+        self._measured = True
+
+    def confirm(self, forms: Forms, plan: Callable[[Forms], Plan]) -> bool:
+        """Whether the whole model is faster for its integer arithmetic. If not, some forms are ruled out."""
+        if not self._measured:
+            return True
+        integer = {weight: form for weight, form in forms.items() if form and form.integer}
+        convolutions = [weight for weight in integer if weight.op.startswith("Conv")]
+        others = [weight for weight in integer if weight not in convolutions]
+        spared = sum(self._float_seconds.get(w, 0) * (1 - self.times[w][integer[w]]) for w in others)
+        if convolutions:  # other layers that also compute in integers are in float on both sides
+            without = forms | dict.fromkeys(others)
+            if not self._faster(plan(without | dict.fromkeys(convolutions)), plan(without)):
+                return self._rule_out(
+                    convolutions, "integer convolutions made this model no faster on this CPU"
+                )
+        elif (
+            others
+            and spared < _SURE_SECONDS
+            and not self._faster(plan(forms | dict.fromkeys(others)), plan(forms))
+        ):
+            return self._rule_out(others, "integer arithmetic made this model no faster on this CPU")
+        return True
+
+    def _faster(self, baseline: Plan, other: Plan) -> bool:
+        models = (self.kernels.lower(self.exported, plan) for plan in (baseline, other))
+        return self.stopwatch.speedup(*models) > 1
+
+    def _rule_out(self, weights: list[Weight], reason: str) -> bool:
+        kinds = {weight.op for weight in weights}
+        for weight, times in self.times.items():
+            if weight.op in kinds and any(form.integer for form in times):
+                self.times[weight] = {
+                    f: x for f, x in times.items() if not f.integer and bytes_saved(weight) > 0
+                }
+                self.reasons[weight] = reason
+        return False
+
+    def _time_in_model(self, weights: list[Weight]) -> dict[Form, float]:
+        """A step's cost is mostly overhead around its product, so a recurrence is timed with all the rest."""
+        forms = [form for form in self.times[weights[0]] if form.integer]
+        rounded = {w.name: candidates(w, forms, Calibration(), self.kernels) for w in weights}
+        plans = [Plan(), *(Plan({name: found[form] for name, found in rounded.items()}) for form in forms)]
+        plain, *others = self.stopwatch.seconds(self.kernels.lower(self.exported, plan) for plan in plans)
+        return {form: seconds / plain for form, seconds in zip(forms, others, strict=True)}
+
+    def _time_alone(self, weights: list[Weight]) -> dict[Form, float]:
+        """A form must win at the sample's own size. With few rows, a larger batch has an equal say."""
+        first, forms = weights[0], [form for form in self.times[weights[0]] if form.integer]
+        rounded = candidates(first, forms, Calibration(), self.kernels)
+        alone, plans = lone_linear(first.array), [Plan(), *(Plan({"weight": rounded[x]}) for x in forms)]
+        runs = [self.stopwatch.scratch.open(self.kernels.lower(alone, plan)) for plan in plans]
+        rows = min(self.rows(first) // len(first.nodes) or 1, _MOST_ROWS)
+        seconds = []
+        for count in (rows, _MORE_ROWS) if rows < _FEW_ROWS else (rows,):
+            x = {"x": np.random.default_rng(0).standard_normal((count, first.array.shape[1]), np.float32)}
+            seconds.append(undisturbed([partial(run, x) for run in runs], seconds=0.1))
+        self._float_seconds |= dict.fromkeys(weights, seconds[0][0])
+        shares = np.array([found[1:] / found[0] for found in seconds]).T
+        # Rounded, so that noise seldom changes a choice.
+        steps = 2 * np.round(np.log(shares).mean(1) / math.log(_CLEAR) / 2)
+        return {form: float(_CLEAR ** steps[n]) for n, form in enumerate(forms) if shares[n, 0] < 1}
 
 
-def _measure(
-    weight: Weight, candidates: Candidates, rows: int, kernels: Kernels, scratch: Scratch
-) -> dict[Form, float]:
-    """A form must not lose at the sample's own size. With few rows, a larger batch has an equal say."""
-    bare = {form: replace(x, smoothing=None, shift=None) for form, x in candidates.items() if form.integer}
-    alone = lone_linear(weight.array)
-    plans = {"float": Plan()} | {form.name: Plan({"weight": x}) for form, x in bare.items()}
-    runs = {name: scratch.open(kernels.lower(alone, plan)) for name, plan in plans.items()}
-    shares: dict[Form, list[float]] = {form: [] for form in bare}
-    rows = min(rows, _MOST_ROWS)
-    for count in (rows, _MORE_ROWS) if rows < _FEW_ROWS else (rows,):
-        x = {"x": np.random.default_rng(0).standard_normal((count, weight.array.shape[1]), np.float32)}
-        times = interleaved({name: partial(run, x) for name, run in runs.items()}, seconds=0.2)
-        if times.noisy:
-            scratch.too_noisy = True
-            return {form: form.nominal_time for form in candidates}
-        best = {name: float(np.quantile(found, 0.2)) for name, found in times.items()}  # noise only adds time
-        for form in list(shares):
-            shares[form].append(best[form.name] / best["float"])
-            if count == rows and best[form.name] > best["float"] * _CLEAR + CLEAR_SECONDS:
-                del shares[form]
-    return {
-        form: _CLEAR ** (2 * round(np.log(found).mean() / math.log(_CLEAR) / 2))
-        for form, found in shares.items()
-    }
-
-
-def _worthwhile(shares: Mapping[Form, float]) -> dict[Form, float]:
-    """A less exact form stays only if it is clearly faster than every more exact one."""
-    kept: dict[Form, float] = {WEIGHT_ONLY: 1.0}
-    if STATIC in shares and DYNAMIC in shares:
-        # It is the same kernel with more work around it, whatever the noise says.
-        shares = {**shares, DYNAMIC: max(shares[DYNAMIC], shares[STATIC] * _CLEAR**2)}
-    for form in reversed(FORMS):
-        if form in shares and shares[form] * _CLEAR < min(kept.values()):
+def _worthwhile(forms: Sequence[Form], shares: Mapping[Form, float]) -> dict[Form, float]:
+    """`forms` run from the fastest to the most exact. One stays if it clearly beats every more exact one."""
+    kept = {form: 1.0 for form in forms if not form.integer}
+    for form in reversed(forms):
+        if form in shares and shares[form] * _CLEAR < min([1.0, *kept.values()]):
             kept[form] = shares[form]
     return kept
+
+
+def bytes_saved(weight: Weight) -> int:
+    return WEIGHT_ONLY.weight_format.bytes_saved(weight.array) - _NODE_BYTES
 
 
 def lone_linear(weight: np.ndarray) -> Exported:

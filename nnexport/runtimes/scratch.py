@@ -1,24 +1,24 @@
 """Write ONNX models, and open and time the short-lived ones that calibration, search and drift try out."""
 
 import ctypes
-import math
 import platform
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.timing import interleaved, ratio
-from nnexport.tensors import Batch
+from nnexport.runtimes.timing import undisturbed
+from nnexport.tensors import Batch, TensorSpec
 
 _INLINE_BYTES = 1800 << 20  # protobuf stops at 2 GiB
-CLEAR_SECONDS = 2e-6  # a smaller difference is taken for noise
-_BEYOND_NOISE = 1.5
+_CLEAR_SHARE, _CLEAR_SECONDS = 0.03, 2e-6  # a smaller difference is taken for noise
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -44,23 +44,36 @@ def _release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+class Opened(Protocol):
+    """A model in some runtime: named arrays in, named arrays out."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+    def __call__(self, batch: Batch) -> Batch: ...
+
+
 @dataclass
 class Scratch:
+    """A folder for short-lived files. A target with another runtime overrides `open_file`."""
+
     folder: Path
     threads: int
-    too_noisy: bool = False  # a timing in this run could not be used
 
     def path(self, name: str) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder), name)
 
-    def open(self, model: ir.Model) -> OrtRunner:
+    def open(self, model: ir.Model) -> Opened:
         path = self.path("model.onnx")
         save_apart(model, path)  # through protobuf, there would be two more copies of the weights
         _release_freed_memory()
         try:
-            return OrtRunner(path, threads=self.threads)
+            return self.open_file(path)
         finally:
             shutil.rmtree(path.parent, ignore_errors=True)
+
+    def open_file(self, path: Path) -> Opened:
+        return OrtRunner(path, threads=self.threads)
 
 
 @dataclass
@@ -68,17 +81,14 @@ class Stopwatch:
     scratch: Scratch
     sample: Batch
 
-    def speedup(self, baseline: ir.Model, other: ir.Model) -> float | None:
-        """How many times faster `other` is; exactly 1 unless nearly every round agrees on the winner.
+    def seconds(self, models: Iterable[ir.Model]) -> np.ndarray:
+        """What a call of each model takes."""
+        return undisturbed([partial(self.scratch.open(model), self.sample) for model in models], seconds=0.5)
 
-        None if noise could hide the difference. The caller then decides as it would without timing.
-        """
-        runs = {"a": self.scratch.open(baseline), "b": self.scratch.open(other)}
-        calls = {name: partial(run, self.sample) for name, run in runs.items()}
-        times = interleaved(calls, seconds=0.5, min_rounds=10)
-        speedup, wins = ratio(times["a"], times["b"]), float(np.mean(times["b"] < times["a"]))
-        if times.noisy and (max(wins, 1 - wins) < 0.8 or abs(math.log(speedup)) < math.log(_BEYOND_NOISE)):
-            self.scratch.too_noisy = True
-            return None
-        apart = abs(float(np.median(times["a"] - times["b"]))) > CLEAR_SECONDS
-        return speedup if apart and max(wins, 1 - wins) >= 0.8 and abs(math.log(speedup)) > 0.03 else 1.0
+    def speedup(self, baseline: ir.Model, other: ir.Model) -> float:
+        return clear_ratio(*self.seconds([baseline, other]))
+
+
+def clear_ratio(baseline: float, other: float) -> float:
+    """How many times faster `other` is; exactly 1 if timing cannot tell the two apart."""
+    return baseline / other if abs(baseline - other) > max(_CLEAR_SHARE * other, _CLEAR_SECONDS) else 1.0

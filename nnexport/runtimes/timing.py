@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,6 +49,27 @@ def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int =
     rounds = Rounds({name: np.array(candidate.rounds) for name, candidate in candidates.items()})
     rounds.waited = 1 - sum(x.working for x in order) / (sum(x.elapsed for x in order) or math.inf)
     return rounds
+
+
+def undisturbed(calls: Sequence[Timed], *, seconds: float, min_rounds: int = 8) -> np.ndarray:
+    """The seconds that each call takes when nothing else wants the CPU, to choose between the calls.
+
+    They run in turn, for about `seconds`. Other work only ever adds time, so a low quantile counts. On a
+    machine so busy that even the fastest calls were disturbed, the rounds go on for up to four times as long.
+    """
+    for call in calls:
+        _time_each(call, 0, 2)  # ONNX Runtime takes two calls to plan and allocate its memory
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(4):
+        deadline, rounds = time.perf_counter() + seconds, 0
+        while rounds < min_rounds or time.perf_counter() < deadline:
+            rounds += 1
+            for call, found in zip(calls, times, strict=True):
+                found.extend(_time_each(call, _BLOCK_SECONDS / 5, 1))
+        low, next_lowest = np.array([np.quantile(found, [0.05, 0.25]) for found in times]).T
+        if (next_lowest < (1 + _NOISY / 2) * low).all():
+            break
+    return low
 
 
 def ratio(baseline: np.ndarray, other: np.ndarray) -> float:

@@ -75,10 +75,13 @@ class Target(ABC):
     @property
     @abstractmethod
     def kernels(self) -> Kernels:
-        """Its integer forms, and whether timings on this machine count."""
+        """Its forms and their lowering, and whether timings on this machine count."""
 
     def emulated(self, scratch: Scratch) -> Scratch:
-        """A scratch folder that opens candidates with the target's arithmetic."""
+        """A scratch folder that opens models as the target runs them.
+
+        Calibration, the search, the timing of forms and the layers' figures open every model through it.
+        """
         return scratch
 
     @abstractmethod

@@ -7,7 +7,6 @@ from torch import nn
 
 import nnexport
 from nnexport.precision import speed
-from nnexport.runtimes import scratch, timing
 from nnexport.runtimes.scratch import Stopwatch
 from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
 from tests.support import Net, shaken
@@ -178,21 +177,13 @@ def test_kernels_that_lose_the_timing_are_not_shipped(tmp_path, monkeypatch):
     monkeypatch.setattr(Stopwatch, "speedup", lambda *_: 0.5)
     result = optimize(Residual(), torch.randn(32, 3, 16, 16), tmp_path, skip=[])
     assert "QLinearConv" not in op_types(result)
-    assert "slower" in layers(result.report)["block.conv1"].precision_reason
+    assert "no faster" in layers(result.report)["block.conv1"].precision_reason
 
 
-def test_noisy_timing_gives_way_to_the_fixed_rule_and_says_so(tmp_path, monkeypatch):
-    def float_always_wins(calls, **_):
-        rounds = timing.Rounds({name: np.full(9, 1 + 0.2 * n) for n, name in enumerate(calls)})
-        rounds.waited = 0.5
-        return rounds
-
-    for module in (speed, scratch):
-        monkeypatch.setattr(module, "interleaved", float_always_wins)
-    batches = list(torch.randn(6, 12, 96))
-    result = optimize(mlp(96, 96, 96), batches, tmp_path, skip=[], stock=True)
-    assert {layers(result.report)[name].lowering for name in "02"} == {"static"}
-    assert any("too noisy" in note for note in result.report.notes)
+def test_arithmetic_that_timing_cannot_tell_from_float_is_not_shipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "undisturbed", lambda calls, **_: np.linspace(1, 0.97, len(calls)))
+    result = optimize(mlp(96, 96, 96), list(torch.randn(6, 12, 96)), tmp_path, skip=[], stock=True)
+    assert {layers(result.report)[name].lowering for name in "02"} == {"weight-only"}
     assert result.report.speed.shapes == {"input": [12, 96]}
 
 

@@ -66,6 +66,16 @@ def test_rounds_fill_the_time(machine):
     assert len(times["a"]) == 20
 
 
+def test_calls_that_other_work_delays_do_not_count(machine):
+    delays = iter(np.random.default_rng(0).choice([0, 0.004, 0.02], 10_000, p=[0.2, 0.4, 0.4]))
+
+    def disturbed(seconds):
+        return lambda: machine.sleep(seconds + next(delays))
+
+    times = timing.undisturbed([disturbed(0.003), disturbed(0.001)], seconds=0.5)
+    assert times == pytest.approx([0.003, 0.001])
+
+
 def test_the_ratio_pairs_rounds():
     assert timing.ratio(np.array([2.0, 20, 4]), np.array([1.0, 10, 100])) == 2
 

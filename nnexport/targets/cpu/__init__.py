@@ -16,16 +16,16 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
 from nnexport.optional import optional
-from nnexport.precision.forms import FORMS, STATIC
+from nnexport.precision.forms import STATIC
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.progress import announce
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Pass
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
-from nnexport.runtimes.scratch import Scratch, Stopwatch, save
+from nnexport.runtimes.scratch import Scratch, Stopwatch, clear_ratio, save
 from nnexport.runtimes.session import run_checked
 from nnexport.runtimes.versions import Version, parsed
-from nnexport.targets.cpu import fusions, layouts
+from nnexport.targets.cpu import fusions, layouts, linears
 from nnexport.targets.cpu.convolutions import lower_convolutions
 from nnexport.targets.cpu.padding import skip_padding
 from nnexport.targets.cpu.recurrences import drop_zero_states, lower_recurrences
@@ -56,7 +56,7 @@ class Cpu(Target):
 
     @property
     def kernels(self) -> Kernels:
-        forms = tuple(form for form in FORMS if form.onnxruntime <= self._runtime)
+        forms = tuple(form for form in linears.FORMS if linears.oldest_runtime(form) <= self._runtime)
         return Kernels(self._lower, forms, layouts.neighbours, signed=False, timed=True)
 
     def build(
@@ -99,17 +99,18 @@ class Cpu(Target):
     ) -> tuple[set[str], list[Outcome]]:
         """All but those that are clearly slower here. One that needs a newer runtime has to be faster."""
         using = self._fusions
-        outcomes: list[Outcome] = []
-        for name, nodes in _nodes_to_fuse(exported.model.graph, plan).items():
-            if not nodes or name not in using:
-                continue
-            if "tune_speed" not in self.settings.skip:
-                announce(f"Timing {name}")
-                speedup = stopwatch.speedup(
-                    lower(exported, plan, using - {name}), lower(exported, plan, using)
-                )
-                if speedup is not None and (speedup < 1 or (speedup == 1 and name == ATTENTION)):
+        found = {
+            name: x for name, x in _nodes_to_fuse(exported.model.graph, plan).items() if x and name in using
+        }
+        if found and "tune_speed" not in self.settings.skip:
+            announce("Timing the fused kernels")
+            choices = (using, *(using - {name} for name in found))
+            fused, *others = stopwatch.seconds(lower(exported, plan, choice) for choice in choices)
+            for name, seconds in zip(found, others, strict=True):
+                if (speedup := clear_ratio(seconds, fused)) < 1 or (speedup == 1 and name == ATTENTION):
                     using.remove(name)
+        outcomes: list[Outcome] = []
+        for name, nodes in found.items():
             layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))
             slower = f"{name} is {'no faster' if name == ATTENTION else 'slower'} on this CPU"
             outcomes.append(Applied(layers, name) if name in using else Refused(layers, slower))
@@ -122,13 +123,13 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
     moved = lower_convolutions(editor, plan, exported.encodings, fast_stem=STEM in using)
     for node in editor.each("Linear", domain=DOMAIN):
         if (weight := plan.weight_of(node)) and weight.form.integer:
-            weight.form.lower(editor, node, weight, moved)
+            linears.lower_linear(editor, node, weight, moved)
     lower_recurrences(editor, plan)
     drop_zero_states(editor)
     _lower_lookups(editor, plan)
     for node in editor.each(*WEIGHTED):
         if (weight := plan.weight_of(node)) and not weight.form.integer:
-            weight.form.lower(editor, node, weight, moved)
+            weight.expand_in(editor, node)
     if ATTENTION in using:
         fusions.fuse_attention(editor)
     standard.lower_remaining(editor)
@@ -141,7 +142,7 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
 def _lower_lookups(editor: Editor, plan: Plan) -> None:
     for node in editor.each("Gather"):
         if is_lookup(node) and (table := plan.weights.get(str(source(node).name))):
-            editor.replace(node.outputs[0], table.form.look_up(editor, table, source(node, 1)))
+            editor.replace(node.outputs[0], linears.look_up(editor, table, source(node, 1)))
 
 
 def _nodes_to_fuse(graph: ir.Graph, plan: Plan) -> dict[str, list[ir.Node]]:

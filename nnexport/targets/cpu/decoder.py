@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -22,16 +22,18 @@ from nnexport.generation.prepare import generation_of
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
-from nnexport.precision.forms import DECODING_FORMS, WEIGHT_ONLY, Form
+from nnexport.precision.forms import WEIGHT_ONLY, Form
 from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.progress import announce
 from nnexport.results.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.results.records import Pass, Size, Speed
 from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS, Decoder, Names
+from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
 from nnexport.runtimes.session import open_decoder, run_checked
 from nnexport.runtimes.versions import spelled
 from nnexport.targets.cpu import Cpu, layouts, lower
+from nnexport.targets.cpu.linears import DECODING_FORMS
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.tensors import Batch, Runner, TensorSpec, resized
 from nnexport.verdict.budget import Budget
@@ -152,7 +154,7 @@ class _Stepwise:
 
 class _DecoderScratch(Scratch):
     def open(self, model: ir.Model) -> Any:
-        return _Stepwise(Decoder(super().open(model), generation_of(model)))
+        return _Stepwise(Decoder(cast(OrtRunner, super().open(model)), generation_of(model)))
 
 
 def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:

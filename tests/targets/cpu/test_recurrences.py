@@ -24,7 +24,9 @@ from tests.jobs import error, optimize
 def lowered(exported, form):
     kernels = cpu.Cpu(Settings()).kernels
     weights = find_weights(exported, (), kernels)
-    return cpu.lower(exported, Plan({w.name: candidates(w, Calibration(), kernels)[form] for w in weights}))
+    return cpu.lower(
+        exported, Plan({w.name: candidates(w, [form], Calibration(), kernels)[form] for w in weights})
+    )
 
 
 def test_no_two_neighbouring_products_of_an_lstm_overflow_16_bits():
