@@ -15,7 +15,7 @@ from nnexport.errors import InputError
 from nnexport.generation.timeline import SCORING
 from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
-from nnexport.graph.selection import keep_outputs
+from nnexport.graph.program import keep_outputs
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.batches import RawBatch, RawData, is_mask
 from nnexport.loading.data.binding import Binding

@@ -8,7 +8,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
@@ -45,8 +45,11 @@ class Binding:
     paths: dict[str, KeyPath]
     constants: dict[str, Any] = field(default_factory=dict)
     inner_constants: dict[KeyPath, Any] = field(default_factory=dict)  # beside tensors, inside an argument
-    select: Callable[[Any], Any] | None = None  # keeps the wanted outputs of what `forward` returns
-    finish: Callable[[Any, Mapping[str, torch.Tensor]], Any] | None = None  # of those, and of the inputs
+    afterwards: tuple[Callable[[Any, Mapping[str, torch.Tensor]], Any], ...] = ()
+
+    def then(self, step: Callable[[Any, Mapping[str, torch.Tensor]], Any]) -> "Binding":
+        """`step` is given what `forward` returned and the inputs, and makes the result from them."""
+        return replace(self, afterwards=(*self.afterwards, step))
 
     def call(self, module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Any:
         values = {path: tensors[name] for name, path in self.paths.items()} | self.inner_constants
@@ -59,8 +62,9 @@ class Binding:
         stance = nullcontext() if torch.compiler.is_exporting() else torch.compiler.set_stance("force_eager")
         with stance, float_rules(module), device:
             result = module(*bound.args, **bound.kwargs)
-        result = self.select(result) if self.select else result
-        return self.finish(result, tensors) if self.finish else result
+        for step in self.afterwards:
+            result = step(result, tensors)
+        return result
 
 
 def _nest(values: dict[KeyPath, Any]) -> Any:
