@@ -17,11 +17,11 @@ from nnexport.export.exporter import export
 from nnexport.export.needs import runtime_needs
 from nnexport.generation.prepare import prepare_decoder, with_perplexity
 from nnexport.generation.sequences import token_samples
-from nnexport.graph import selection, structure
+from nnexport.graph import structure
 from nnexport.graph.conditions import requirement
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
-from nnexport.graph.reference import checked_original
+from nnexport.graph.program import probe
 from nnexport.graph.restore import restored
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
@@ -130,9 +130,8 @@ def optimize(
             samples = token_samples(companions, data, as_list("--input", input), preprocess, settings.output)
         else:
             samples = companions.samples(data, as_list("--input", input), preprocess)
-            selection.keep_outputs(source.module, samples, settings.output)
-        settings.padding_value = selection.zero_padding(source.module, samples) if zero_padding else None
-        original = checked_original(source, samples)
+        program = probe(source, samples, () if settings.generate else settings.output, zero_padding)
+        original, settings.padding_value = program.original, program.zeroed
         runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)

@@ -12,8 +12,7 @@ from nnexport.errors import InputError
 from nnexport.generation.sequences import token_samples
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
-from nnexport.graph.reference import checked_original
-from nnexport.graph.selection import keep_outputs, zero_padding
+from nnexport.graph.program import keep_outputs, probe
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
@@ -86,10 +85,9 @@ def drift(
         else:
             samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
             _keep_shipped(source, samples, outputs)
-        if settings.zero_padding:
-            zero_padding(source.module, samples, settings.padding_value)
-        original = checked_original(source, samples)
-        scores = _scores(stored, original(samples[0]), settings.kl_forced)
+        program = probe(source, samples, zero_padding=settings.zero_padding)
+        original = program.original
+        scores = _scores(stored, program.first_outputs, settings.kl_forced)
         split = all_held_out(samples)
         classes = (
             (folder / LABELS_FILE).read_text("utf-8").splitlines()
