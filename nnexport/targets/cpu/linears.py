@@ -1,0 +1,146 @@
+"""Linear layers and tables on ONNX Runtime's integer kernels, and the forms that only it has.
+
+`DynamicQuantizeMatMul` finds one range for the whole batch, which would let a row's result depend on the
+other rows, so no form uses it.
+"""
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from nnexport.export.editing import Editor, is_lookup, source
+from nnexport.export.layer_map import Moved
+from nnexport.export.needs import EIGHT_BIT_BLOCKS
+from nnexport.precision.forms import (
+    DYNAMIC,
+    INT4,
+    INT8,
+    STATIC,
+    WEIGHT_ONLY,
+    Form,
+    QParams,
+    QuantizedWeight,
+    rounded_to,
+)
+from nnexport.runtimes.versions import OLDEST, Version
+
+_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
+
+
+class Blockwise(Form):
+    """The kernel finds a scale for each block of a row of the input."""
+
+    name, nominal_time = "blockwise", 0.7
+    block = 128
+    readable = False
+
+    def round_input(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
+        blocks = x.split(self.block_size(weight), -1)
+        return torch.cat([rounded_to(b, b.abs().amax(-1, keepdim=True) / INT8.largest) for b in blocks], -1)
+
+    def block_size(self, weight: QuantizedWeight) -> int:
+        """The kernel takes powers of two from 16."""
+        return min(self.block, max(16, 1 << (weight.values.shape[1] - 1).bit_length()))
+
+    def blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
+        """The kernel wants unsigned weights in whole blocks, each with a scale; both are made on loading."""
+        op, (rows, columns), block = editor.op, weight.values.shape, self.block_size(weight)
+        blocks = -(-columns // block)
+        unsigned = op("Cast", op("Add", op("Cast", weight.values, to=ir.DataType.INT32), np.int32(128)), to=2)
+        padded = op("Pad", unsigned, [0, 0, 0, blocks * block - columns], np.uint8(128))
+        return op("Reshape", padded, [rows, blocks, block]), op("Expand", weight.row_scale(), [rows, blocks])
+
+
+class Decoding8Bit(Blockwise):
+    """For one token at a time. Shorter blocks take longer, and an outlier spoils fewer inputs in them."""
+
+    readable, smoothed, centred = True, True, False  # a product alone fuses with the RMSNorm before it
+
+    def __init__(self, block: int, nominal_time: float) -> None:
+        self.name, self.block, self.nominal_time = f"blockwise {block}", block, nominal_time
+
+    def block_size(self, weight: QuantizedWeight) -> int:
+        """A step reads the padding of a row's last block too, so a shorter block may be less to read."""
+        columns, block = weight.values.shape[1], super().block_size(weight)
+        padding = -columns % block
+        return block // 2 if block > 32 and padding >= max(block // 2, columns / 20) else block
+
+
+class Decoding4Bit(Blockwise):
+    """Two weights to a byte, with a scale for each block of them."""
+
+    name, nominal_time, weight_format, block = "4-bit blockwise", 0.18, INT4, 64
+    precision = "int4"
+    readable, smoothed, centred = True, True, False
+
+    def blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
+        if (packed := editor.shared.get((weight, "packed"))) is None:
+            block = self.block_size(weight)
+            padded = np.pad(weight.values, [(0, 0), (0, -weight.values.shape[1] % block)])
+            unsigned = (padded + 8).view(np.uint8).reshape(len(padded), -1, block)
+            packed = editor.constant(unsigned[..., ::2] | unsigned[..., 1::2] << 4)
+        editor.shared[weight, "packed"] = packed
+        return packed, editor.constant(weight.scale)
+
+
+BLOCKWISE = Blockwise()
+FORMS = (STATIC, DYNAMIC, BLOCKWISE, WEIGHT_ONLY)  # from the fastest to the most exact
+# Their times are those of a step whose weights do not fit into the CPU's caches.
+DECODING_FORMS = (Decoding4Bit(), Decoding8Bit(128, 0.26), Decoding8Bit(32, 0.33))
+
+
+def oldest_runtime(form: Form) -> Version:
+    return EIGHT_BIT_BLOCKS if isinstance(form, Blockwise) else OLDEST
+
+
+def lower_linear(editor: Editor, node: ir.Node, weight: QuantizedWeight, moved: Moved) -> None:
+    x, tied = weight.smoothed_input(editor, node, moved), any(map(is_lookup, source(node, 1).consumers()))
+    editor.replace(node.outputs[0], product(editor, x, weight, weight.bias(node), tied=tied))
+
+
+def product(
+    editor: Editor, x: ir.Value, weight: QuantizedWeight, bias: np.ndarray | None, *, tied: bool = False
+) -> ir.Value:
+    """x @ weight.T + bias. A weight that is `tied` to a table is stored once, and transposed on loading."""
+    op, form = editor.op, weight.form
+    if isinstance(form, Blockwise):
+        rows, columns = weight.values.shape
+        return op(
+            "com.microsoft.MatMulNBits",
+            x,
+            *form.blocks(editor, weight),
+            None,
+            None,
+            bias,
+            K=columns,
+            N=rows,
+            bits=form.weight_format.bits,
+            block_size=form.block_size(weight),
+            accuracy_level=4,  # quantize the activations too
+        )
+    matrix = op("Transpose", weight.values, perm=[1, 0]) if tied else weight.values.T
+    if form is STATIC:
+        scale, zero = weight.input.operands()
+        return op(
+            _PRODUCT, op("QuantizeLinear", x, scale, zero), matrix, scale, weight.scale, zero, None, bias
+        )
+    zero_point = weight.input.zero_point
+    above = op("Mul", op("ReduceMax", x, [-1]), np.float32(1 / (255 - zero_point)))
+    below = op("Mul", op("ReduceMin", x, [-1]), np.float32(-1 / zero_point))
+    row_scale = op("Max", above, below, np.float32(1e-30))
+    one, zero = QParams(1.0, zero_point).operands()
+    integers = op("QuantizeLinear", op("Mul", x, op("Reciprocal", row_scale)), one, zero)
+    y = op("Mul", op(_PRODUCT, integers, matrix, one, weight.scale, zero), row_scale)
+    return y if bias is None else op("Add", y, bias)
+
+
+def look_up(editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
+    if not isinstance(table.form, Decoding4Bit):
+        return table.rows(editor, ids)
+    op, (packed, scale) = editor.op, table.form.blocks(editor, table)
+    pairs = np.stack(np.divmod(np.arange(256), 16)[::-1], 1).astype(np.float32) - 8
+    rows = op("Gather", pairs, op("Cast", op("Gather", packed, ids), to=ir.DataType.INT32))
+    rows = op("Mul", rows, op("Unsqueeze", op("Gather", scale, ids), [-2, -1]))
+    rows = op("Reshape", rows, op("Concat", op("Shape", ids), [-1], axis=0))
+    rows = op("Slice", rows, [0], [table.values.shape[1]], [-1])
+    return rows if table.smoothing is None else op("Div", rows, table.smoothing)
