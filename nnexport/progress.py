@@ -1,17 +1,18 @@
 """What the user is told while a command works."""
 
 import logging
+import math
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
-from typing import TypeVar
+from itertools import pairwise
+from typing import TypeVar, cast
 
 from rich.console import Console
-from rich.progress import track
 
 from nnexport.errors import InputError
 from nnexport.formatting import plain
@@ -21,7 +22,9 @@ Progress = Callable[[str], None]
 
 _listener: ContextVar[Progress | None] = ContextVar("progress", default=None)
 _stage: ContextVar[str | None] = ContextVar("stage", default=None)
+_starts: ContextVar[list[tuple[str, float]] | None] = ContextVar("starts", default=None)
 
+_SECONDS_BETWEEN_LINES = 5
 _BUG = "This is a bug in nnexport"
 
 
@@ -35,19 +38,39 @@ class FallbackWarning(ShownWarning):
 
 def announce(stage: str) -> None:
     """Say which stage of a long run begins."""
-    if listener := _listener.get():
-        _stage.set(None)  # a failure of the user's own callback is no bug of ours
-        listener(stage)
+    _tell(stage)
     _stage.set(stage)
+    if (starts := _starts.get()) is not None:
+        starts.append((stage, time.monotonic()))
 
 
-def counted(items: Sequence[T], stage: str) -> Iterable[T]:
-    """`items`, under a progress bar if someone is listening and a terminal can show one."""
+def _tell(text: str) -> None:
+    if listener := _listener.get():
+        staging = _stage.set(None)  # a failure of the user's own callback is no bug of ours
+        listener(text)
+        _stage.reset(staging)
+
+
+def counted(items: Iterable[T], stage: str, total: int | None = None) -> Iterator[T]:
+    """`items`, as a stage that says every few seconds how far it is and how long is left."""
     announce(stage)
-    console = Console(stderr=True)
-    if not (_listener.get() and console.is_terminal):
-        return items
-    return track(items, "", console=console, transient=True)
+    total = len(cast(Sized, items)) if total is None else total
+    start = told = time.monotonic()
+    for done, item in enumerate(items):
+        if done and (now := time.monotonic()) > told + _SECONDS_BETWEEN_LINES:
+            _tell(
+                f"{stage}: {done / total:.0%}, about {math.ceil((now - start) * (total / done - 1))} s left"
+            )
+            told = now
+        yield item
+
+
+def stage_seconds() -> dict[str, float]:
+    """How long each stage of this run has taken so far."""
+    seconds: dict[str, float] = {}
+    for (stage, start), (_, end) in pairwise([*(_starts.get() or ()), ("", time.monotonic())]):
+        seconds[stage] = round(seconds.get(stage, 0) + end - start, 2)
+    return seconds
 
 
 def bug_note(error: BaseException) -> str | None:
@@ -60,7 +83,7 @@ def announcing_to(listener: Progress | None) -> Iterator[None]:
     """Pass each stage on to `listener`, and name the last one in a note on any unexpected exception."""
     if listener is not None and not callable(listener):
         raise InputError(f"progress must be a function that takes a string, not a {type(listener).__name__}.")
-    listening, staging = _listener.set(listener), _stage.set("Starting")
+    listening, staging, timing = _listener.set(listener), _stage.set("Starting"), _starts.set([])
     try:
         yield
     except InputError:
@@ -77,6 +100,7 @@ def announcing_to(listener: Progress | None) -> Iterator[None]:
     finally:
         _listener.reset(listening)
         _stage.reset(staging)
+        _starts.reset(timing)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Named arrays and their declared shapes: the vocabulary that every stage shares."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ def resized(batch: Batch, axes: Sequence[Axis], size: int) -> Batch:
         x = result[name]
         result[name] = np.take(x, np.arange(size), axis=axis, mode="clip" if is_ascending(x) else "wrap")
     return result
+
+
+def digest(batch: Batch) -> str:
+    """Equal batches, and no others, have the same."""
+    found = hashlib.sha1(usedforsecurity=False)
+    for x in batch.values():
+        found.update(str(x.shape).encode() + x.tobytes())
+    return found.hexdigest()
 
 
 def is_ascending(x: np.ndarray) -> bool:

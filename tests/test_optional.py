@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from nnexport.jobs.remeasure import drift
+from nnexport.drift.baseline import Comparison
 from nnexport.passes import sequence
+from nnexport.results.records import Speed
 from tests.jobs import error, mlp, optimize, run_plain
 from tests.support import mostly_slow
 
@@ -14,10 +15,8 @@ pytestmark = pytest.mark.usefixtures("stages_may_fail")
 STAGES = {
     "sensitivity": ("nnexport.precision.mix.predict_sensitivity", "int8"),
     "timing of integer kernels": ("nnexport.precision.speed.Speeds.measure", "int8"),
-    "conversion to int8": ("nnexport.precision.choose.quantize", "fp32"),
     "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),
     "fusion of kernels": ("nnexport.targets.cpu.Cpu._faster_fusions", "int8"),
-    "each layer's drift": ("nnexport.drift.verify.measure_layers", "int8"),
     "stock export": ("nnexport.jobs.pipeline.compare_with_stock", "int8"),
 }
 
@@ -54,9 +53,19 @@ def test_a_pass_that_fails_halfway_leaves_no_trace(tmp_path, monkeypatch):
     check(tmp_path, "the pass halfway", precision="fp32")
 
 
-@pytest.mark.slow
-def test_drift_tells_of_a_lost_stage_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("nnexport.drift.verify.measure_layers", broken)
-    model, result = check(tmp_path, "each layer's drift")
-    report = drift(model, result.path, data=torch.randn(50, 64))
-    assert report.ok and any("KeyError" in text for text in report.warnings)
+@pytest.mark.parametrize(
+    "job", ["nnexport.precision.choose.quantize", "nnexport.drift.verify.measure_layers"]
+)
+def test_a_bug_in_the_job_itself_is_an_error(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, broken)
+    with pytest.raises(KeyError, match="This is a bug in nnexport"):
+        optimize(mlp(8, 8), torch.randn(20, 8), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_lost_stage_does_not_hide_that_the_result_is_slower(tmp_path, monkeypatch):
+    slower = Speed(fp32_ms=1, result_ms=2, speedup=0.5, shapes={})
+    monkeypatch.setattr(STAGES["sensitivity"][0], broken)
+    monkeypatch.setattr(STAGES["stock export"][0], lambda *_, **__: Comparison(None, slower, []))
+    _, result = check(tmp_path, "sensitivity", stock=True)
+    assert any("slower than the stock" in text for text in result.report.warnings)

@@ -17,11 +17,11 @@ from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.loading.messages import explained
-from nnexport.report.wording import severity
 from nnexport.results.records import Layer
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, Runner, TensorSpec
 from nnexport.verdict.metrics import Tally, finite
+from nnexport.verdict.rule import severity
 
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors
 _MOVING = {  # such an operation adds no error, though it passes on the rounding of what it reads

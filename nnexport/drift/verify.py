@@ -3,34 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nnexport.drift.layers import measure_layers
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
-from nnexport.optional import optional
 from nnexport.progress import announce
-from nnexport.results.records import Check, Data, Layer, Output, TaskScore
+from nnexport.results.records import Check, Data, Layer
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Runner, TensorSpec
-from nnexport.verdict.budget import Budget
+from nnexport.verdict.budget import Budget, Drift, label_warnings
 from nnexport.verdict.shapes import check_other_shapes
 
-_SYNTHETIC = "The inputs were synthetic, so these figures do not predict accuracy on real data. Give --data."
+_SYNTHETIC = "Nothing was checked on real inputs: these figures are from synthetic ones. Give --data."
 
 
 @dataclass(frozen=True)
 class Measurement:
-    outputs: list[Output]
+    drift: Drift
     layers: list[Layer]
     checks: list[Check]
     data: Data
     warnings: list[str]
     notes: list[str] = field(default_factory=list)
     simulated: bool = False
-    task: TaskScore | None = None
 
-    def failed_checks(self) -> list[str]:
-        return [f"Check failed, {check.name}: {check.detail}." for check in self.checks if not check.passed]
+    def fields(self) -> dict[str, Any]:
+        """Those of the report."""
+        own = {name: value for name, value in vars(self).items() if name != "drift"}
+        return own | {"outputs": self.drift.outputs, "task": self.drift.task}
+
+    def problems(self, budget: Budget) -> list[str]:
+        failed = (f"Check failed, {check.name}: {check.detail}." for check in self.checks if not check.passed)
+        return [*budget.problems(self.drift), *failed]
 
 
 def verify(
@@ -43,30 +48,22 @@ def verify(
     scratch: Scratch,
 ) -> Measurement:
     """`run` runs `file`, and `scratch` opens copies of it in the same way."""
-    announce(f"Measuring drift on {len(split.held_out)} held-out samples")
-    (outputs, task), max_drift = budget.measure_with_task(run, original, split.held_out), budget.max_drift
+    found = budget.measure(run, split.held_out, stage="Measuring drift on held-out samples")
+    max_drift = budget.max_drift
     checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
 
     announce("Measuring each layer's drift")
-    layers, disagreement, checked = list[Layer](), 0.0, False
-    with optional("the measurement of each layer's drift"):
-        layers, disagreement = measure_layers(original, file, run, split.layers, scratch)
-        checked = True
+    layers, disagreement = measure_layers(original, file, run, split.layers, scratch)
     # Exposing inner tensors changes fusion, and after that a rounding here or there. A difference well below
     # the drift itself leaves the layers' figures true of the shipped file.
-    drift = max((output.error or 0 for output in outputs), default=0)
+    drift = max((output.error or 0 for output in found.outputs), default=0)
     detail = f"its outputs differ from the shipped file's by {disagreement:.2g}"
     passed = not disagreement > max(2 * drift, max_drift, 1e-4)
-    checks += [Check(name="instrumented copy", passed=passed, detail=detail)] if checked else []
+    checks.append(Check(name="instrumented copy", passed=passed, detail=detail))
 
     warnings = []
     if not disagreement <= max(drift, 1e-4):
         warnings.append(f"The layers' figures come from an instrumented copy, and {detail}.")
-    if split.held_out.samples.synthetic:
-        warnings.append(_SYNTHETIC)
-    else:
-        warnings += split.warnings
-        warnings += budget.doubts(outputs, len(split.held_out)) if split.distinct > 1 else []
-    return Measurement(
-        outputs, layers, checks, split.record(), warnings + budget.task_doubts(task), task=task
-    )
+    warnings += [_SYNTHETIC] if split.held_out.samples.synthetic else split.warnings
+    warnings += label_warnings(found.task)
+    return Measurement(found, layers, checks, split.record(found.samples), warnings)

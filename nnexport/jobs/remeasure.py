@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ from nnexport.settings import with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
 from nnexport.tensors import TensorSpec
-from nnexport.verdict.budget import make_budget
+from nnexport.verdict import rule
+from nnexport.verdict.budget import Budget, make_budget
 from nnexport.verdict.outputs import Scores
 from nnexport.workspace import workspace
 
@@ -95,22 +97,33 @@ def drift(
             else None
         )
         budget = make_budget(
-            settings, scores, [*inputs, *outputs], original, split.layers, users_metric, classes
+            settings, program, scores, [*inputs, *outputs], split.layers, users_metric, classes
         )
+        budget = _as_it_was_made(budget, stored)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
         lost = lost_stages()
 
-    problems = [*budget.problems(measured.outputs, measured.task), *measured.failed_checks()]
+    problems = measured.problems(budget)
     precisions = {
         Call(x.name, x.call): LayerPrecision(x.precision, x.lowering, x.precision_reason)
         for x in stored.layers
         if x.precision_reason
     }
     report = stored.model_copy(
-        update=vars(measured)
-        | {"ok": not problems, "problems": problems, "notes": source.notes + samples.notes + measured.notes}
-        | {"settings": settings, "machine": describe_machine(), "speed": None, "size": None}
+        update=measured.fields()
+        | {
+            "ok": not problems,
+            "problems": problems,
+            "notes": [*source.notes, *samples.notes, *budget.notes(settings), *measured.notes],
+        }
+        | {
+            "settings": settings,
+            "machine": describe_machine(),
+            "speed": None,
+            "size": None,
+            "state": budget.state,
+        }
         | {"layers": with_precisions(measured.layers, precisions)}
     )
     changed = _changed_layers(stored, report)
@@ -153,6 +166,14 @@ def assert_within_budget(
     return report
 
 
+def _as_it_was_made(budget: Budget, stored: Report) -> Budget:
+    """A state is fed back on both sides, unless the result is known to keep the layers in its loop exact."""
+    if budget.loop:
+        budget.loop.state.exact = bool(stored.state and stored.state.exact)
+    pruned = any(entry.name == "prune" and entry.applied for entry in stored.passes)
+    return replace(budget, rounded=stored.precision != "fp32" or pruned)
+
+
 def _check_belongs(stored: Report, inputs: list[TensorSpec], outputs: list[TensorSpec], folder: Path) -> None:
     ranks = {spec.name: len(spec.shape) for spec in inputs}
     output_ranks = {spec.name: len(spec.shape) for spec in outputs if spec.shape}  # () may mean unknown
@@ -170,7 +191,7 @@ def _changed_layers(stored: Report, report: Report) -> list[str]:
     """A warning if a layer adds far more error than it did when the result was made."""
     before = {layer.label: layer.local_error for layer in stored.layers}
     for layer in worst_layers(report, len(report.layers)):
-        then, now = before.get(layer.label), wording.severity(layer.local_error)
+        then, now = before.get(layer.label), rule.severity(layer.local_error)
         if then is not None and now > max(_GROWTH * then, _NOTICEABLE):
             adds = f"{formatting.figure(layer.local_error)}, against {formatting.figure(then)}"
             return [
@@ -191,12 +212,14 @@ def _keep_shipped(source: Source, samples: Samples, specs: list[TensorSpec]) -> 
 
 
 def _scores(stored: Report, outputs: Mapping[str, np.ndarray], forced: bool) -> dict[str, Scores]:
-    known = {
-        entry.name: Scores(entry.scores_reason, entry.class_axis, entry.probabilities, entry.logits)
-        for entry in stored.outputs
-    }
+    known = {}
+    for x in stored.outputs:
+        # A report without `kl_axis` has `logits` for a guess too.
+        certain = x.logits and (x.kl_axis is not None or x.scores_reason == "it comes from a softmax")
+        kl_axis = x.class_axis if x.kl_axis is None else x.kl_axis
+        known[x.name] = Scores(x.scores_reason, x.class_axis, x.probabilities, certain, kl_axis, x.bounded)
     scores = {name: known.get(name, Scores("the stored report does not list it")) for name in outputs}
     for name, y in outputs.items():
         if forced and scores[name].axis is None and y.dtype.kind == "f" and y.ndim > 1 and y.shape[-1] > 1:
-            scores[name] = Scores("--max-kl was given", y.ndim - 1)
+            scores[name] = Scores("--max-kl was given", y.ndim - 1, kl_axis=y.ndim - 1)
     return scores

@@ -1,6 +1,8 @@
 """Choose each layer's precision: the lowest that is asked for, is faster, and stays inside the budget."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from nnexport.export import standard
 from nnexport.export.exporter import Exported
@@ -8,56 +10,82 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
-from nnexport.optional import optional
 from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import quantize
+from nnexport.precision.validation import HeldOutValidation, Validation
 from nnexport.results.records import Settings
-from nnexport.runtimes.scratch import Scratch
+from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.tensors import Axis, Runner
 from nnexport.verdict.budget import Budget
 from nnexport.verdict.shapes import agrees
+from nnexport.verdict.state import with_true_states
 
 _FACTORS = (1.25, 1.5, 2)  # by which samples are enlarged: the first that the model accepts
 _SHARE, _FEWEST = 4, 8  # one sample in four is
 
 
-def choose_precisions(
-    graph: Graph,
-    exported: Exported,
-    split: Split,
-    budget: Budget,
-    settings: Settings,
-    kernels: Kernels,
-    scratch: Scratch,
-) -> Precisions:
+@dataclass
+class Chooser:
     """`kernels` are the target's, and `scratch` opens candidates as the target would run them."""
-    if settings.lowest_precision != "fp32":
-        with optional(f"the conversion to {settings.lowest_precision}"):
-            return _lowered(graph, exported, split, budget, settings, kernels, scratch)
-    return Precisions(exported)
 
+    graph: Graph
+    exported: Exported
+    split: Split
+    budget: Budget
+    settings: Settings
+    kernels: Kernels
+    scratch: Scratch
+    _retreats: int = 0
 
-def _lowered(
-    graph: Graph,
-    exported: Exported,
-    split: Split,
-    budget: Budget,
-    settings: Settings,
-    kernels: Kernels,
-    scratch: Scratch,
-) -> Precisions:
-    split = _with_larger_samples(split, graph, exported, scratch)
-    if settings.lowest_precision == "fp16":
-        return convert_to_fp16(exported, graph.original, split, budget, settings, scratch)
-    chosen = quantize(graph, exported, split, for_int8(budget, kernels), settings, kernels, scratch)
-    if kernels.fp16 and chosen.plan.weights:
-        chosen = fp16_between_layers(chosen, kernels, graph.original, split, budget, settings, scratch)
-    if not (larger := split.calibration.larger) or chosen.precision != "int8":
-        return chosen
-    groups = axes.named_axes(graph.inputs).items()
-    sizes = ", ".join(f"{name}={larger.sizes[axis]}" for name, (axis, *_) in groups if axis in larger.sizes)
-    return replace(chosen, notes=[f"int8 is calibrated up to {sizes}; larger inputs may drift more."])
+    def fastest(self) -> Precisions:
+        """The fastest mix that fits the budget on the search's samples."""
+        if self.settings.lowest_precision == "fp32":
+            return Precisions(self.exported)
+        if state := self.budget.state:
+            calibration = with_true_states(self.split.calibration, state, self.graph.original)
+            self.split = replace(self.split, calibration=calibration)
+        self.split = _with_larger_samples(self.split, self.graph, self.exported, self.scratch)
+        return self._search(Validation(self.budget, self.split.search, self.scratch))
+
+    def more_exact(self, budget: Budget) -> Precisions:
+        """After the verdict said no: first the fastest mix that passes it, and if that fails too, float."""
+        self._retreats += 1
+        if self._retreats == 1:
+            return self._search(HeldOutValidation(budget, self.split.held_out, self.scratch))
+        return Precisions(self.exported, notes=["No rounded mix passed the verdict, so the result is fp32."])
+
+    def cost_of_doubt(self, faster: Precisions, shipped: Precisions, stopwatch: Stopwatch) -> str:
+        """A note on a `faster` mix that was within the budget, on too few samples to be sure of it."""
+        gain = "a faster mix"
+        if self.kernels.timed and not faster.fp16:
+            models = (self.kernels.lower(each.exported, each.plan) for each in (shipped, faster))
+            speedup = stopwatch.speedup(*models)
+            gain = (
+                f"a mix that is {speedup:.2f}x as fast" if speedup > 1 else "a smaller file of the same speed"
+            )
+        return f"More samples could buy {gain}: it was within the budget, but these are too few to be sure."
+
+    @cached_property
+    def _search_int8(self) -> Callable[[Validation | None], Precisions]:
+        return quantize(
+            self.graph, self.exported, self.split, self.budget, self.settings, self.kernels, self.scratch
+        )
+
+    def _search(self, validation: Validation) -> Precisions:
+        if self.settings.lowest_precision == "fp16":
+            return convert_to_fp16(self.exported, self.split, validation, self.settings)
+        own = for_int8(validation) if self.kernels.fp16 else validation
+        chosen = self._search_int8(None if "fit_budget" in self.settings.skip else own)
+        if self.kernels.fp16 and chosen.plan.weights:
+            chosen = fp16_between_layers(chosen, self.kernels, self.split, validation, self.settings)
+        if not (larger := self.split.calibration.larger) or chosen.precision != "int8":
+            return chosen
+        groups = axes.named_axes(self.graph.inputs).items()
+        sizes = ", ".join(
+            f"{name}={larger.sizes[axis]}" for name, (axis, *_) in groups if axis in larger.sizes
+        )
+        return replace(chosen, notes=[f"int8 is calibrated up to {sizes}; larger inputs may drift more."])
 
 
 def _with_larger_samples(split: Split, graph: Graph, exported: Exported, scratch: Scratch) -> Split:
@@ -85,7 +113,7 @@ def _larger(part: Part, dynamic: set[Axis], original: Original, run: Runner) -> 
     chosen = chosen[: max(_FEWEST, len(part) // _SHARE)]
     for factor in _FACTORS:
         sizes = {(name, axis): int(longest[name][axis] * factor) for name, axis in dynamic}
-        found = Part(samples, chosen, part.batch_size, sizes)
+        found = replace(part, indices=chosen, sizes=sizes)
         if all(agrees(original, run, batch) for batch in found.first(2)):
             return found
     return None

@@ -12,7 +12,6 @@ from nnexport.export.editing import RECURRENT, SEEN, WEIGHTED, array, attribute,
 from nnexport.export.exporter import Exported, origin
 from nnexport.export.layer_map import attach_layer_map
 from nnexport.graph.layers import Call
-from nnexport.graph.original import Original
 from nnexport.graph.outcome import Applied, Refused
 from nnexport.loading.data.split import Split
 from nnexport.precision.casts import (
@@ -34,8 +33,8 @@ from nnexport.progress import announce
 from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
-from nnexport.verdict.budget import Budget
 from nnexport.verdict.metrics import Tally
+from nnexport.verdict.state import IN_THE_LOOP, kept_exact
 
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)
 _HEADROOM = 4  # later samples may be this much larger than those that were seen
@@ -51,33 +50,32 @@ _BLAME = 0.5  # the share of a node's sensitivity that goes to the nodes whose r
 
 
 def convert_to_fp16(
-    exported: Exported, original: Original, split: Split, budget: Budget, settings: Settings, scratch: Scratch
+    exported: Exported, split: Split, validation: Validation, settings: Settings
 ) -> Precisions:
     """Inputs and outputs stay fp32. Attention is decomposed first, since its scores can overflow."""
     model = standard.lowered(exported.model)
     attach_layer_map(exported, model, {})
-    return _converted(exported, model, Validation(budget, original, split.search, scratch), split, settings)
+    return _converted(exported, model, validation, split, settings)
 
 
-def for_int8(budget: Budget, kernels: Kernels) -> Budget:
+def for_int8(validation: Validation) -> Validation:
     """What int8 may spend. Any rounding in front of a Q changes some integers, so fp16 needs some room."""
-    if not kernels.fp16:
-        return budget
+    budget = validation.budget
     max_kl = budget.max_kl and budget.max_kl * _INT8_SHARE**2  # KL grows as the error's square
-    return replace(budget, max_drift=budget.max_drift * _INT8_SHARE, max_kl=max_kl)
+    return replace(
+        validation, budget=replace(budget, max_drift=budget.max_drift * _INT8_SHARE, max_kl=max_kl)
+    )
 
 
 def fp16_between_layers(
     int8: Precisions,
     kernels: Kernels,
-    original: Original,
     split: Split,
-    budget: Budget,
+    validation: Validation,
     settings: Settings,
-    scratch: Scratch,
 ) -> Precisions:
     """The int8 model with its scales, and all that is not int8, in fp16."""
-    exported, validation = int8.exported, Validation(budget, original, split.search, scratch)
+    exported = int8.exported
     rest = _converted(exported, kernels.lower(exported, int8.plan), validation, split, settings)
     weighted = {
         x for node in exported.model.graph if node.op_type in WEIGHTED for x in exported.owners_of(node)
@@ -97,11 +95,11 @@ def _converted(
 ) -> Precisions:
     """`model` is `exported` in standard ONNX, with or without Q/DQ."""
     model = common.ShapeInferencePass(check_type=False, strict_mode=False)(model).model
-    validation.scratch = Simulator.inside(validation.scratch)
+    validation = replace(validation, scratch=Simulator.inside(validation.scratch))
     nodes, groups = activation_nodes(model), int8_groups(model)
     announce("Finding what would overflow in fp16")
     ranges = _Ranges(model, nodes, split.calibration or split.search, validation.scratch)
-    kept: dict[ir.Node, str] = {}
+    kept = dict.fromkeys(kept_exact(model.graph, validation.budget.state), IN_THE_LOOP)
     for node in nodes:
         pattern = kept_float(exported, exported.owners_of(node), settings.keep_float)
         unseen = _UNSEEN if groups and node.op_type in RECURRENT else None

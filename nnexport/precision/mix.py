@@ -1,11 +1,12 @@
 """Choose each weight's form: the fastest on this machine, given up only as far as the budget demands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
+from nnexport.loading.data.split import Part
 from nnexport.optional import optional
 from nnexport.precision.candidates import Candidates
 from nnexport.precision.forms import Form, QParams
@@ -18,6 +19,7 @@ from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight
 from nnexport.progress import announce
 from nnexport.results.records import Figure, Search
+from nnexport.verdict.budget import Budget
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float model's time
 _ROWS_TO_FETCH = 4  # fetching a weight from memory takes about as long as using it for this many rows
@@ -33,10 +35,12 @@ class Mix:
     kernels: Kernels
     candidates: Mapping[Weight, Candidates]
     activations: dict[str, QParams]
-    validation: Validation
     speeds: Speeds
+    samples: Part  # on which sensitivity is predicted
+    budget: Budget
     forms: Forms = field(default_factory=dict)
     search: Search | None = None
+    taken: int | None = None  # steps towards float, in the latest search
 
     @property
     def times(self) -> dict[Weight, dict[Form, float]]:
@@ -45,11 +49,14 @@ class Mix:
     def plan(self, forms: Forms) -> Plan:
         return Plan({w.name: self.candidates[w][form] for w, form in forms.items() if form}, self.activations)
 
-    def choose(self, *, budgeted: bool) -> None:
-        select: Callable[[], Forms] = self._inside_budget if budgeted else self._all_fastest
-        self.forms = select()
-        while not self.speeds.confirm(self.forms, self.plan):
-            self.forms = select()
+    def choose(self, validation: Validation | None) -> None:
+        """Without a `validation`, the fastest forms. A second call ends at a more exact mix."""
+        fewest = 0 if self.taken is None else self.taken + 1
+        while True:
+            self.forms = self._inside_budget(validation, fewest) if validation else self._all_fastest()
+            if self.speeds.confirm(self.forms, self.plan):
+                return
+            fewest = 0  # forms were ruled out, so the steps are others
 
     def fell_back(self, weight: Weight) -> bool:
         """Whether the budget made this weight give up its fastest form."""
@@ -61,7 +68,7 @@ class Mix:
     def _all_fastest(self) -> Forms:
         return {weight: self._fastest(weight) for weight in self.times}
 
-    def _inside_budget(self) -> Forms:
+    def _inside_budget(self, validation: Validation, fewest: int) -> Forms:
         start, self.search = self._all_fastest(), None
         if not any(start.values()):
             return start
@@ -70,24 +77,26 @@ class Mix:
         steps = fallbacks(options)
         whole = sum(own[0].cost for own in options.values())
         always = sum(step.efficiency * whole >= _ALWAYS_WORTH for step in steps) if self.kernels.timed else 0
+        always = min(max(always, fewest), len(steps))
 
         def after(count: int) -> Forms:
             return start | {step.weight: step.form for step in steps[: always + count]}
 
         def fits(count: int) -> bool:
-            found = self.validation.fits(self.kernels.lower(self.exported, self.plan(after(count))))
-            measured[always + count] = self.validation.used
+            found = validation.fits(self.kernels.lower(self.exported, self.plan(after(count))))
+            measured[always + count] = validation.used
             return found
 
         measured: dict[int, Figure | None] = {}
         count = 0 if fits(0) else fewest_steps(len(steps) - always, fits)
-        self.search = trade_off(options, steps, always + count, measured)
+        self.taken = always + count
+        self.search = trade_off(options, steps, self.taken, measured)
         return after(count)
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
         left = {w: {form: self.candidates[w][form] for form in times} for w, times in self.times.items()}
-        samples, budget = self.validation.samples, self.validation.budget
+        samples, budget = self.samples, self.budget
         batches = samples.first(_SENSITIVITY_BATCHES * samples.batch_size)
         with optional("the prediction of each layer's sensitivity"):
             return predict_sensitivity(self.graph, self.exported, left, self.activations, batches, budget)

@@ -1,5 +1,7 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
+from collections.abc import Callable
+
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
@@ -19,6 +21,7 @@ from nnexport.progress import announce
 from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.verdict.budget import Budget
+from nnexport.verdict.state import IN_THE_LOOP, kept_exact
 
 
 def quantize(
@@ -29,12 +32,19 @@ def quantize(
     settings: Settings,
     kernels: Kernels,
     scratch: Scratch,
-) -> Precisions:
+) -> Callable[[Validation | None], Precisions]:
+    """Does the long work once. The function that it returns searches for a mix, and may be asked again."""
     equalized = exported.copy()
-    found = list(find_weights(equalized, settings.keep_float, kernels))
+    exact = kept_exact(equalized.model.graph, budget.state)
+    found = [
+        Refused(x.layers, IN_THE_LOOP)
+        if isinstance(x, Weight) and exact.intersection(x.nodes + x.lookups)
+        else x
+        for x in find_weights(equalized, settings.keep_float, kernels)
+    ]
     for node in equalized.model.graph:
         last = regions.result_of(node).value.producer() or node
-        if kept_float(
+        if node in exact or kept_float(
             equalized, (*equalized.owners_of(node), *equalized.owners_of(last)), settings.keep_float
         ):
             node.metadata_props[regions.IN_FLOAT] = "1"
@@ -53,22 +63,32 @@ def quantize(
 
     announce("Rounding the weights")
     rounded = {w: candidates(w, list(speeds.times[w]), calibration, kernels) for w in weights}
-    float_export = exported.model if kernels.timed else None  # an emulation is no faster than torch
-    validation = Validation(budget, graph.original, split.search, scratch, float_export)
-    mix = Mix(graph, equalized, kernels, rounded, calibration.activations, validation, speeds)
-    mix.choose(budgeted="fit_budget" not in settings.skip)
-
-    plan = mix.plan(mix.forms)
-    layers = _layers(mix, refused, calibrated=bool(split.calibration))
-    return Precisions(
-        equalized if plan.weights else exported,
-        plan,
-        precision=min((x.form.precision for x in plan.weights.values()), default="fp32"),
-        calibrated=bool(split.calibration),
-        layers=layers,
-        passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
-        search=mix.search,
+    mix = Mix(
+        graph,
+        equalized,
+        kernels,
+        rounded,
+        calibration.activations,
+        speeds,
+        split.calibration or split.search,
+        budget,
     )
+
+    def search(validation: Validation | None) -> Precisions:
+        mix.choose(validation)
+        plan = mix.plan(mix.forms)
+        layers = _layers(mix, refused, calibrated=bool(split.calibration))
+        return Precisions(
+            equalized if plan.weights else exported,
+            plan,
+            precision=min((x.form.precision for x in plan.weights.values()), default="fp32"),
+            calibrated=bool(split.calibration),
+            layers=layers,
+            passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
+            search=mix.search,
+        )
+
+    return search
 
 
 def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, LayerPrecision]:

@@ -140,11 +140,11 @@ def _gradients(
         )
         noise = torch.randn(y.shape, generator=random) * weights
         terms.append((y * noise).sum() / max(budget.max_drift, 1e-9))
-        if kind.axis is not None and budget.max_kl is not None:
+        if kind.kl_axis is not None and budget.max_kl is not None:
             # To second order, KL is half the variance of the change in log-probability.
-            log_p = (y.clamp(min=1e-30).log() if kind.probabilities else y).log_softmax(kind.axis)
+            log_p = (y.clamp(min=1e-30).log() if kind.probabilities else y).log_softmax(kind.kl_axis)
             noise = torch.randn(y.shape, generator=random) * (log_p.detach() / 2).exp()
-            rows = y.numel() / y.shape[kind.axis]
+            rows = y.numel() / y.shape[kind.kl_axis]
             terms.append((log_p * noise).sum() / (2 * rows * max(budget.max_kl, 1e-18)) ** 0.5)
     if not terms or not seen:
         return dict.fromkeys(seen)

@@ -7,9 +7,9 @@ import numpy as np
 from nnexport.precision.forms import Form
 from nnexport.precision.search import Fallback, Option
 from nnexport.precision.weights import Weight
-from nnexport.report.wording import limit_used
 from nnexport.results.records import Choice, Figure, Search, TradeOff
 from nnexport.verdict.metrics import finite
+from nnexport.verdict.rule import limit_used
 
 _MOST_ESTIMATES = 40
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from nnexport import formatting
 from nnexport.report import wording
 from nnexport.results.records import Advice, Layer, Report
+from nnexport.verdict import rule
 
 _FEW_SAMPLES = 16  # below this, drift moves a lot with the choice of samples
 _NEAR_BUDGET = 0.8
@@ -17,7 +18,7 @@ _ROUNDING = 1e-5  # float32 noise: no layer is to blame for less
 def worst_layers(report: Report, n: int) -> list[Layer]:
     """The measured layers that add most error. One whose figure is not finite is the worst."""
     measured = (layer for layer in report.layers if layer.status == "measured")
-    return sorted(measured, key=lambda layer: -wording.severity(layer.local_error))[:n]
+    return sorted(measured, key=lambda layer: -rule.severity(layer.local_error))[:n]
 
 
 def advise(report: Report) -> list[Advice]:
@@ -28,7 +29,7 @@ def advise(report: Report) -> list[Advice]:
 def _on_drift(report: Report) -> Iterator[Advice]:
     used = max((wording.budget_used(report, output) for output in report.outputs), default=0.0)
     if report.task and report.settings.max_loss is not None:
-        used = max(used, wording.share_of(report.task.loss, report.settings.max_loss))
+        used = max(used, rule.share_of(report.task.loss, report.settings.max_loss))
     if used < _NEAR_BUDGET:
         return
     if flags := _keep_float_flags(report):
@@ -49,12 +50,12 @@ def _keep_float_flags(report: Report) -> list[str]:
     lowered = [
         layer
         for layer in worst_layers(report, len(report.layers))
-        if layer.name and layer.precision != "fp32" and wording.severity(layer.local_error) > _ROUNDING
+        if layer.name and layer.precision != "fp32" and rule.severity(layer.local_error) > _ROUNDING
     ]
     if not lowered:
         return []
-    floor = wording.severity(lowered[0].local_error) / 4
-    names = dict.fromkeys(layer.name for layer in lowered if wording.severity(layer.local_error) >= floor)
+    floor = rule.severity(lowered[0].local_error) / 4
+    names = dict.fromkeys(layer.name for layer in lowered if rule.severity(layer.local_error) >= floor)
     return [flag for name in list(names)[:3] for flag in ("--keep-float", glob.escape(name))]
 
 
@@ -83,7 +84,7 @@ def _on_speed(report: Report) -> Iterator[Advice]:
     budget_held_back = any("budget" in (layer.precision_reason or "") for layer in report.layers)
     if budget_held_back and math.isfinite(report.settings.max_drift):
         flags = ["--max-drift", f"{2 * report.settings.max_drift:g}"]
-        if report.settings.max_kl and any(map(wording.is_scores, report.outputs)):
+        if report.settings.max_kl and wording.judges_kl(report):
             flags += ["--max-kl", f"{2 * report.settings.max_kl:g}"]
         yield Advice(text="The budget kept layers in float. If your task allows, widen it.", flags=flags)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnexport.formatting import duration, figure
-from nnexport.report.wording import severity
 from nnexport.results.records import Histogram, Speed, TradeOff
+from nnexport.verdict.rule import severity
 
 _WIDTH, _HEIGHT = 1000, 100
 _MOST_MARKS = 1000  # more would not show; neighbours then share a mark, and the worst of them sets it

@@ -18,6 +18,7 @@ from nnexport.report.offers import offers, saved_ms
 from nnexport.report.outline import outline
 from nnexport.results.folder import PAGE_FILE, store_report
 from nnexport.results.records import Layer, Report
+from nnexport.verdict import rule
 
 _WORST_SHOWN = 3
 _RECURRENT_SHOWN = 12
@@ -40,13 +41,14 @@ def render(report: Report) -> str:
         rows=outline(report.layers),
         absorbed=wording.absorbed_layers(report),
         worst=_detailed_layers(report),
-        recurrent=sorted(recurrent, key=lambda layer: -wording.severity(layer.error))[:_RECURRENT_SHOWN],
+        recurrent=sorted(recurrent, key=lambda layer: -rule.severity(layer.error))[:_RECURRENT_SHOWN],
         recurrent_count=len(recurrent),
         largest_local=max(filter(math.isfinite, (layer.local_error or 0 for layer in measured)), default=0),
         offers=offers(report),
         choices=report.search.choices if report.search else [],
         saved_ms=saved_ms(report),
         words=wording,
+        rule=rule,
         formatting=formatting,
         charts=charts,
         shell=shlex.join,

@@ -7,8 +7,8 @@ ModuleList. The outline puts a row for either above its children, and keeps the 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnexport.report.wording import severity
 from nnexport.results.records import Layer
+from nnexport.verdict.rule import severity
 
 
 @dataclass

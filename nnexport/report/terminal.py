@@ -17,6 +17,7 @@ from nnexport.report import wording
 from nnexport.report.advice import worst_layers
 from nnexport.results.folder import ENGINE_FILE, MODEL_FILE, PAGE_FILE
 from nnexport.results.records import Report
+from nnexport.verdict import rule
 
 _SCREEN_LINES = 23  # and one for the prompt
 _GUTTER = len("Problem ")
@@ -47,9 +48,10 @@ def _one_line(text: str, style: str = "") -> Text:
 
 
 def _verdict(report: Report) -> Text:
-    word, style = ("OK", "bold green") if report.ok else ("FAILED", "bold red")
+    word = wording.verdict(report)
+    style = "bold " + {"OK": "green", "UNCHECKED": "yellow", "FAILED": "red"}[word]
     name = plain(_tail(Path(report.model).name or report.model, 28), "bold")
-    line = Text.assemble((word.ljust(_GUTTER), style), name)
+    line = Text.assemble((f"{word} ".ljust(_GUTTER), style), name)
     line.append(f": {report.precision} for {report.settings.target}")
     if report.needs and report.gpu is None:
         line.append(f", ONNX Runtime {report.needs.onnxruntime} or later")
@@ -94,7 +96,7 @@ def _task(report: Report) -> list[Text]:
         return []
     basis = f" on {formatting.count(score.samples, 'held-out sample')}"
     return [
-        plain(wording.task_change(score)).append(basis, "dim"),
+        plain(rule.task_change(score)).append(basis, "dim"),
         plain(wording.task_evidence(score), "dim"),
     ]
 
@@ -140,7 +142,7 @@ def _worst_part(report: Report) -> Iterator[Text]:
     for output in wording.worst_outputs(report)[:1]:
         if output.parts and (item := wording.worst_part(report, output)).value:
             name = f" of {_tail(output.name, 22)}" if report.outputs[1:] else ""
-            yield plain(f"worst part{name}: {wording.part_drift(item)} ({wording.interval(item)})")
+            yield plain(f"worst part{name}: {rule.part_drift(item)} ({rule.interval_text(item)})")
 
 
 def _layers(report: Report, layer_count: int, width: int) -> list[Text]:

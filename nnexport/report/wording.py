@@ -1,7 +1,5 @@
 """How figures and findings are put into words, alike in the terminal and on the page."""
 
-import math
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +8,7 @@ from typing import get_args
 
 from nnexport.formatting import count, duration, figure, share
 from nnexport.results.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
-
-WHOLE = "all values"  # the part that is a whole output
-
-
-def severity(error: float | None) -> float:
-    """A sort key in which a figure that is not finite is the worst."""
-    return math.inf if error is None or math.isnan(error) else error
+from nnexport.verdict.rule import WHOLE, bound_used, limit_used
 
 
 def shapes(sizes: Mapping[str, Sequence[int]]) -> str:
@@ -50,6 +42,10 @@ def _gain(ratio: float, better: str, worse: str, same: str) -> str:
     return f"{ratio:.2f}x {better}" if ratio > 1 else f"{1 / ratio:.2f}x {worse}"
 
 
+def verdict(report: Report) -> str:
+    return "FAILED" if not report.ok else "UNCHECKED" if report.data.synthetic else "OK"
+
+
 def labels(report: Report) -> list[str]:
     """What limits the meaning of every drift figure."""
     applies = {"simulated": report.simulated, "synthetic data": report.data.synthetic}
@@ -81,17 +77,21 @@ def is_scores(output: Output) -> bool:
     return output.class_axis is not None or output.kl is not None
 
 
+def judges_kl(report: Report) -> bool:
+    has_axis = any(output.kl_axis is not None or is_scores(output) for output in report.outputs)
+    return has_axis and report.settings.max_kl is not None
+
+
 def budget(report: Report) -> str:
     settings = report.settings
-    judges_kl = settings.max_kl is not None and any(map(is_scores, report.outputs))
     loss = "" if settings.max_loss is None or report.task is None else f", loss {settings.max_loss:g}"
-    return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl else "") + loss
+    return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl(report) else "") + loss
 
 
 def budget_items(report: Report, output: Output) -> list[Figure]:
     """The worst part by each metric. The first release stored no parts, and judged the whole."""
     if output.parts:
-        worst = {x.metric: x for x in sorted(output.parts, key=limit_used)}
+        worst = {x.metric: x for x in sorted(output.parts, key=_used)}
         return [worst[metric] for metric in get_args(Metric) if metric in worst]
     whole = partial(Figure, part=WHOLE, limit=report.settings.max_drift)
     if output.mismatch is not None:
@@ -102,46 +102,18 @@ def budget_items(report: Report, output: Output) -> list[Figure]:
     return items
 
 
-def share_of(value: float | None, limit: float) -> float:
-    size = severity(value)
-    return size if size == math.inf else size / max(limit, sys.float_info.min)
-
-
-def limit_used(item: Figure) -> float:
-    return share_of(item.value, item.limit)
-
-
-def is_over(item: Figure) -> bool:
-    """The worst of many parts is high by chance, so its whole interval has to be over the limit."""
-    return item.value is None or (item.low if item.picked else item.value) > item.limit
-
-
 def worst_part(report: Report, output: Output) -> Figure:
-    return max(budget_items(report, output), key=limit_used)
+    return max(budget_items(report, output), key=_used)
 
 
 def budget_used(report: Report, output: Output) -> float:
-    """Above 1, the output is over its budget."""
-    used = limit_used(worst_part(report, output))
-    return used if any(map(is_over, output.parts or budget_items(report, output))) else min(used, 1.0)
+    """Above 1, the output is over its budget, or too near it for these samples to tell."""
+    used = _used(worst_part(report, output))
+    return min(used, 1.0) if report.ok and output.parts else used
 
 
-def amount(item: Figure, value: float | None) -> str:
-    return share(value) if item.metric == "mismatch" and value is not None else figure(value)
-
-
-def part_drift(item: Figure) -> str:
-    """Such as "error 0.12 in channel 3 of axis 1"."""
-    where = (
-        "" if item.part == WHOLE else f" {'against' if item.part.endswith('spread') else 'in'} {item.part}"
-    )
-    return f"{item.metric} {amount(item, item.value)}{where}"
-
-
-def interval(item: Figure) -> str:
-    return (
-        "no interval" if item.high is None else f"95%: {amount(item, item.low)} to {amount(item, item.high)}"
-    )
+def _used(item: Figure) -> float:
+    return limit_used(item) if item.high is None else bound_used(item)
 
 
 def worst_outputs(report: Report) -> list[Output]:
@@ -171,17 +143,8 @@ def size_range(report: Report) -> list[str]:
     return [f"only for {conditions}; other sizes fail"] if conditions else []
 
 
-def task_change(score: TaskScore) -> str:
-    """Such as "accuracy 91.3% -> 90.8%"."""
-    unit = "%" if score.metric in ("accuracy", "top5", "f1") else ""
-    before, after = (
-        "NaN" if x is None else f"{x:.1f}%" if unit else f"{x:.4g}" for x in (score.reference, score.result)
-    )
-    return f"{score.metric} {before} -> {after}"
-
-
 def task_evidence(score: TaskScore) -> str:
-    unit = "%" if score.metric == "perplexity" else " points"
+    unit = "%" if score.metric in ("perplexity", "mse") else " points"
     loss, low, high = (
         "NaN" if x is None else f"{round(x, 2) + 0:g}" for x in (score.loss, score.low, score.high)
     )

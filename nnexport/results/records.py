@@ -96,7 +96,7 @@ class Figure(Record):
     low: float = 0.0
     high: float | None = None
     limit: float
-    picked: bool = False  # the worst of many parts, which fails only if `low` is over the limit
+    picked: bool = False  # in older reports: the worst of many parts, which was judged by `low`
 
 
 class Output(Record):
@@ -109,7 +109,9 @@ class Output(Record):
     top1_agreement: float | None = None
     class_axis: int | None = None  # set where the output was taken for scores
     probabilities: bool = False  # the scores are already normalized, so no softmax was applied
-    logits: bool = False  # they behave like class scores, so only the differences between classes count
+    logits: bool = False  # a softmax is known to follow, so only the differences between classes count
+    kl_axis: int | None = None  # along which a softmax may follow, so that the limit on KL holds
+    bounded: bool = False  # it comes from a sigmoid or a softmax
     scores_reason: str = ""  # why it was, or was not
     mismatch: float | None = None  # integer and boolean outputs: the share of elements that differ
     parts: list[Figure] = []  # what the verdict rests on
@@ -130,6 +132,14 @@ class TaskScore(Record):
     answers: int = 0
     changed: int | None = None
     mismatched: bool = False  # the labels seem not to be the model's classes
+
+
+class State(Record):
+    """Outputs that are fed back as inputs."""
+
+    pairs: dict[str, str]  # from each input to its output
+    steps: int  # how long the streams were on which the result was judged
+    exact: bool  # the model does not forget, so the layers in the loop are not rounded
 
 
 class Needs(Record):
@@ -284,6 +294,8 @@ class Report(Record):
     task: TaskScore | None = None
     generation: Generation | None = None
     search: Search | None = None
+    state: State | None = None
+    seconds: dict[str, float] = {}  # that each stage took
     command: list[str] | None = None  # that makes this result again; None if an argument was a Python object
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]

@@ -1,147 +1,188 @@
 """How far the outputs may drift. The search, the verdict and `nnexport drift` all ask here."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from nnexport import formatting
-from nnexport.graph.original import Original
+from nnexport.graph.program import Program
 from nnexport.loading.data.split import Part
 from nnexport.loading.model.huggingface import class_names
-from nnexport.report import wording
-from nnexport.results.records import Figure, Output, Settings, TaskScore
-from nnexport.tensors import Batch, Dims, Runner, TensorSpec
-from nnexport.verdict.expected import Expected, Reference
-from nnexport.verdict.outputs import Scores, compare_outputs
-from nnexport.verdict.scores import confirmed
-from nnexport.verdict.task import Task, TaskTally, find_task
+from nnexport.progress import counted
+from nnexport.results.records import Figure, Output, Settings, State, TaskScore
+from nnexport.tensors import Batch, Runner, TensorSpec
+from nnexport.verdict import rule
+from nnexport.verdict.expected import Reference
+from nnexport.verdict.outputs import Limits, OutputTally, Scores
+from nnexport.verdict.state import Feedback, find_state
+from nnexport.verdict.task import Task, find_task
 
-_SAMPLES_TO_CONFIRM = 16
+_SAMPLES_TO_TRY = 16
 _ROUNDING = 1e-9
-_NEGLIGIBLE = 1e-3  # of a limit: such a figure leaves no doubt, however few samples it comes from
 
 
-@dataclass(frozen=True)
-class Budget:
-    max_drift: float
-    max_kl: float | None
-    scores: Mapping[str, Scores]  # for each output, whether KL applies to it
-    shapes: Mapping[str, Dims] = field(default_factory=dict)  # of the file's inputs and outputs
+class Drift(NamedTuple):
+    """What one look at the samples showed."""
+
+    outputs: list[Output]
+    task: TaskScore | None = None
+    samples: int = 0
+    looks: int = 1  # at these samples so far, this one included
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [figure for output in self.outputs for figure in output.parts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget(Limits):
+    reference: Reference
     task: Task | None = None
+    loop: Feedback | None = None
+    looks: int = 0  # that other candidates have had at the held-out samples
 
     @property
     def max_loss(self) -> float | None:
         return self.task.max_loss if self.task else None
 
-    def reference(self, original: Original) -> Reference:
-        return Reference(original, self.max_drift)
+    @property
+    def state(self) -> State | None:
+        return self.loop.state if self.loop else None
 
-    def measure(self, run: Runner, original: Original, batches: Iterable[Batch]) -> list[Output]:
-        reference = self.reference(original)
-        return self.compare(run, ((batch, reference(batch)) for batch in batches))
+    def compare(self, run: Runner, batches: Iterable[Batch]) -> list[Output]:
+        """The outputs alone, one call at a time."""
+        tally = OutputTally(self)
+        for batch in batches:
+            tally.add(batch, self.reference(batch), run(batch))
+        return tally.record()
 
-    def measure_with_task(
-        self, run: Runner, original: Original, samples: Part
-    ) -> tuple[list[Output], TaskScore | None]:
-        reference, tally = self.reference(original), self.task.tally(samples) if self.task else None
-        outputs = self.compare(run, ((batch, reference(batch)) for batch in samples), tally)
-        return outputs, tally.record() if tally else None
+    def measure(self, run: Runner, samples: Part, *, scored: bool = True, stage: str | None = None) -> Drift:
+        """Draws more of `samples` for as long as the verdict is in doubt. `scored` adds the task's score.
 
-    def compare(
-        self, run: Runner, cases: Iterable[tuple[Batch, Expected]], tally: TaskTally | None = None
-    ) -> list[Output]:
-        def results() -> Iterator[tuple[Batch, Expected, Batch]]:
-            for batch, expected in cases:
-                actual = run(batch)
-                if tally:
-                    tally.add(batch, expected.outputs, actual)
-                yield batch, expected, actual
+        With a `stage`, the user is told of its progress.
+        """
+        tally, late = OutputTally(self), OutputTally(self)
+        task = self.task.tally(samples) if self.task and scored else None
+        for case in self.loop.cases(run, samples, self.rounded) if self.loop else ():
+            late.add(*case)
+        drawn, looks, batches = 0, self.looks, iter(samples)
+        for groups in samples.draws():
+            for group, batch in zip(counted(groups, stage) if stage else groups, batches, strict=False):
+                expected, actual = self.reference(batch), run(batch)
+                tally.add(batch, expected, actual)
+                if task:
+                    task.add(batch, expected.outputs, actual)
+                drawn += len(group)
+            looks, stage = looks + 1, stage and "Drawing more samples, since the verdict is in doubt"
+            outputs = _with_late_steps(tally.record(looks), late.record(looks))
+            score = task.record() if task and (self.max_loss is not None or drawn == len(samples)) else None
+            if not self.is_in_doubt(drift := Drift(outputs, score, drawn, looks)):
+                break
+        return drift._replace(task=score or task.record()) if task else drift
 
-        return compare_outputs(results(), self.scores, self.shapes, (self.max_drift, self.max_kl))
+    def passes(self, drift: Drift) -> bool:
+        return not any(self.problems(drift))
 
-    def problems(self, outputs: list[Output], score: TaskScore | None = None) -> Iterator[str]:
-        """For each output and kind of figure that breaks its limit, one sentence about the worst part."""
-        if not outputs:
-            yield "No output could be compared with the original's, so nothing is verified."
-        if (
-            score
-            and self.max_loss is not None
-            and not wording.severity(score.loss) <= self.max_loss + _ROUNDING
-        ):
-            yield (
-                f"The task's score fell too far: {wording.task_change(score)}; --max-loss is "
-                f"{self.max_loss:g}."
+    def is_in_doubt(self, drift: Drift) -> bool:
+        """It does not pass, but more samples could change that."""
+        loss = drift.task.low if drift.task and self.max_loss is not None else 0.0
+        is_over = any(map(rule.is_over, drift.figures)) or rule.severity(loss) > (self.max_loss or 0)
+        return not is_over and not self.passes(drift)
+
+    def lacks_samples(self, drift: Drift) -> bool:
+        """Every figure is within its limit, and only the width of an interval keeps it from passing."""
+        loss = drift.task.loss if drift.task and self.max_loss is not None else 0.0
+        is_within = all(rule.limit_used(x) <= 1 for x in drift.figures) and rule.severity(loss) <= (
+            self.max_loss or 0
+        )
+        return is_within and not self.passes(drift)
+
+    def notes(self, settings: Settings) -> list[str]:
+        """What was assumed of the labels and of a state."""
+        pairs = self.state.pairs if self.state else {}
+        inferred = " ".join(f"--state {name}={y}" for name, y in pairs.items() if name not in settings.state)
+        notes = [*(self.task.notes if self.task else ())]
+        notes += [f"Judged with the state fed back, as by {inferred}."] * bool(inferred)
+        if self.state and self.state.exact and settings.lowest_precision != "fp32":
+            notes.append(
+                "The model does not forget its state, so the layers that compute it are not rounded."
             )
-        for output in outputs:
-            over = sorted(filter(wording.is_over, output.parts), key=wording.limit_used)
-            for worst in {figure.metric: figure for figure in over}.values():
-                yield self._problem(output.name, worst)
+        return notes
+
+    def problems(self, drift: Drift) -> Iterator[str]:
+        """For each output and kind of figure that does not pass, one sentence about the worst part."""
+        if not drift.outputs:
+            yield "No output could be compared with the original's, so nothing is verified."
+        too_few = f"Too few samples ({drift.samples:,} held out) to show that the budget holds: "
+        if (score := drift.task) and (limit := self.max_loss) is not None:
+            if not rule.severity(score.loss) <= limit + _ROUNDING:
+                yield f"The task's score fell too far: {rule.task_change(score)}; --max-loss is {limit:g}."
+            elif self.rounded and not rule.severity(score.high) <= limit + _ROUNDING:
+                most = formatting.figure(score.high)
+                yield f"{too_few}the task's loss could be up to {most}; --max-loss is {limit:g}."
+        for output in drift.outputs:
+            failing = sorted((x for x in output.parts if not rule.is_within(x)), key=rule.limit_used)
+            for worst in {figure.metric: figure for figure in failing}.values():
+                yield too_few * (rule.limit_used(worst) <= 1) + self._problem(output.name, worst)
 
     def _problem(self, name: str, figure: Figure) -> str:
         if figure.value is None:
             return f"'{name}' holds NaN or infinity, or its shape is not the original's."
         flag, budget = ("--max-kl", self.max_kl) if figure.metric == "KL" else ("--max-drift", self.max_drift)
+        interval = f" ({rule.interval_text(figure)})" * (figure.value <= figure.limit)
         limit = "" if figure.limit == budget else f", which allows {figure.limit:.3g} there"
-        return f"'{name}' has {wording.part_drift(figure)}; {flag} is {budget:g}{limit}."
+        return f"'{name}' has {rule.part_drift(figure)}{interval}; {flag} is {budget:g}{limit}."
 
-    def task_doubts(self, score: TaskScore | None) -> list[str]:
-        if score and score.mismatched:
-            return [
-                f"The labels may not match the model's classes, since even the original's {score.metric} is "
-                f"{formatting.figure(score.reference)}%. Then the task's score shows no loss. Check how "
-                "they are numbered: ImageFolder sorts 10 before 2."
-            ]
-        if (
-            not score
-            or self.max_loss is None
-            or not wording.severity(score.loss) <= self.max_loss + _ROUNDING
-        ):
-            return []
-        return [
-            f"Too few samples ({score.samples:,} held out) to show a loss as small as --max-loss "
-            f"{self.max_loss:g}: it could be up to {formatting.figure(score.high)}. Give --data more of them."
-        ] * (wording.severity(score.high) > self.max_loss)
 
-    def doubts(self, outputs: list[Output], samples: int) -> list[str]:
-        """A warning if the result passes, but these samples cannot show that it is within the budget."""
-        doubtful = [(output.name, x) for output in outputs for x in output.parts if _is_doubtful(x)]
-        if not doubtful or any(self.problems(outputs)):
-            return []
-        name, figure = max(doubtful, key=lambda entry: wording.limit_used(entry[1]))
-        return [
-            f"Too few samples ({samples} held out) to know whether the budget holds: '{name}' has "
-            f"{wording.part_drift(figure)} ({wording.interval(figure)}), and the limit is "
-            f"{figure.limit:.3g}. Give --data more of them."
-        ]
+def label_warnings(score: TaskScore | None) -> list[str]:
+    if not (score and score.mismatched):
+        return []
+    return [
+        f"The labels may not match the model's classes, since even the original's {score.metric} is "
+        f"{formatting.figure(score.reference)}%. Then the task's score shows no loss. Check how they are "
+        "numbered: ImageFolder sorts 10 before 2."
+    ]
+
+
+def _with_late_steps(outputs: list[Output], late: list[Output]) -> list[Output]:
+    fed_back = {
+        x.name: [y.model_copy(update={"part": f"{y.part}, late in a stream"}) for y in x.parts] for x in late
+    }
+    for output in outputs:
+        output.parts += fed_back.get(output.name, [])
+        output.worst_part = max(output.parts, key=rule.limit_used).part if output.parts else None
+    return outputs
 
 
 def make_budget(
     settings: Settings,
+    program: Program,
     scores: Mapping[str, Scores],
     specs: Iterable[TensorSpec],
-    original: Original,
     samples: Part,
     metric: Callable[..., Any] | None = None,
     classes: Sequence[str] | None = None,
+    keep_in: Path | None = None,
 ) -> Budget:
     """`specs` are the file's inputs and outputs. `classes` name those of a model that has no names."""
-    scores = confirmed(scores, map(original, samples.first(_SAMPLES_TO_CONFIRM)))
-    data = samples.samples
-    task = find_task(
-        settings, metric, data, original(data[0]), scores, class_names(original.module) or classes
-    )
+    original, reference = program.original, Reference(program.original, settings.max_drift, keep_in)
+    classes = class_names(original.module) or classes
+    task = find_task(settings, metric, samples.samples, program.first_outputs, scores, classes)
+    state = None if settings.generate else find_state(settings.state, program, samples)
     if task and task.function:  # so that a mistake in it shows before the long work
-        tally = task.tally(few := samples.first(_SAMPLES_TO_CONFIRM))
+        tally = task.tally(few := samples.first(_SAMPLES_TO_TRY))
         for batch in few:
             tally.add(batch, *[original(batch)] * 2)
         tally.record(interval=False)
     return Budget(
-        settings.max_drift, settings.max_kl, scores, {spec.name: spec.shape for spec in specs}, task
+        settings.max_drift,
+        settings.max_kl,
+        scores,
+        {spec.name: spec.shape for spec in specs},
+        padding=program.padded,
+        states=tuple(state.pairs) if state else (),
+        reference=reference,
+        task=task,
+        loop=state and Feedback(state, reference),
     )
-
-
-def _is_doubtful(figure: Figure) -> bool:
-    used = wording.limit_used(figure)
-    if used < _NEGLIGIBLE and (figure.metric != "mismatch" or figure.picked):
-        return False
-    return used > 1 or figure.high is None or figure.high > figure.limit * (2 if figure.picked else 1)

@@ -6,8 +6,10 @@ are closer than the budget lets them move. `nnexport.verdict.ties` holds a resul
 """
 
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ import torch
 
 from nnexport import torch_private
 from nnexport.graph.original import Original
-from nnexport.tensors import Batch
+from nnexport.tensors import Batch, digest
 from nnexport.verdict.informative import masked
 
 _COMPARING = {"gt", "ge", "lt", "le"}
@@ -43,16 +45,28 @@ class Expected:
 
 
 class Reference:
-    """`width` is how far scores may move, as a share of their spread."""
+    """`width` is how far scores may move, as a share of their spread.
 
-    def __init__(self, original: Original, width: float) -> None:
-        self.original, self.width = original, min(width, 1.0)
+    With a folder to `keep_in`, the original runs once on each batch. What it gives waits on disk, since a
+    language model's outputs are large.
+    """
+
+    def __init__(self, original: Original, width: float, keep_in: Path | None = None) -> None:
+        self.original, self.width, self._folder = original, min(width, 1.0), keep_in
         self._jitter: _Jitter | None = None
         self._noise: dict[str, float] = {}
         self._lists: dict[str, int] = {}
 
     def __call__(self, batch: Batch, outputs: Batch | None = None) -> Expected:
-        outputs = self.original(batch) if outputs is None else outputs
+        """`outputs` are the original's, if it has run already."""
+        if outputs is not None or self._folder is None:
+            return self._expected(batch, self.original(batch) if outputs is None else outputs)
+        if (file := self._folder / digest(batch)).exists():
+            return pickle.loads(file.read_bytes())
+        file.write_bytes(pickle.dumps(expected := self._expected(batch, self.original(batch))))
+        return expected
+
+    def _expected(self, batch: Batch, outputs: Batch) -> Expected:
         if self._jitter is None:
             self._jitter = _Jitter()
             self._noise = self._measure_noise(batch, outputs, self._jitter)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 _CLAMP = 8  # a value beyond this that came out exactly was filled in or clamped, not computed
-_HUGE, _ROUNDING = 1e5, 1e-6  # a logit that is added to a mask of -1e9 shows only in its last bits
+MASKED, _ROUNDING = -1e5, 1e-6  # a logit that is added to a mask of -1e9 shows only in its last bits
 _MASK_CUTS = (-64, -512, -4096)
 
 
@@ -14,8 +14,8 @@ def filled(reference: np.ndarray, result: np.ndarray) -> np.ndarray:
     """Large constants that came out right, such as the -1e9 of `masked_fill`. They say nothing of drift."""
     size = np.abs(reference)
     found = (size > _CLAMP) & (reference == result)
-    if not size.max(initial=0) < _HUGE:
-        found |= (reference < -_HUGE) & (np.abs(result - reference) < _ROUNDING * size)
+    if not size.max(initial=0) < -MASKED:
+        found |= (reference < MASKED) & (np.abs(result - reference) < _ROUNDING * size)
     return found
 
 
@@ -34,6 +34,7 @@ def padding(inputs: Mapping[str, np.ndarray], shape: Sequence[int], axes: Sequen
     """The padded positions along one of `axes` of an output, ready to broadcast. Samples lie along axis 0.
 
     Padding is a run of one token or vector at either end of an input. Where there is none, a mask says it.
+    This is a guess, so it may only tighten the verdict.
     """
     for find in (_repeated_ends, _masked_out):
         for name, x, axis in _sequences(inputs, shape, axes):

@@ -1,53 +1,75 @@
 """Drift of a model's outputs from those of the original: the plain figures, and those that are judged."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from nnexport.graph.original import Original
-from nnexport.report.wording import WHOLE, limit_used
 from nnexport.results.records import Figure, Metric, Output
 from nnexport.tensors import BATCH, Batch, Dims
 from nnexport.verdict import informative
+from nnexport.verdict.added import added_squares
 from nnexport.verdict.agreement import alike, beyond_noise, difference
+from nnexport.verdict.bounds import FOLDS, Ratio, interval
 from nnexport.verdict.expected import Expected, Reference
 from nnexport.verdict.metrics import ScoreTally, Tally, finite
-from nnexport.verdict.parts import FOLDS, Estimate, Labels, Loudness, Spread, estimate, leave_one_out
+from nnexport.verdict.parts import Channels, Labels, Magnitudes
+from nnexport.verdict.rule import WHOLE, limit_used
 from nnexport.verdict.ties import Aligned, align
 
-_PADDING_ALLOWANCE = 2  # padded positions are seldom read, but the file must not give nonsense there
+_PADDING_ALLOWANCE = 2  # known padding is seldom read, but the file must not give nonsense there
 # Scores with the budget's error flip about a third as many clear decisions as the budget's own figure.
 _CLEAR_ALLOWANCE = 1 / 3
 _FLOAT_TIES = 1e-4
+_REAL = "the real positions"
+
+# From a batch and an output's name and shape: which of its positions are known to be padding, if any.
+KnownPadding = Callable[[Batch, str, tuple[int, ...]], np.ndarray | None]
 
 
 class Scores(NamedTuple):
-    """Whether an output holds class or token scores (then `axis` is set), and why we think so."""
+    """What is known or guessed of an output's meaning, and why."""
 
     reason: str
-    axis: int | None = None
+    axis: int | None = None  # of its classes, if it is likely to hold class or token scores
     probabilities: bool = False
-    certain: bool = False  # so only the differences between its classes matter
+    certain: bool = False  # a softmax is known to follow, so only the differences between classes matter
+    kl_axis: int | None = None  # along which a softmax may follow, however unlikely
+    bounded: bool = False  # it comes from a sigmoid or a softmax, where a value near 0 is a clear no
 
 
-def compare_outputs(
-    cases: Iterable[tuple[Batch, Expected, Batch]],
-    scores: Mapping[str, Scores],
-    shapes: Mapping[str, Dims],
-    limits: tuple[float, float | None],
-) -> list[Output]:
-    """`shapes` are those that the file declares for its inputs and outputs; `limits`, of error and of KL."""
-    drifts = {name: _Drift(name, kind, shapes.get(name, ()), *limits) for name, kind in scores.items()}
-    for batch, expected, actual in cases:
-        aligned = align(expected, actual)
+@dataclass(frozen=True)
+class Limits:
+    """What outputs are held to, and the facts about them."""
+
+    max_drift: float
+    max_kl: float | None
+    scores: Mapping[str, Scores]
+    shapes: Mapping[str, Dims] = field(default_factory=dict)  # as the file declares its inputs and outputs
+    padding: KnownPadding = lambda *_: None
+    states: Collection[str] = ()  # the inputs that are fed back
+    rounded: bool = True  # false for a float export, which has no error that the samples could miss
+
+
+class OutputTally:
+    """All outputs, batch after batch."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits, self._drifts = limits, [_Drift(name, limits) for name in limits.scores]
+
+    def add(self, batch: Batch, expected: Expected, actual: Batch) -> None:
+        aligned, shapes = align(expected, actual), self.limits.shapes
         axes = {name: shapes[name].index(BATCH) for name in batch if BATCH in shapes.get(name, ())}
         inputs = {name: np.moveaxis(batch[name], axis, 0) for name, axis in axes.items()} or batch
-        for name, drift in drifts.items():
-            drift.add_plain(expected.outputs[name], actual[name])
-            drift.add_judged(aligned.get(name), expected, inputs)
-    return [drift.record() for drift in drifts.values() if drift.plain.count]
+        for drift in self._drifts:
+            drift.add_plain(expected.outputs[drift.name], actual[drift.name])
+            drift.add_judged(aligned.get(drift.name), expected, batch, inputs)
+
+    def record(self, looks: int = 1) -> list[Output]:
+        return [drift.record(looks) for drift in self._drifts if drift.plain.count]
 
 
 def batch_error(original: Original, batch: Batch, outputs: Batch, actual: Batch, drift: float = 0.0) -> float:
@@ -76,24 +98,40 @@ def _error(pair: Aligned | None, noise: float, rounded: bool) -> float:
     return max(lost, difference(reference, result, noise, centred=not rounded))
 
 
+@dataclass
+class _Reading:
+    """An output's errors and KL, by one opinion on which of its positions count."""
+
+    channels: Channels
+    kl: np.ndarray = field(default_factory=lambda: np.zeros((FOLDS, 2)))  # by fold: a total and a count
+
+
 class _Drift:
     """One output, batch after batch."""
 
-    def __init__(self, name: str, scores: Scores, shape: Dims, max_drift: float, max_kl: float | None):
-        self.name, self.scores, self.shape = name, scores, shape
-        self.max_drift, self.max_kl = max_drift, max_kl
-        self.logits = scores.certain and max_kl is not None
+    def __init__(self, name: str, limits: Limits) -> None:
+        self.name, self.limits, self.scores = name, limits, limits.scores[name]
+        self.shape = limits.shapes.get(name, ())
+        self.kl_axis = None if limits.max_kl is None else self.scores.kl_axis
+        self.logits = self.scores.certain and self.kl_axis is not None
         self.plain, self.differing, self.dtype = Tally(), 0, np.dtype(np.float32)
-        self.scored = None if scores.axis is None else ScoreTally(scores.axis, scores.probabilities)
-        self._plain_kl: tuple[np.ndarray, np.ndarray | None] | None = None
+        self.scored = (
+            None if self.scores.axis is None else ScoreTally(self.scores.axis, self.scores.probabilities)
+        )
+        self._plain_kl: tuple[np.ndarray, np.ndarray | None] = np.zeros(0), None
         self.samples = self.values = self.tied = 0
-        self.sound, self.decides = True, False
-        self.spreads: dict[str, Spread] = {}
-        self.loudness, self.labels = Loudness(), Labels()
+        self.sound, self.decides, self.guessed_padding = True, False, False
+        self.whole, self.magnitudes, self.labels, self.real_labels = (
+            Channels(),
+            Magnitudes(),
+            Labels(),
+            Labels(),
+        )
+        self.readings: dict[str, _Reading] = {}
+        self.added: dict[str, np.ndarray] = {}  # by input and fold: the error, and what the model adds
         # A trained classifier's winner stands far out from the other classes, whose spread matters little. So
         # the spread of logits is at least that of the normal scores whose best would lead by as much.
-        self.leads = np.zeros(2)
-        self.kl, self.lost = np.zeros((2, FOLDS, 2))  # each is a total and a count, by fold
+        self.leads, self.lost = np.zeros(2), np.zeros((FOLDS, 2))  # each is a total and a count
 
     def add_plain(self, reference: np.ndarray, result: np.ndarray) -> None:
         self.dtype = reference.dtype
@@ -103,13 +141,18 @@ class _Drift:
         if reference.dtype.kind != "f" and alike(reference, result):
             self.differing += int((reference.ravel() != result.ravel()).sum())
 
-    def add_judged(self, pair: Aligned | None, expected: Expected, inputs: Batch) -> None:
+    def add_judged(self, pair: Aligned | None, expected: Expected, batch: Batch, inputs: Batch) -> None:
+        """`inputs` are `batch` with the samples along axis 0."""
         if pair is None:
             self.sound = False
             return
         count = next((len(x) for x in inputs.values() if x.ndim), 1)
         order, channels, positions = self._layout(pair.reference.shape, count)
-        reference, result = (y[..., None].transpose(order) for y in (pair.reference, pair.result))
+
+        def arranged(y: np.ndarray) -> np.ndarray:
+            return y[..., None].transpose(order)
+
+        reference, result = arranged(pair.reference), arranged(pair.result)
         folds = (self.samples + np.arange(len(reference))) % FOLDS
         self.samples += len(reference)
         self.lost[folds[0] if len(folds) else 0] += pair.lost, pair.items
@@ -120,10 +163,14 @@ class _Drift:
             self.tied + pair.tied,
             expected.decides,
         )
-        padded = informative.padding(inputs, reference.shape, positions)
-        real = np.broadcast_to(True if padded is None else ~padded, reference.shape)
+        known = self.limits.padding(batch, self.name, pair.reference.shape)
+        guessed = informative.padding(inputs, reference.shape, positions) if known is None else None
+        self.guessed_padding |= guessed is not None
+        counted = np.broadcast_to(True if known is None else ~arranged(known), reference.shape)
+        real = counted if guessed is None else counted & ~guessed
         if self.dtype.kind != "f":
-            self.labels.add(folds, reference, result, real)
+            self.labels.add(folds, reference, result, counted)
+            self.real_labels.add(folds, reference, result, real)
             return
         live = ~informative.filled(reference, result)
         error = np.where(live, beyond_noise(reference, result, expected.noise.get(self.name, 0.0)), 0)
@@ -132,26 +179,59 @@ class _Drift:
             return
         low = informative.masked(reference) & live
         live &= ~low
-        classes = None if self.scores.axis is None else order.index(self.scores.axis)
-        if classes is not None and self.max_kl is not None:
-            self._add_kl(folds, pair, order, (real & (reference > -1e5)).any(classes, keepdims=True))
+        self.whole.add(folds, reference, error, live & counted)
 
-        def add(part: str, where: np.ndarray, axes: list[int]) -> None:
-            self.spreads.setdefault(part, Spread(axes, order)).add(folds, values, error, where)
+        def reading(name: str) -> _Reading:
+            return self.readings.setdefault(name, _Reading(Channels(channels, order)))
 
-        values = reference
-        add("all", live, [])
-        add("masked", low, channels)
-        if self.logits and classes is not None:
+        reading("masked").channels.add(folds, reference, error, low)
+        values, classes = reference, order.index(self.kl_axis or 0)
+        if self.logits:
             values, error, channels = _centred(values, live, classes), _centred(error, live, classes), []
             leads = np.where(live & real, values, -np.inf).max(classes)
             leads = leads[np.isfinite(leads)] ** 2 / (2 * math.log(max(values.shape[classes], 2)))
             self.leads += leads.sum(), leads.size
-        add("real", live & real, channels)
-        if padded is not None:
-            add("padded", live & ~real, channels)
-        if not self.logits:
-            self.loudness.add(values, error, live & real)
+        else:
+            self._add_values(folds, (values, error, live & counted), channels, positions, inputs)
+        kl = self._kl(pair)
+        # A guess at the padding may only tighten the verdict, so the output is judged with it and without.
+        for name, where in {"counted": counted, "real": real}.items():
+            if name == "counted" or (positions and known is None):
+                reading(name).channels.add(folds, values, error, live & where)
+                if kl is not None:  # a row in which every class is masked would dilute it
+                    rows = (where & (reference > informative.MASKED)).any(classes, keepdims=True)
+                    terms = (np.where(rows, arranged(kl), 0), rows)
+                    np.add.at(
+                        reading(name).kl,
+                        folds,
+                        np.stack([x.reshape(len(folds), -1).sum(1) for x in terms], 1),
+                    )
+        if known is not None:
+            reading("padded").channels.add(folds, values, error, live & ~counted)
+
+    def _add_values(
+        self,
+        folds: np.ndarray,
+        arrays: tuple[np.ndarray, ...],
+        channels: list[int],
+        positions: list[int],
+        inputs: Batch,
+    ) -> None:
+        """`arrays` are the reference, the error, and which values count."""
+        if not self.scores.bounded:
+            # Where every axis is fixed, only a picture's first one is taken for a position's features.
+            features = channels if set(positions) - set(channels) else channels[:1] * (len(channels) > 2)
+            by_position = (np.moveaxis(x, features, range(-len(features), 0)) for x in arrays)
+            self.magnitudes.add(
+                folds, tuple(by_position), math.prod(arrays[0].shape[n] for n in features), inputs
+            )
+        reference, error, where = (x[..., 0] for x in arrays) if arrays[0].shape[-1] == 1 else arrays
+        for name, x in inputs.items():
+            if name not in self.limits.states and (added := added_squares(x, reference, where)) is not None:
+                errors = np.square(error * where, dtype=float).reshape(len(folds), -1).sum(1)
+                np.add.at(
+                    self.added.setdefault(name, np.zeros((FOLDS, 2))), folds, np.stack([errors, added], 1)
+                )
 
     def _layout(self, shape: tuple[int, ...], count: int) -> tuple[list[int], list[int], list[int]]:
         """An order of the axes, and of one more of size 1, that begins with the samples; and in that order,
@@ -165,19 +245,20 @@ class _Drift:
         varying = [n for n, _ in inner if n not in channels]
         return order, channels, varying or (channels if len(channels) > 1 else [])
 
-    def _add_kl(self, folds: np.ndarray, pair: Aligned, order: list[int], counted: np.ndarray) -> None:
-        """Padded and fully masked rows would dilute it."""
-        assert self.scored and self._plain_kl
+    def _kl(self, pair: Aligned) -> np.ndarray | None:
+        """Of each row of classes."""
+        if self.kl_axis is None:
+            return None
         plain, rows = self._plain_kl
         if pair.tied or plain.shape != pair.reference.shape or rows is None:
-            rows = ScoreTally(self.scored.axis, self.scored.probabilities).add(pair.reference, pair.result)
-        if rows is not None:
-            terms = (np.where(counted, rows[..., None].transpose(order), 0), counted)
-            np.add.at(self.kl, folds, np.stack([x.reshape(len(folds), -1).sum(1) for x in terms], 1))
+            return ScoreTally(self.kl_axis, self.scores.probabilities).add(pair.reference, pair.result)
+        return rows
 
-    def record(self) -> Output:
+    def record(self, looks: int) -> Output:
         plain, comparable = self.plain, not math.isnan(self.plain.difference)
-        parts = list(self._figures())
+        parts = [Figure(part=WHOLE, metric="error", value=None, limit=self.limits.max_drift)]
+        if self.sound:
+            parts = [self._figure(ratio, metric, looks) for metric, ratio in self._ratios()]
         output = Output(
             name=self.name,
             dtype=self.dtype.name,
@@ -187,6 +268,8 @@ class _Drift:
             class_axis=self.scores.axis,
             probabilities=self.scores.probabilities,
             logits=self.scores.certain,
+            kl_axis=self.scores.kl_axis,
+            bounded=self.scores.bounded,
             scores_reason=self.scores.reason,
             parts=parts,
             worst_part=max(parts, key=limit_used).part if parts else None,
@@ -198,63 +281,69 @@ class _Drift:
             output.mismatch = self.differing / plain.count if comparable else 1.0
         return output
 
-    def _figures(self) -> Iterator[Figure]:
-        if not self.sound:
-            yield Figure(part=WHOLE, metric="error", value=None, limit=self.max_drift)
-            return
+    def _figure(self, ratio: Ratio, metric: Metric, looks: int) -> Figure:
+        found = interval(ratio, self.samples, looks, least=metric == "mismatch")
+        value, low, high = np.power(found, 0.5 if metric == "error" else 1).tolist()
+        if not self.limits.rounded:
+            low = high = value
+        budget = self.limits.max_kl if metric == "KL" else self.limits.max_drift
+        return Figure(
+            part=ratio.part,
+            metric=metric,
+            value=finite(value),
+            low=finite(low) or 0.0,
+            high=finite(high),
+            limit=ratio.allowance * (budget or 0),
+        )
+
+    def _ratios(self) -> Iterator[tuple[Metric, Ratio]]:
+        if self.dtype.kind == "f":
+            yield from (("error", ratio) for ratio in self._errors())
         allowance = _CLEAR_ALLOWANCE if self.decides else 1.0
-        if self.dtype.kind != "f":
-            found = self.labels.estimates(self.max_drift, allowance)
-            yield from (_figure(x, "mismatch", self.max_drift) for x in found)
-        else:
-            yield from (_figure(x, "error", self.max_drift) for x in self._errors())
-        if self.max_kl is not None and self.kl.any():
-            part = "the real positions" if self._has("padded") else WHOLE
-            yield _figure(_mean(part, self.kl), "KL", self.max_kl)
+        yield from (("mismatch", ratio) for ratio in self.labels.ratios(allowance))
+        for ratio in self.real_labels.ratios(allowance) if self.guessed_padding else ():
+            yield "mismatch", ratio._replace(part=f"{ratio.part} at {_REAL}")
+        for name, part in self._parts():
+            if self.readings[name].kl.any():
+                yield "KL", Ratio(part, np.abs(self.readings[name].kl[:, 0]), self.readings[name].kl[:, 1])
         if self.lost.any():
-            yield _figure(_mean("the listed items", self.lost, _CLEAR_ALLOWANCE), "mismatch", self.max_drift)
+            yield "mismatch", Ratio("the listed items", self.lost[:, 0], self.lost[:, 1], _CLEAR_ALLOWANCE)
 
-    def _has(self, part: str) -> bool:
-        return part in self.spreads and bool(self.spreads[part].sums)
+    def _has(self, name: str) -> bool:
+        return name in self.readings and bool(self.readings[name].channels.sums)
 
-    def _errors(self) -> Iterator[Estimate]:
-        if not self._has("all"):
-            yield Estimate(WHOLE, 0.0, 0.0, 0.0)
-        else:
-            yield estimate(WHOLE, self.spreads["all"].against_size())
-        if self._has("real"):
-            real = self.spreads["real"]
-            part = "the real positions' spread" if self._has("padded") else "the spread"
-            yield estimate(part, real.against_spread(not self.logits, self.leads[0] / max(self.leads[1], 1)))
-            yield from real.channels(self.max_drift)
-            yield from self.loudness.quiet()
-            yield from self.loudness.within(real.variance())
+    def _parts(self) -> list[tuple[str, str]]:
+        """The readings that are judged, each with the name of its positions."""
+        found = [
+            ("counted", _REAL if self._has("padded") else WHOLE),
+            *[("real", _REAL)] * self.guessed_padding,
+        ]
+        return [(name, part) for name, part in found if self._has(name)]
+
+    def _errors(self) -> Iterator[Ratio]:
+        yield self.whole.against_size() if self.whole.sums else Ratio(WHOLE, *np.zeros((2, FOLDS)))
+        variance = self.readings["counted"].channels.variance() if self._has("counted") else 0.0
+        for name, part in self._parts():
+            channels, at = self.readings[name].channels, "" if part == WHOLE else f" at {part}"
+            floor = self.leads[0] / max(self.leads[1], 1)
+            yield channels.against_deviation(f"the standard deviation{at}", not self.logits, floor)
+            yield from (
+                ratio._replace(part=ratio.part + at) for ratio in channels.ratios(self.scores.bounded)
+            )
+        yield from self.magnitudes.ratios()
+        for name, sums in self.added.items():
+            if sums[:, 1].sum() < variance * self.readings["counted"].channels.count():
+                yield Ratio(f"what the model adds to {name}", sums[:, 0], sums[:, 1])
         if self._has("padded"):
-            figures = self.spreads["padded"].against_spread(False, self.spreads["real"].variance())
-            yield estimate("the padded positions", figures, _PADDING_ALLOWANCE)
+            padded = self.readings["padded"].channels.against_deviation(
+                "the padded positions", False, variance
+            )
+            yield padded._replace(allowance=_PADDING_ALLOWANCE)
         if self._has("masked"):
-            figures = self.spreads["masked"].against_spread(True, self.spreads["real"].variance())
-            yield estimate("the masked values", figures)
+            yield self.readings["masked"].channels.against_deviation("the masked values", True, variance)
 
 
 def _centred(values: np.ndarray, live: np.ndarray, axis: int) -> np.ndarray:
     """A shift of all of a row's logits changes nothing."""
     total = np.where(live, values, 0).sum(axis, keepdims=True)
     return values - total / live.sum(axis, values.dtype, keepdims=True).clip(1)
-
-
-def _mean(part: str, sums: np.ndarray, allowance: float = 1.0) -> Estimate:
-    total, count = leave_one_out(sums, np.asarray(sums.any(1))).T
-    return estimate(part, np.abs(total) / np.maximum(count, 1), allowance)
-
-
-def _figure(found: Estimate, metric: Metric, budget: float) -> Figure:
-    return Figure(
-        part=found.part,
-        metric=metric,
-        value=finite(found.value),
-        low=min(found.low, 1e30) if found.low >= 0 else 0.0,
-        high=finite(found.high),
-        limit=found.allowance * budget,
-        picked=found.picked,
-    )

@@ -1,79 +1,130 @@
-"""The error of each part of an output: its channels, its quiet samples, its real tokens, its rare values.
+"""The parts of an output that are each held to the budget: bands of magnitude, channels, and rare values.
 
-One norm over a whole output sees only the largest values. Sums are streamed into a few folds of samples, and
-leaving out one fold after another (the jackknife) gives each figure its interval.
+One norm over a whole output sees only its largest values. Axis 0 of every array here counts samples, and
+`folds` says to which fold of the sums each of them belongs.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from nnexport.report.wording import WHOLE
+from nnexport.verdict.bounds import FOLDS, Ratio
+from nnexport.verdict.rule import WHOLE
 
-FOLDS = 16
-# Student's t for a 95% interval, by the number of folds less two.
-_T = (12.7, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.2, 2.18, 2.16, 2.14, 2.13)
-_SMALLER = 4  # a channel or a sample counts as small if the usual one is this many times as large
-_FEWEST_VALUES = 4  # with fewer, there is no spread to speak of
+FEWEST_VALUES = 4  # with fewer, there is no standard deviation to speak of
+_BAND = 4  # the ratio of magnitudes from one band to the next
+_DEEPEST = 5  # bands below the usual size; what is smaller still is measured against that band's size
+_THIN = 0.01  # a band of small things with a smaller share of the values joins the next larger one
+# The magnitude of a few values is small by chance wherever they cross zero. So positions are joined into
+# frames, and a sample that is too short to have a magnitude of its own takes that of its inputs.
+_FRAME, _SHORTEST = 32, 8
 _CONSTANT = 1e-12  # a variance below this share of the mean square is rounding
-_SPARSE = 0.1  # a channel that is nonzero more rarely, as after a ReLU, is judged with the others
+_SPARSE = 0.1  # a channel that is nonzero more rarely, as after a ReLU, has no standard deviation to go by
+_FEW_CHANNELS = 32  # up to so many, each is judged alone as well
 _FEW_PROBABILITIES = 8
-_VAGUE = 2.5  # one of many parts is passed over if its interval spans more than this factor each way
-_SAMPLE_VALUES, _MOST_SAMPLES, _QUIETEST = 8, 4096, 1e-4
-_MOST_CLASSES, _RARE = 256, 0.2
+_MOST_CLASSES, _RARE, _OFTEN = 256, 0.2, 100
 
 
-class Estimate(NamedTuple):
-    """`allowance` times the budget is its limit. The worst of many parts is high by chance, and `picked`."""
-
-    part: str
-    value: float
-    low: float
-    high: float
-    allowance: float = 1.0
-    picked: bool = False
+def _band(squares: np.ndarray, usual: float) -> np.ndarray:
+    """0 within a factor of `_BAND` of the usual magnitude, -1 for the next smaller band, and so on."""
+    return np.trunc(np.log(squares / usual) / math.log(_BAND**2)).astype(int)
 
 
-def leave_one_out(sums: np.ndarray, used: np.ndarray) -> np.ndarray:
-    """From sums by fold along axis 0: their total, and then the total without each fold that was `used`."""
-    total = sums.sum(0, keepdims=True)
-    return np.concatenate([total, total - sums[used]])
+def _band_name(things: str, band: int) -> str:
+    if not band:
+        return f"the {things} of the usual size"
+    return f"the {things} over {_BAND ** abs(band):,} times {'larger' if band > 0 else 'smaller'} than usual"
 
 
-@np.errstate(all="ignore")
-def intervals(figures: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The value, and the ends of its 95% interval, from figures computed on `leave_one_out`."""
-    value, folds = figures[0], len(figures) - 1
-    if folds < 2:
-        return value, np.zeros_like(value), np.where(value == 0, 0, np.inf)
-    relative = np.sqrt((folds - 1) * figures[1:].var(0)) / value
-    factor = np.where(value == 0, 1, np.exp(_T[folds - 2] * np.nan_to_num(relative, nan=np.inf)))
-    return value, np.nan_to_num(value / factor, posinf=np.inf), value * factor
+class Bands:
+    """Sorts things, such as samples or frames, by their magnitude. The usual magnitude is the median."""
+
+    def __init__(self, things: str) -> None:
+        self.things = things
+        # By the binary logarithm of the mean square: for each fold, the error, the size and a count.
+        self.bins: dict[float, np.ndarray] = defaultdict(lambda: np.zeros((FOLDS, 3)))
+
+    def add(self, folds: np.ndarray, magnitudes: np.ndarray, *sums: np.ndarray) -> None:
+        """Each thing's fold and mean square; then its squared error, squared size and number of values."""
+        with np.errstate(divide="ignore"):
+            bins = np.rint(np.log2(magnitudes))
+        table = np.stack(sums, -1)
+        for key in np.unique(bins[counted := sums[-1] > 0]):
+            np.add.at(self.bins[key], folds[chosen := counted & (bins == key)], table[chosen])
+
+    def ratios(self) -> list[Ratio]:
+        keys = sorted(key for key in self.bins if math.isfinite(key))
+        if not keys:
+            return []
+        counts = np.cumsum([self.bins[key][:, 2].sum() for key in keys])
+        middle = keys[int(np.searchsorted(counts, counts[-1] / 2))]
+        _, size, count = self.bins[middle].sum(0)
+        bands: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((FOLDS, 3)))
+        for key, sums in self.bins.items():
+            bands[int(_band(np.maximum(2.0 ** (key - middle), _BAND ** (-2 * _DEEPEST - 1)), 1))] += sums
+        for band in range(-_DEEPEST, 0):
+            if band in bands and bands[band][:, 2].sum() < _THIN * counts[-1]:
+                bands[band + 1] += bands.pop(band)
+        floor = size / count * _BAND ** (-2 * _DEEPEST)
+        return [
+            Ratio(_band_name(self.things, band), sums[:, 0], np.maximum(sums[:, 1], floor * sums[:, 2]))
+            for band, sums in sorted(bands.items())
+        ]
 
 
-def estimate(part: str, figures: np.ndarray, allowance: float = 1.0, picked: bool = False) -> Estimate:
-    value, low, high = map(float, intervals(figures))
-    return Estimate(part, value, low, high, allowance, picked)
+class Magnitudes:
+    """An output's samples and positions in bands, so that a large one hides no error in a small one."""
+
+    def __init__(self) -> None:
+        self.frames, self.samples = Bands("positions"), Bands("variation within samples")
+        self.by_input: dict[str, Bands] = {}
+
+    def add(
+        self,
+        folds: np.ndarray,
+        arrays: Sequence[np.ndarray],
+        width: int,
+        inputs: Mapping[str, np.ndarray],
+    ) -> None:
+        """`arrays` are the reference, the error and which values count; a position is `width` values long."""
+        where = arrays[2].reshape(len(folds), -1)
+        reference, error = (np.where(where, x.reshape(where.shape), 0) for x in arrays[:2])
+        length = where.shape[1]
+        starts = np.arange(0, length - min(length, frame := width * -(-_FRAME // width)) + 1, frame)
+        errors, sizes, counts = (
+            np.add.reduceat(x, starts, 1, np.float64) for x in (error * error, reference * reference, where)
+        )
+        if length >= _SHORTEST:
+            each = np.broadcast_to(folds[:, None], sizes.shape)
+            self.frames.add(each, sizes / counts.clip(1), errors, sizes, counts)
+        errors, sizes, counts = errors.sum(1), sizes.sum(1), counts.sum(1)
+        for name, x in inputs.items() if length < _SHORTEST else ():  # then the inputs tell the magnitude
+            if x.dtype.kind == "f" and x.size and x.shape[:1] == folds.shape:
+                squares = np.square(np.nan_to_num(x, posinf=0, neginf=0).reshape(len(x), -1), dtype=float)
+                bands = self.by_input.setdefault(name, Bands(f"samples with {name}"))
+                bands.add(folds, squares.mean(1), errors, sizes, counts)
+        if length >= FEWEST_VALUES:  # each sample may have a level of its own, as a forecast has
+            errors, variation = (
+                _centred(counts, x.sum(1, float), _summed((x, x), 0)) for x in (error, reference)
+            )
+            counts = counts * (variation > _CONSTANT * sizes)
+            sorted_by = variation / counts.clip(1) if length >= _SHORTEST else np.ones(len(counts))
+            self.samples.add(folds, sorted_by, errors, variation, counts)
+
+    def ratios(self) -> Iterator[Ratio]:
+        """A single band of positions is the whole output again."""
+        found = self.samples.ratios()
+        yield from found if found[1:] else (x._replace(part="the variation within samples") for x in found)
+        for found in map(Bands.ratios, (self.frames, *self.by_input.values())):
+            yield from found if found[1:] else ()
 
 
-@np.errstate(all="ignore")
-def ratio(error: np.ndarray, size: np.ndarray) -> np.ndarray:
-    return np.where(error <= 0, 0, np.sqrt(error / size))
+class Channels:
+    """Errors and the reference's moments, for each channel along each of `axes`."""
 
-
-def worst(found: Sequence[Estimate], limit: float) -> list[Estimate]:
-    """The one that spends most of its limit, among those that enough samples show."""
-    shown = [x for x in found if x.high <= _VAGUE * x.value or not x.low <= x.allowance * limit]
-    return sorted(shown, key=lambda x: x.value / x.allowance)[-1:]
-
-
-class Spread:
-    """Errors and the reference's moments, for each channel along each of `axes`. Axis 0 counts samples."""
-
-    def __init__(self, axes: Sequence[int], names: Sequence[int]) -> None:
+    def __init__(self, axes: Sequence[int] = (), names: Sequence[int] = ()) -> None:
         self.axes, self.names = axes or [0], names  # `names` are the axes' numbers in the output itself
         self.sums: dict[int, np.ndarray] = {}  # (fold, kind of sum, channel)
 
@@ -82,72 +133,61 @@ class Spread:
             return
         if not where.all():
             reference, error = np.where(where, reference, 0), np.where(where, error, 0)
-        factors = [(where,), (reference,), (reference, reference), (error, error)]
-        if self.axes != [0]:
-            factors += [(reference != 0,), ((reference < 0) | (reference > 1),)]
+        factors = [(where,), (reference,), (reference, reference), (error, error), (reference != 0,)]
         for axis in self.axes:
             sums = np.stack([_summed(each, axis).reshape(len(folds), -1) for each in factors], 1)
             np.add.at(self.sums.setdefault(axis, np.zeros((FOLDS, *sums.shape[1:]))), folds, sums)
 
-    def _totals(self, axis: int) -> np.ndarray:
-        """(kind of sum, total or fold left out, channel)"""
-        return leave_one_out(self.sums[axis], np.asarray(self.sums[axis][:, 0].any(1))).swapaxes(0, 1)
+    def against_size(self) -> Ratio:
+        _, _, squares, errors, _ = self._whole()
+        return Ratio(WHOLE, errors, squares)
 
-    def against_size(self) -> np.ndarray:
-        _, _, squares, error, *_ = self._totals(self.axes[0]).sum(2)
-        return ratio(error, squares)
-
-    def against_spread(self, by_channel: bool, floor: float = 0.0) -> np.ndarray:
+    def against_deviation(self, part: str, by_channel: bool = True, floor: float = 0.0) -> Ratio:
         """`floor` is the least variance that a value is taken to have."""
-        count, _, _, error, *_ = self._totals(self.axes[0]).sum(2)
-        return ratio(error, np.maximum(self._variation(by_channel), floor * count))
+        counts, _, _, errors, _ = self._whole()
+        return Ratio(part, errors, max(self._variation(by_channel), floor * counts, key=np.sum))
 
     def variance(self) -> float:
-        return float(self._variation(True)[0] / self.sums[self.axes[0]][:, 0].sum()) if self.sums else 0.0
+        return float(self._variation(True).sum()) / self.count()
+
+    def count(self) -> float:
+        return float(self._whole()[0].sum())
+
+    def _whole(self) -> np.ndarray:
+        return self.sums[self.axes[0]].sum(2).T
 
     def _variation(self, by_channel: bool) -> np.ndarray:
-        """Squares around each channel's mean; where the samples show no such spread, around one mean or 0."""
-        count, total, squares, *_ = self._totals(self.axes[0]).sum(2)
-        choices = [_centred(count, total, squares)] if count[0] >= _FEWEST_VALUES else []
-        for each in map(self._totals, self.axes if by_channel else ()):
-            if each[0, 0].max() >= _FEWEST_VALUES:
-                choices.append(_centred(*each[:3]).sum(1))
-        return min((x for x in choices if x[0] > _CONSTANT * squares[0]), key=lambda x: x[0], default=squares)
+        """Squares around each channel's mean; where the samples show none, around one mean or around 0."""
+        whole = self._whole()
+        tables = [whole.T[..., None], *(self.sums.values() if by_channel else ())]
+        choices = [_deviations(x).sum(1) for x in tables if x[:, 0].sum(0).max() >= FEWEST_VALUES]
+        return min((x for x in choices if x.sum() > _CONSTANT * whole[2].sum()), key=np.sum, default=whole[2])
 
-    def channels(self, limit: float) -> Iterator[Estimate]:
-        """Each channel alone, and small channels of one scale together."""
-        for axis in filter(None, self.axes):
-            count, total, squares, error, nonzero, unlike = self._totals(axis)
-            variation = _centred(count, total, squares)
-            judged = (count[0] >= _FEWEST_VALUES) & (variation[0] > _CONSTANT * squares[0])
-            if not judged.any():
+    def ratios(self, bounded: bool) -> Iterator[Ratio]:
+        """The channels in bands, by their standard deviation; and where they are few, each alone.
+
+        Of many `bounded` channels, such as probabilities, most are near 0 and may be off by any factor.
+        """
+        for axis, sums in ((axis, sums) for axis, sums in self.sums.items() if axis):
+            (count, _, squares, _, nonzero), errors, variation = sums.sum(0), sums[:, 3], _deviations(sums)
+            varies = (count >= FEWEST_VALUES) & (variation.sum(0) > _CONSTANT * squares)
+            if not len(judged := np.flatnonzero(varies & (nonzero > _SPARSE * count))):
                 continue
-            variance = np.where(judged, variation[0], 1) / np.maximum(count[0], 1)
-            scale = np.floor(np.log(variance[judged].mean() / variance) / math.log(_SMALLER**2)).clip(0)
-            groups = {}
-            if (probabilities := judged & (unlike[0] == 0)).sum() > _FEW_PROBABILITIES:
-                if _SMALLER**2 * variance[probabilities].mean() < variance[judged].mean():
-                    groups["from 0 to 1"] = probabilities
-                judged &= ~probabilities  # a probability near 0 may be off by any factor
-            judged &= nonzero[0] > _SPARSE * count[0]
-            for step in np.unique(scale[judged & (scale > 0)]):
-                groups[f"over {_SMALLER**step:.0f} times smaller"] = judged & (scale == step)
-            found = [
-                estimate(
-                    f"the channels {name} on axis {self.names[axis]}",
-                    ratio(error[:, members].sum(1), variation[:, members].sum(1)),
-                    _allowance(len(members) / members.sum(), small=True),
-                    picked=True,
+            if bounded and len(count) > _FEW_PROBABILITIES:
+                continue
+            variance, where = variation.sum(0)[judged] / count[judged], f"of axis {self.names[axis]}"
+            bands = _band(variance, float(np.median(variance)))
+            for band in np.unique(bands) if bands.any() else ():
+                members = judged[bands == band]
+                name = (
+                    _band_name(f"channels {where}", band)
+                    if members[1:].size
+                    else f"channel {members[0]} {where}"
                 )
-                for name, members in groups.items()
-                if members.sum() > 1
-            ]
-            value, low, high = intervals(ratio(error, variation))
-            for n in np.flatnonzero(judged):
-                allowance = _allowance(len(judged), small=scale[n] > 0)
-                name = f"channel {n} of axis {self.names[axis]}"
-                found.append(Estimate(name, value[n], low[n], high[n], allowance, picked=True))
-            yield from worst(found, limit)
+                yield Ratio(name, errors[:, members].sum(1), variation[:, members].sum(1))
+            allowance = max(1.0, math.log2(len(count)) / 3)  # one of 32 matters less than one of 8
+            for n in judged if len(count) <= _FEW_CHANNELS else ():
+                yield Ratio(f"channel {n} {where}", errors[:, n], variation[:, n], allowance)
 
 
 def _summed(factors: Sequence[np.ndarray], axis: int) -> np.ndarray:
@@ -156,61 +196,19 @@ def _summed(factors: Sequence[np.ndarray], axis: int) -> np.ndarray:
     return np.einsum(*(x for each in factors for x in (each, axes)), sorted({0, axis}), dtype=np.float64)
 
 
-@np.errstate(all="ignore")
 def _centred(count: np.ndarray, total: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    return np.where(count > 1, (squares - total**2 / count).clip(0) * count / (count - 1), 0)
+    return (squares - total**2 / count.clip(1)).clip(0)
 
 
-def _allowance(parts: float, small: bool) -> float:
-    """One of a thousand features matters less than one of four, and the worst of them is high by chance."""
-    return max(1.0, math.log2(parts) / (5 if small else 3))
-
-
-class Loudness:
-    """The error and the variance of each of the first samples."""
-
-    def __init__(self) -> None:
-        self.samples: list[tuple[float, float]] = []
-        self.inner = np.zeros(
-            (FOLDS, 2)
-        )  # by fold: the variance of the error, and of the values, in a sample
-        self.count = 0
-        self.probabilities = True  # then a sample in which all are near 0 is not quiet, but a clear no
-
-    def add(self, reference: np.ndarray, error: np.ndarray, where: np.ndarray) -> None:
-        self.probabilities &= not (where & ((reference < 0) | (reference > 1))).any()
-        for n in range(min(len(reference), _MOST_SAMPLES - self.count)):
-            values, own = reference[n][where[n]], error[n][where[n]]
-            if values.size >= _FEWEST_VALUES and (variance := values.var(dtype=float)):
-                self.inner[self.count % FOLDS] += own.var(dtype=float), variance
-                self.count += 1
-                if values.size >= _SAMPLE_VALUES:
-                    self.samples.append((float(np.square(own, dtype=float).mean()), float(variance)))
-
-    def within(self, variance: float) -> Iterator[Estimate]:
-        """Where each sample has a level of its own, as a forecast has, that hides the rest.
-
-        `variance` is that of all samples together.
-        """
-        if not self.probabilities and _SMALLER**2 * self.inner[:, 1].sum() < variance * self.count:
-            figures = ratio(*leave_one_out(self.inner, self.inner[:, 1] > 0).T)
-            yield estimate("the differences within a sample", figures)
-
-    def quiet(self) -> Iterator[Estimate]:
-        """Each quiet sample has an equal say, against its own spread."""
-        if not self.samples or self.probabilities:
-            return
-        error, variance = np.array(self.samples).T
-        quiet = variance < variance.mean() / _SMALLER**2
-        if count := int(quiet.sum()):
-            squares = (error / np.maximum(variance, _QUIETEST**2 * variance.mean()))[quiet].clip(max=1)
-            sums = np.stack([np.bincount(np.arange(count) % FOLDS, x) for x in (squares, np.ones(count))], 1)
-            found = estimate("the quiet samples", ratio(*leave_one_out(sums, sums[:, 1] > 0).T))
-            yield found._replace(picked=count > 1)
+def _deviations(sums: np.ndarray) -> np.ndarray:
+    """From the sums of `Channels`: each fold's squares around the channel's mean over all folds."""
+    count, total, squares = sums[:, 0], sums[:, 1], sums[:, 2]
+    mean = total.sum(0) / (values := count.sum(0)).clip(1)
+    return (squares - 2 * mean * total + mean**2 * count).clip(0) * values / (values - 1).clip(1)
 
 
 class Labels:
-    """How often integer or boolean values differ: all of them, and those of each rare class."""
+    """How often integer or boolean values differ: all of them, and those of the rare classes."""
 
     def __init__(self) -> None:
         self.all = np.zeros((FOLDS, 2))  # values that differ, and values
@@ -228,27 +226,17 @@ class Labels:
             if self.classes is not None and len(self.classes) > _MOST_CLASSES:
                 self.classes = None  # these are indices or measurements
 
-    def estimates(self, limit: float, allowance: float) -> Iterator[Estimate]:
-        used = self.all[:, 1] > 0
-        if not used.any():
+    def ratios(self, allowance: float) -> Iterator[Ratio]:
+        """The rare values together, and alone each that occurs often enough to be judged."""
+        if not (total := self.all[:, 1].sum()):
             return
-        yield self._share(WHOLE, self.all, used, allowance)
-        classes = self.classes or {}
-        rare = {name: x for name, x in classes.items() if x[:, 1].sum() < _RARE * self.all[:, 1].sum()}
-        if len(classes) > 2 and 2 * max(x[:, 1].sum() for x in classes.values()) < self.all[:, 1].sum():
-            rare = {}  # with no usual class, none is rare
-        found = [
-            self._share(f"the rare value {name}", sums, used, allowance)._replace(picked=True)
-            for name, sums in rare.items()
-        ]
-        if len(found) > 1:
-            pooled = self._share("the rare values", sum(rare.values(), np.zeros((FOLDS, 2))), used, allowance)
-            found = [pooled._replace(picked=True), *worst(found, limit)]
-        yield from found
-
-    @staticmethod
-    def _share(part: str, sums: np.ndarray, used: np.ndarray, allowance: float) -> Estimate:
-        """Where nothing differs, the interval ends at 3 in the number of values (the rule of three)."""
-        differing, count = leave_one_out(sums, used).T
-        found = estimate(part, differing / np.maximum(count, 1), allowance)
-        return found._replace(high=found.high if found.value else min(1.0, 3 / max(count[0], 1)))
+        yield Ratio(WHOLE, *self.all.T, allowance)
+        counts = {name: sums[:, 1].sum() for name, sums in (self.classes or {}).items()}
+        if not self.classes or (len(counts) > 2 and 2 * max(counts.values()) < total):
+            return  # with no usual class, none is rare
+        rare = {name: sums for name, sums in self.classes.items() if counts[name] < _RARE * total}
+        if len(rare) > 1:
+            yield Ratio("the rare values", *np.sum(list(rare.values()), 0).T, allowance)
+        for name, sums in rare.items():
+            if len(rare) == 1 or counts[name] >= _OFTEN:
+                yield Ratio(f"the rare value {name}", *sums.T, allowance)

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
-from nnexport.verdict.budget import Budget
+from nnexport.verdict.budget import Budget, Drift
 from nnexport.verdict.expected import Expected
-from nnexport.verdict.outputs import Scores
+from nnexport.verdict.outputs import OutputTally, Scores
 
-FEATURES, LOGITS = Scores(""), Scores("", 1, certain=True)
+FEATURES, GUESSED = Scores(""), Scores("", 1, kl_axis=1)
+LOGITS = GUESSED._replace(certain=True)
 
 
 @pytest.fixture
@@ -16,21 +19,21 @@ def normal():
     return lambda *shape: random.standard_normal(shape, np.float32)
 
 
-def judge(reference, result, scores=FEATURES, dims=None, **inputs):
-    """The output's record, its problems and its doubts, from batches of eight."""
+def judge(reference, result, scores=FEATURES, dims=None, facts=(), **inputs):
+    """The output's record, its problems, and whether it is in doubt; from batches of eight."""
     inputs = inputs or {"x": np.zeros((len(reference), 1))}
     shapes = {"y": dims or ("batch", *reference.shape[1:])} | dict.fromkeys(inputs, ("batch",))
-    budget = Budget(0.1, 0.02, {"y": scores}, shapes)
-    rows = [slice(n, n + 8) for n in range(0, max(len(reference), 1), 8)]
-    results = ({"y": result[each]} for each in rows)
-    cases = (({name: x[n] for name, x in inputs.items()}, Expected({"y": reference[n]})) for n in rows)
-    outputs = budget.compare(lambda _: next(results), cases)
-    return next(iter(outputs), None), " ".join(budget.problems(outputs)), budget.doubts(outputs, len(result))
+    budget = Budget(0.1, 0.02, {"y": scores}, shapes, reference=None, **dict(facts))
+    tally = OutputTally(budget)
+    for rows in (slice(n, n + 8) for n in range(0, max(len(reference), 1), 8)):
+        batch = {name: x[rows] for name, x in inputs.items()}
+        tally.add(batch, Expected({"y": reference[rows]}), {"y": result[rows]})
+    drift = Drift(tally.record(), samples=len(reference))
+    return next(iter(drift.outputs), None), " ".join(budget.problems(drift)), budget.is_in_doubt(drift)
 
 
 def value(output, part, metric="error"):
-    (found,) = (x.value for x in output.parts if part in x.part and x.metric == metric)
-    return found
+    return max(x.value for x in output.parts if part in x.part and x.metric == metric)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,7 @@ def value(output, part, metric="error"):
     ],
 )
 def test_what_breaks_the_budget(reference, result, problem):
-    assert problem in judge(reference, result, Scores("", 1))[1]
+    assert problem in judge(reference, result, GUESSED)[1]
 
 
 def test_integer_outputs_are_judged_by_the_share_that_differs():
@@ -60,7 +63,7 @@ def test_a_mask_changes_neither_the_error_nor_kl(normal, fill, added):
     moved = logits + 0.3 * normal(64, 20)
     masked = [np.where(hidden, y * added + np.float32(fill), y) for y in (logits, moved)]
     output, problems, _ = judge(*masked, LOGITS)
-    assert value(output, "spread") == pytest.approx(0.3, rel=0.1)
+    assert value(output, "standard deviation") == pytest.approx(0.3, rel=0.1)
     assert value(output, "", "KL") == pytest.approx(0.3**2 / 2 * 0.85, rel=0.25)
     assert "--max-drift" in problems and "--max-kl" in problems
 
@@ -71,13 +74,13 @@ def test_error_counts_against_the_spread_and_keeps_its_own_field(normal, offset)
     result = reference + 0.2 * normal(64, 4)
     output, problems, _ = judge(reference, result)
     assert output.error == pytest.approx(np.linalg.norm(result - reference) / np.linalg.norm(reference), 1e-3)
-    assert value(output, "spread") == pytest.approx(0.2, rel=0.15) and problems
+    assert value(output, "standard deviation") == pytest.approx(0.2, rel=0.15) and problems
 
 
 def test_a_shift_of_all_logits_is_no_error_against_their_spread(normal):
     reference = normal(64, 10) - 12
     output, problems, _ = judge(reference, reference + 0.5 * normal(64, 1), LOGITS)
-    assert value(output, "spread") < 1e-4 and not problems
+    assert value(output, "standard deviation") < 1e-4 and not problems
 
 
 @pytest.mark.parametrize(
@@ -87,14 +90,14 @@ def test_a_small_channel_is_named(normal, shape, axis, channel):
     scale = np.where(np.arange(shape[axis]) == channel, 1, 300).reshape(-1, *[1] * (len(shape) - axis - 1))
     reference = (normal(*shape) * scale).astype(np.float32)
     output, problems, _ = judge(reference, reference + 0.5 * normal(*shape))
-    assert output.error < 0.01 and output.worst_part == f"channel {channel} of axis {axis}"
+    assert output.error < 0.01 and value(output, f"channel {channel} of axis {axis}") > 0.4
     assert output.worst_part in problems
 
 
-def test_quiet_samples_count_against_their_own_spread(normal):
+def test_small_samples_count_against_their_own_size(normal):
     reference = normal(40, 500) * np.float32([1] * 35 + [0.01] * 5)[:, None]
     output, problems, _ = judge(reference, reference + 0.005 * normal(40, 500), dims=("batch", "time"))
-    assert value(output, "quiet") == pytest.approx(0.5, rel=0.1) and "quiet samples" in problems
+    assert value(output, "smaller") == pytest.approx(0.5, rel=0.1) and "times smaller than usual" in problems
 
 
 @pytest.mark.parametrize("padded", ["right", "left", "mask", "padding_mask", "subsampled"])
@@ -107,7 +110,9 @@ def test_real_tokens_count_apart_from_padding(normal, padded):
     reference = np.where(real[..., None], normal(32, 60, 8), 3 * normal(8))
     result = reference + 0.2 * normal(32, 60, 8) * real[..., None]
     output, problems, _ = judge(reference, result, dims=("batch", "time", 8), **inputs)
-    assert output.error < 0.03 and value(output, "real positions") == pytest.approx(0.2, rel=0.1)
+    assert output.error < 0.03 and value(output, "deviation at the real positions") == pytest.approx(
+        0.2, rel=0.1
+    )
     assert problems
 
 
@@ -120,36 +125,108 @@ def test_a_rare_value_is_judged_by_itself(normal, usual, rare):
     assert value(output, "rare", "mismatch") == pytest.approx(1 - kept.sum() / alarms.sum())
 
 
-@pytest.mark.parametrize("shape", [(32, 10), (32, 768), (32, 20, 64)])
+@pytest.mark.parametrize("shape", [(200, 10), (200, 768), (32, 20, 64)])
 @pytest.mark.parametrize(
-    "activation", [lambda y: y, lambda y: y.clip(0), lambda y: 1 / (1 + np.exp(6 - 2 * y))]
+    ("activation", "bounded", "rounding"),
+    [
+        (lambda y: y, False, 0.03),
+        (lambda y: 1 / (1 + np.exp(6 - 2 * y)), True, 0.03),
+        (lambda y: y.clip(0), False, 0.02),  # what barely passes a ReLU is small, and is judged as such
+    ],
 )
-def test_ordinary_rounding_passes_in_every_part(normal, shape, activation):
+def test_ordinary_rounding_passes_in_every_part(normal, shape, activation, bounded, rounding):
     scores = normal(*shape) + normal(shape[-1])
-    assert not judge(activation(scores), activation(scores + 0.03 * normal(*shape)))[1]
+    moved = scores + rounding * normal(*shape)
+    assert not judge(activation(scores), activation(moved), Scores("", bounded=bounded))[1]
 
 
-def test_the_interval_holds_the_true_error_about_as_often_as_it_says(normal):
-    held = 0
+@pytest.mark.parametrize("count", [12, 32, 200])
+@pytest.mark.parametrize("tail", [np.inf, 4, 2.5])
+def test_the_interval_holds_the_true_error_under_heavy_tails(normal, count, tail):
+    """The size of each sample's error follows a Pareto law, whose mean square is known."""
+    random, held = np.random.default_rng(1), 0
+    true = 0.02 * (1 if tail == np.inf else tail / (tail - 2)) ** 0.5
     for _ in range(60):
-        reference = normal(32, 1)
-        (whole, *_) = judge(reference, reference + 0.05 * normal(32, 1))[0].parts
-        held += whole.low <= 0.05 <= whole.high
-        assert whole.high < 3 * whole.low
-    assert held >= 52
+        reference, sizes = normal(count, 1), random.random((count, 1)) ** (-1 / tail)
+        (whole, *_) = judge(reference, reference + 0.02 * sizes * normal(count, 1))[0].parts
+        held += whole.low <= true <= whole.high
+        assert whole.high < 5 * whole.value
+    assert held >= (54 if tail > 3 else 45)  # at 2.5, most of the error lies in samples that are never drawn
 
 
-def test_few_samples_near_the_limit_leave_a_doubt_and_many_do_not(normal):
-    def doubts(count):
+def test_few_samples_near_the_limit_do_not_pass_and_many_do(normal):
+    def verdict(count):
         reference, error = normal(count, 1), normal(count, 1)
-        return judge(reference, reference + 0.085 * error * (reference.std() / np.sqrt(np.mean(error**2))))[2]
+        return judge(reference, reference + 0.085 * error * (reference.std() / np.sqrt(np.mean(error**2))))[
+            1:
+        ]
 
-    assert "Too few samples (8 held out)" in doubts(8)[0]
-    assert not doubts(1000)
+    problems, in_doubt = verdict(8)
+    assert in_doubt and "Too few samples (8 held out)" in problems
+    assert verdict(2000) == ("", False)
+
+
+def test_labels_that_agree_on_few_samples_prove_nothing_unless_the_file_is_in_float(normal):
+    labels = normal(20, 5).argmax(1)
+    output, _, in_doubt = judge(labels, labels)
+    assert in_doubt and output.parts[0].high == pytest.approx(1 - 0.025 ** (1 / 20))  # Clopper and Pearson's
+    assert not judge(labels, labels, facts={"rounded": False})[1]
+
+
+def test_the_low_passages_of_a_signal_are_a_band_of_their_own(normal):
+    signal = normal(32, 1, 512) * np.repeat(np.float32([1, 1, 0.02, 1]), 128)
+    output, problems, _ = judge(signal, signal + 0.006 * normal(32, 1, 512), dims=("batch", 1, "time"))
+    assert output.error < 0.01 and value(output, "positions over 16 times smaller") == pytest.approx(
+        0.3, rel=0.1
+    )
+    assert "times smaller than usual" in problems
+
+
+def test_single_values_are_sorted_by_the_size_of_their_inputs(normal):
+    level = 10 ** np.linspace(0, 3, 400, dtype=np.float32)[:, None]
+    forecast, history = level * (1 + 0.1 * normal(400, 1)), level * (1 + 0.1 * normal(400, 24))
+    output, problems, _ = judge(forecast, forecast + 0.5 * normal(400, 1), history=history)
+    assert output.error < 0.01 and "samples with history over 16 times smaller" in problems
+    centred = normal(400, 1)  # a value is not small for crossing zero
+    assert not judge(centred, centred + 0.02 * normal(400, 1), history=normal(400, 24))[1]
+
+
+@pytest.mark.parametrize("kind", ["denoiser", "upscaler", "other units", "cropped", "with a noise map"])
+def test_the_error_counts_against_what_the_model_adds(normal, kind):
+    smooth = F.interpolate(torch.tensor(normal(24, 3, 4, 4)), size=16, mode="bicubic")
+    large = F.interpolate(smooth, size=32, mode="bicubic")
+    base = {"upscaler": large, "cropped": smooth[..., 2:-2, 2:-2]}.get(kind, smooth).numpy()
+    given = {"other units": 255 * smooth + 9, "with a noise map": F.pad(smooth, (0, 0, 0, 0, 0, 1))}.get(
+        kind, smooth
+    )
+    restored = base + 0.03 * normal(*base.shape)
+    output, problems, _ = judge(restored, restored + 0.012 * normal(*base.shape), picture=given.numpy())
+    assert output.error < 0.02 and value(output, "adds") == pytest.approx(0.4, rel=0.1)
+    assert "relative to what the model adds to picture" in problems
+
+
+def test_padding_has_a_wider_limit_only_where_it_is_known(normal):
+    real = np.broadcast_to(np.arange(60) < 10, (32, 60))
+    reference = normal(32, 60, 8)
+    result = reference + normal(32, 60, 8) * np.where(real, 0.02, 0.14)[..., None]
+    given = {"dims": ("batch", "time", 8), "mask": real}
+    assert "--max-drift" in judge(reference, result, **given)[1]
+    facts = {"padding": lambda batch, *_: ~batch["mask"][..., None]}
+    output, problems, _ = judge(reference, result, facts=facts, **given)
+    assert not problems and value(output, "padded") == pytest.approx(0.14, rel=0.1)
+
+
+def test_scores_that_are_only_guessed_are_held_to_both_readings(normal):
+    columns = normal(200, 20) + np.float32([9] + [-4] * 19)
+    moved = columns + 0.12 * normal(200, 20)
+    assert not judge(columns, moved, LOGITS)[1] and "--max-drift" in judge(columns, moved, GUESSED)[1]
+    large = 8 * normal(200, 20)
+    moved = large + 0.5 * normal(200, 20)
+    assert not judge(large, moved)[1] and "--max-kl" in judge(large, moved, Scores("", kl_axis=1))[1]
 
 
 def test_a_level_of_each_sample_does_not_hide_the_differences_within_it(normal):
-    lists = 10 * normal(64, 1, 1) + 0.1 * normal(64, 20, 1)
+    lists = 40 + 10 * normal(64, 1, 1) + 0.1 * normal(64, 20, 1)
     output, problems, _ = judge(lists, lists + 0.05 * normal(64, 20, 1))
-    assert value(output, "within a sample") == pytest.approx(0.5, rel=0.1) and "within a sample" in problems
+    assert value(output, "within samples") == pytest.approx(0.5, rel=0.1) and "within samples" in problems
     assert not judge(lists, lists + 0.05 * normal(64, 1, 1))[1]

@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 from nnexport.verdict.scores import find_scores
-from tests.support import Net, captured
+from tests.support import Net, captured, captured_static
 
 CASES = {
     "linear": (lambda m, x: m.fc(x) / 2, (2, False)),
@@ -34,3 +36,40 @@ def test_the_samples_of_a_batch_are_no_classes():
 
     found = find_scores(captured(Net(similarities, fc=nn.Linear(4, 7)), x=torch.randn(3, 4)), forced=True)
     assert [scores.axis for scores in found.values()] == [1, None, None]
+
+
+def scores_of(function, config=None):
+    model = Net(function, fc=nn.Linear(4, 7), other=nn.Linear(4, 7), norm=nn.LayerNorm(7), config=config)
+    (found,) = find_scores(captured_static(model, x=torch.randn(2, 4)), forced=False).values()
+    return found
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.fc(x) + m.other(x),
+        lambda m, x: (x[:, :1] - 1) * 1e9 + m.fc(x),
+        lambda m, x: 30 * (m.fc(x) / 30).tanh(),
+        lambda m, x: {"hidden": m.fc(x)},
+        lambda m, x: {"logits": m.fc(x)},
+    ],
+)
+def test_without_a_fact_a_softmax_may_follow_and_may_not(function):
+    found = scores_of(function)
+    assert found.kl_axis == 1 and not found.certain
+
+
+@pytest.mark.parametrize(
+    ("function", "config", "kl_axis", "certain"),
+    [
+        (lambda m, x: m.fc(x).log_softmax(1), None, 1, True),
+        (lambda m, x: m.norm(m.fc(x)), None, None, False),
+        (lambda m, x: {"logits": m.fc(x)}, {"problem_type": "single_label_classification"}, 1, True),
+        (lambda m, x: {"logits": m.fc(x)}, {"problem_type": "multi_label_classification"}, None, False),
+        (lambda m, x: {"logits": m.fc(x)}, {"problem_type": None, "vocab_size": 7}, 1, True),
+        (lambda m, x: {"logits": m.fc(x)}, {"problem_type": None}, 1, False),
+    ],
+)
+def test_the_graph_and_the_configuration_give_facts(function, config, kl_axis, certain):
+    found = scores_of(function, config and SimpleNamespace(**config))
+    assert (found.kl_axis, found.certain) == (kl_axis, certain)

@@ -9,6 +9,7 @@ from torch import nn
 
 from nnexport import InputError
 from nnexport.graph.original import Original
+from nnexport.graph.program import Program
 from nnexport.loading.data.batches import Label, RawBatch, RawData
 from nnexport.loading.data.labels import numbered
 from nnexport.loading.data.samples import load_samples
@@ -16,7 +17,7 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
 from nnexport.results.records import Settings
 from nnexport.settings import with_task
-from nnexport.verdict.budget import make_budget
+from nnexport.verdict.budget import label_warnings, make_budget
 from nnexport.verdict.outputs import Scores
 
 X = torch.randn(120, 8, generator=torch.Generator().manual_seed(0))
@@ -34,14 +35,14 @@ def scored(data, model=None, axis=1, **options):
     settings, function = with_task(
         Settings(), **{"max_loss": None, "metric": None, "preprocess": None} | options
     )
-    budget = make_budget(settings, {"output": Scores("", axis)}, [], original, part, function)
-    outputs, score = budget.measure_with_task(
-        lambda x: {"output": moved(original(x)["output"])}, original, part
-    )
+    program = Program(original, original(samples[0]))
+    budget = make_budget(settings, program, {"output": Scores("", axis)}, [], part, function)
+    drift = budget.measure(lambda x: {"output": moved(original(x)["output"])}, part)
+    problems = [text for text in budget.problems(drift) if "task" in text]
     return (
-        score,
-        [text for text in budget.problems(outputs, score) if "task" in text],
-        budget.task_doubts(score),
+        drift.task,
+        [x for x in problems if "Too few" not in x],
+        [x for x in problems if "Too few" in x] + label_warnings(drift.task),
     )
 
 

@@ -9,7 +9,8 @@ from torch import nn
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
-from nnexport.verdict.budget import Budget
+from nnexport.verdict.budget import Budget, Drift
+from nnexport.verdict.expected import Reference
 from nnexport.verdict.outputs import Scores, batch_error
 
 
@@ -58,9 +59,10 @@ def judged(decide, noise, other=None):
     moved.decide = other or decide
     binding = load_samples(load_model(model), x[0]).binding
     original, batches = Original(model, binding), [{"x": each.numpy()} for each in x]
-    budget = Budget(0.1, None, dict.fromkeys(original(batches[0]), Scores("")))
-    outputs = budget.measure(Original(moved, binding), original, batches)
-    return outputs, list(budget.problems(outputs))
+    scores = dict.fromkeys(original(batches[0]), Scores(""))
+    budget = Budget(0.1, None, scores, reference=Reference(original, 0.1))
+    outputs = budget.compare(Original(moved, binding), batches)
+    return outputs, list(budget.problems(Drift(outputs)))
 
 
 @pytest.mark.parametrize("kind", DECISIONS)

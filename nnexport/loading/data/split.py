@@ -1,23 +1,23 @@
 """Divide the samples among calibration, the search and the final measurement."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from nnexport.loading.data.samples import Samples
 from nnexport.results.records import Data
-from nnexport.tensors import Axis, Batch, resized
+from nnexport.tensors import Axis, Batch, digest, resized
 
 # For each purpose: the FLOPs that it may spend on one run over its samples, and the fewest and most samples.
 _CALIBRATION = (1.2e12, 32, 512)
 _SEARCH = (1e12, 24, 256)
-_HELD_OUT = (4e12, 32, 1024)
+_HELD_OUT = (4e12, 32, 1024)  # at the first look
+_MOST_DRAWN = 16  # times as many, while the verdict is in doubt
 _LAYERS = (4e10, 4, 64)
 _BATCH = (1e9, 1, 16)
 _HELD_OUT_BATCH = (2.5e10, 1, 16)  # no inner values are kept, so there is room for more
@@ -38,6 +38,8 @@ class Part:
     batch_size: int = 1
     sizes: Mapping[Axis, int] = field(default_factory=dict)  # the samples are repeated or cut to these
     larger: "Part | None" = None  # some of the same samples, at a size that the data does not show
+    first_draw: int | None = None  # so many are judged first; None for all
+    states: Mapping[int, Batch] = field(default_factory=dict)  # by sample, inputs that replace its own
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -45,25 +47,37 @@ class Part:
     def __iter__(self) -> Iterator[Batch]:
         for group in self.groups():
             batch = self.samples.stack(group)
+            for name, x in self.states.get(group[0], {}).items():
+                axis = self.samples.batch_axes.get(name)
+                batch[name] = (
+                    x if axis is None else np.concatenate([self.states[n][name] for n in group], axis)
+                )
             for axis, size in self.sizes.items():
                 batch = resized(batch, [axis], size)
             yield batch
 
     def groups(self) -> Iterator[list[int]]:
         """The samples of each batch."""
-        by_shape = defaultdict(list)
-        for index in self.indices:
-            by_shape[tuple(self.samples.shapes(index).values())].append(index)
-        for group in by_shape.values():
-            for start in range(0, len(group), self.batch_size):
-                yield group[start : start + self.batch_size]
+        return chain.from_iterable(self.draws())
+
+    def draws(self) -> Iterator[list[list[int]]]:
+        """`groups`, in draws that each double the number of samples so far."""
+        start, stop, size = 0, self.first_draw or len(self), self.batch_size
+        while start < len(self):
+            by_shape = defaultdict(list)
+            for index in self.indices[start:stop]:
+                by_shape[tuple(self.samples.shapes(index).values())].append(index)
+            yield [alike[n : n + size] for alike in by_shape.values() for n in range(0, len(alike), size)]
+            start, stop = stop, 2 * stop
 
     def sample(self) -> Batch:
         """The first one."""
         return next(iter(self.first(1)))
 
     def first(self, count: int, batch_size: int | None = None) -> "Part":
-        return Part(self.samples, self.indices[:count], batch_size or self.batch_size, self.sizes)
+        return replace(
+            self, indices=self.indices[:count], batch_size=batch_size or self.batch_size, larger=None
+        )
 
 
 @dataclass
@@ -86,7 +100,8 @@ class Split:
         batches.sort(key=lambda rows: len(rows) * sum(map(math.prod, samples.shapes(rows[0]).values())))
         return samples.stack(batches[len(batches) // 2])
 
-    def record(self) -> Data:
+    def record(self, judged: int) -> Data:
+        """`judged` are those of the held-out samples that the verdict drew."""
         samples = self.held_out.samples
         counts = {name: len(part) for name, part in vars(self).items() if isinstance(part, Part)}
         return Data(
@@ -94,7 +109,7 @@ class Split:
             total=len(samples),
             distinct=self.distinct,
             sample_rate=samples.sample_rate,
-            **counts,
+            **counts | {"held_out": judged},
         )
 
 
@@ -114,7 +129,8 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool,
     calibration = min(len(order) // 2, effort * cap(*_CALIBRATION)) if calibrates else 0
     end = calibration + (min((len(order) - calibration) // 2, cap(*_SEARCH)) if lossy else 0)
     size = cap(*_BATCH) if batched else 1
-    held_out = Part(samples, order[end : end + cap(*_HELD_OUT)], cap(*_HELD_OUT_BATCH) if batched else 1)
+    held_out = Part(samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], first_draw=cap(*_HELD_OUT))
+    held_out.batch_size = cap(*_HELD_OUT_BATCH) if batched else 1
     search = order[calibration:end] or (order if lossy else [])  # a single sample has to serve both
     return Split(
         Part(samples, order[:calibration], size),
@@ -137,21 +153,19 @@ def all_held_out(samples: Samples) -> Split:
 
 def _distinct(samples: Samples, order: Sequence[int]) -> tuple[list[int], list[str]]:
     """`order` without copies, which would land on both sides of the split; and warnings."""
-    first: dict[bytes, int] = {}
+    first: dict[str, int] = {}
     constant = 0
     for index in order[:_MOST_COMPARED]:
-        digest, arrays = hashlib.sha1(usedforsecurity=False), samples[index].values()
-        for x in arrays:
-            digest.update(str(x.shape).encode() + x.tobytes())
-        first.setdefault(digest.digest(), index)
-        several = [x for x in arrays if x.size > 1]
+        sample = samples[index]
+        first.setdefault(digest(sample), index)
+        several = [x for x in sample.values() if x.size > 1]
         constant += bool(several) and all(x.min() == x.max() for x in several)
     distinct, compared = [*first.values(), *order[_MOST_COMPARED:]], min(len(order), _MOST_COMPARED)
     warnings = list(samples.warnings)
     if len(first) < (1 - _USUAL_SHARE) * compared:
         warnings.append(
             f"The samples are repeated: only {len(distinct):,} of {len(order):,} "
-            f"{'is' if len(distinct) == 1 else 'are'} distinct. Copies are no evidence, and were left out."
+            f"{'is' if len(distinct) == 1 else 'are'} distinct. Duplicates were removed."
         )
     if constant > compared / 2 or (constant > _USUAL_SHARE * compared and constant > 1):
         warnings.append(

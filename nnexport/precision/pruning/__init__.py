@@ -15,32 +15,16 @@ from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
 from nnexport.precision.pruning.cuts import Cut, LinearWeights, find_cuts
 from nnexport.precision.sensitivity import traced_with_gradients
-from nnexport.precision.validation import Validation
+from nnexport.precision.validation import HeldOutValidation, Validation
 from nnexport.progress import announce, counted
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
 from nnexport.verdict.budget import Budget
 
-_KEPT = (
-    0.9,
-    0.85,
-    0.8,
-    0.75,
-    0.7,
-    0.65,
-    0.6,
-    0.55,
-    0.5,
-    0.45,
-    0.4,
-    0.35,
-    0.3,
-    0.25,
-    0.2,
-    0.15,
-)  # of the FLOPs
+_KEPT = np.arange(18, 2, -1) / 20  # of the FLOPs
 # Of the budget. Most of what pruning costs falls on a few hard samples, so unseen data shows far more of it.
 _DRIFT_SHARE, _KL_SHARE = 0.4, 0.2
+_HELD_OUT_SHARE = 0.8  # pruning cannot be taken back, so it has to pass the verdict with room to spare
 
 
 class Pruned(NamedTuple):
@@ -56,6 +40,8 @@ def prune(graph: Graph, split: Split, budget: Budget, keep_float: Sequence[str],
     """Edits `graph`, unless even a tenth of the work cannot be spared."""
     if not split.calibration:
         raise InputError("--prune fits the model to real samples. Give --data a hundred or more.")
+    if budget.state and budget.state.exact:
+        return _nothing("the model does not forget its state, so an error would keep adding up")
     if not (cuts := find_cuts(graph, keep_float)):
         return _nothing("the model has no large linear layer")
     wanted, random = [cut.last.name for cut in cuts], torch.Generator().manual_seed(0)
@@ -66,19 +52,22 @@ def prune(graph: Graph, split: Split, budget: Budget, keep_float: Sequence[str],
     cuts = [cut for cut in cuts if cut.finish()]
 
     announce("Searching for the most that can be pruned")
-    validation = Validation(budget, graph.original, split.search, scratch)
+    search = Validation(budget, split.search, scratch)
+    held_out = HeldOutValidation(budget, split.held_out, scratch)
 
-    def fits(step: int) -> bool:
+    def fits(step: int, validation: Validation, *shares: float) -> bool:
         sizes = _sizes(cuts, _KEPT[step])
         changes = {cut.last: cut.dense(size) for cut, size in sizes.items()}
-        return bool(sizes) and validation.holds(_Trying(graph, changes), _DRIFT_SHARE, _KL_SHARE)
+        return bool(sizes) and validation.holds(_Trying(graph, changes), *shares)
 
-    if not cuts or not fits(0):
-        return _nothing("removing a tenth of the work already spends too much of the drift budget")
-    good, bad = 0, len(_KEPT)
+    good, bad = -1, len(_KEPT) if cuts else 0
     while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if fits(middle) else (good, middle)
+        middle = (good + bad) // 2 if good >= 0 else 0
+        good, bad = (middle, bad) if fits(middle, search, _DRIFT_SHARE, _KL_SHARE) else (good, middle)
+    while good >= 0 and not fits(good, held_out, _HELD_OUT_SHARE, _HELD_OUT_SHARE):
+        good -= 1
+    if good < 0:
+        return _nothing("removing a tenth of the work already spends too much of the drift budget")
     sizes = _sizes(cuts, _KEPT[good])
     left = sum(cut.work(sizes.get(cut)) for cut in cuts) / sum(cut.work(None) for cut in cuts)
     outcomes: list[Outcome] = [Applied(layers_of(*cut.nodes), cut.apply(size)) for cut, size in sizes.items()]

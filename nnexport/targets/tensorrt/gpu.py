@@ -22,7 +22,6 @@ from nnexport.precision.forms import STATIC
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.simulation import Simulator
 from nnexport.progress import announce
-from nnexport.report.wording import WHOLE, severity
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Check, Output
 from nnexport.runtimes.engines import provider_options
@@ -34,6 +33,7 @@ from nnexport.targets.tensorrt.profiles import make_profile, shape_inputs, withi
 from nnexport.targets.tensorrt.qdq import lower
 from nnexport.tensors import Runner
 from nnexport.verdict.budget import Budget
+from nnexport.verdict.rule import WHOLE, severity
 
 _PLAIN_SAMPLES = 8
 
@@ -70,36 +70,32 @@ class GpuTarget(Target):
     ) -> Measurement:
         """The layers' figures are always simulated, because an engine shows none of its inner tensors."""
         found, samples = super().measure(original, shipped, split, budget, scratch), split.held_out
-        plain = self._plain_session(
-            original, shipped.file, samples.first(_PLAIN_SAMPLES), budget, found.outputs
-        )
+        plain = self._plain_session(shipped.file, samples.first(_PLAIN_SAMPLES), budget, found.drift.outputs)
         checks = [*found.checks, *self.file_checks(ir.load(shipped.file)), plain]
         found = replace(found, checks=checks, simulated=True)
         fitting = within_profile(shipped.gpu.profile if shipped.gpu else {}, shipped.inputs, samples)
         if shipped.provider in ("cuda", "tensorrt"):
             options = provider_options(shipped.provider, shipped.file, shipped.inputs, shipped.gpu)
             run = OrtRunner(shipped.file, threads=scratch.threads, provider=shipped.provider, options=options)
-            return _on_gpu(found, original, run, fitting if options else samples, budget)
+            return _on_gpu(found, len(samples), run, fitting if options else samples, budget)
         try:
             if shipped.provider is None and (engine := self.open_on_gpu(shipped, list(budget.scores))):
                 announce("Measuring drift on the GPU")
-                return _on_gpu(found, original, engine, fitting, budget)
+                return _on_gpu(found, len(samples), engine, fitting, budget)
         except NeedsTrust as error:
             return replace(found, warnings=[*found.warnings, f"Drift was only simulated. {error}"])
         except (InputError, RuntimeError) as error:
             checks.append(Check(name="engine", passed=False, detail=first_line(error, 600).rstrip(".")))
         return found
 
-    def _plain_session(
-        self, original: Original, file: Path, samples: Part, budget: Budget, simulated: list[Output]
-    ) -> Check:
+    def _plain_session(self, file: Path, samples: Part, budget: Budget, simulated: list[Output]) -> Check:
         """The file is also promised to work in ONNX Runtime as it is, which fuses Q/DQ in its own way.
 
         These are few samples, so the limit is wide: this looks for a wrong answer, not for more drift.
         """
         name = "plain ONNX Runtime"
         try:
-            outputs = budget.measure(OrtRunner(file, threads=self.settings.threads), original, samples)
+            outputs = budget.compare(OrtRunner(file, threads=self.settings.threads), samples)
         except Exception as error:  # ONNX Runtime's errors share no base class
             return Check(name=name, passed=False, detail=f"the file does not run: {first_line(error, 160)}")
         worst, limit = _whole(outputs), max(3 * budget.max_drift, 1e-3, 3 * _whole(simulated))
@@ -112,19 +108,18 @@ def _whole(outputs: list[Output]) -> float:
 
 
 def _on_gpu(
-    found: Measurement, original: Original, run: Runner, samples: Part, budget: Budget
+    found: Measurement, samples_in_all: int, run: Runner, samples: Part, budget: Budget
 ) -> Measurement:
-    if left_out := found.data.held_out - len(samples):
+    if left_out := samples_in_all - len(samples):
         warning = f"{left_out} held-out samples do not fit the engine's profile, and did not run on it."
         found = replace(found, warnings=[*found.warnings, warning])
     if not samples:
         return found
-    outputs, task = budget.measure_with_task(run, original, samples)
+    drift = budget.measure(run, samples)
     return replace(
         found,
-        outputs=outputs,
-        task=task,
-        data=found.data.model_copy(update={"held_out": len(samples)}),
+        drift=drift,
+        data=found.data.model_copy(update={"held_out": drift.samples}),
         notes=["The outputs were measured on the GPU. The layers' figures are simulated on the CPU."],
         simulated=False,
     )

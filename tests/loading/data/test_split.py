@@ -20,7 +20,7 @@ def rows(part):
 def test_copies_count_once_and_never_land_on_both_sides():
     found = split(torch.randn(40, 6).repeat(5, 1))
     used = rows(found.calibration) + rows(found.search) + rows(found.held_out)
-    assert len(used) == len(set(used)) == found.record().distinct == 40 and found.record().total == 200
+    assert len(used) == len(set(used)) == found.record(0).distinct == 40 and found.record(0).total == 200
     assert "only 40 of 200 are distinct" in found.warnings[0]
     assert len(all_held_out(found.held_out.samples).held_out) == 40
 
