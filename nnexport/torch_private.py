@@ -1,10 +1,11 @@
 """Every use of a private torch API, so that a new torch release has one place to break."""
 
+import copy
+import functools
 import importlib
 import sys
 import traceback
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import IO, Any
@@ -13,6 +14,7 @@ from unittest import mock
 import sympy
 import torch
 import torch.fx.experimental.symbolic_shapes
+from torch._ops import HigherOrderOperator
 
 
 def untyped_storage(storage: Any) -> torch.UntypedStorage:
@@ -364,18 +366,132 @@ def watching_writes(listener: Callable[[torch.Tensor], None]) -> Any:
     return Watching()
 
 
-def decompose_only_if_needed(program: torch.export.ExportedProgram) -> None:
-    """The ONNX exporter traces a program once more, to decompose what it cannot translate.
+def is_mutating(target: Any) -> bool:
+    """Whether an operator writes to one of its arguments."""
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
-    A program that is functional already, and holds no such operator, is now spared that trace.
+
+@functools.cache
+def aliasing_composites() -> dict[Any, Callable[..., Any]]:
+    """Operators such as `flatten`, `to` and `batch_norm`, each with its definition in plainer ones.
+
+    They may return their input or write to it, so torch's functionalization expands just these.
     """
-    decompose = weakref.WeakMethod(program.run_decompositions)
-    nodes = [node for node in program.graph.nodes if node.op == "call_function"]
-    operators = {node.target for node in nodes if isinstance(node.target, torch._ops.OperatorBase)}
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    parts = (name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::"))
+    table = {torch.ops.aten.native_batch_norm.default: torch.ops.aten.native_batch_norm.default.decompose}
+    for name, _, overload in parts:
+        op = getattr(getattr(torch.ops.aten, name), overload or "default")
+        schema = op._schema
+        aliases = torch.Tag.maybe_aliasing_or_mutating in op.tags or any(
+            x.alias_info for x in schema.arguments
+        )
+        if aliases and not schema.is_mutable and name not in ("reshape", "contiguous"):
+            table[op] = op.decompose
+    return table
 
-    def run_decompositions(table: Any) -> torch.export.ExportedProgram:
-        usual: Any = decompose()
-        plain = (isinstance(x, torch._ops.OpOverload) and not x._schema.is_mutable for x in operators)
-        return usual.__self__ if all(plain) and not any(x in table for x in operators) else usual(table)
 
-    program.run_decompositions = run_decompositions
+def decomposing(table: Mapping[Any, Callable[..., Any]]) -> Any:
+    """A context, inside a trace, in which each of these operators is recorded as what `table` makes of it."""
+    from torch.fx.experimental.proxy_tensor import decompose
+
+    return decompose(table)
+
+
+def record_call(target: Any, x: torch.Tensor, number: int) -> None:
+    """Add `target(x, number)` to the trace. Nothing runs, which spares most of the time that a call takes."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode = get_proxy_mode()
+    if mode and (slot := get_proxy_slot(x, mode.tracer, None)):
+        mode.tracer.graph.call_function(target, (slot.proxy.node, number)).meta.update(
+            val=None, nn_module_stack=slot.proxy.node.meta.get("nn_module_stack", {})
+        )
+    else:  # the trace has not met `x` yet
+        target(x, number)
+
+
+def program_of(module: torch.fx.GraphModule) -> torch.export.ExportedProgram:
+    """What torch.export would make of a functional graph whose nodes all have their `val`, without a trace."""
+    from torch.export import graph_signature as signature
+
+    body, weights = torch.fx.Graph(), {}
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    lifted: dict[Any, torch.fx.Node] = {}
+    inputs = []
+    for node in [*module.graph.find_nodes(op="get_attr"), *module.graph.find_nodes(op="placeholder")]:
+        if node.target not in lifted:
+            lifted[node.target] = body.placeholder(node.name)
+            lifted[node.target].meta["val"] = node.meta["val"]
+            argument = signature.TensorArgument(lifted[node.target].name)
+            if node.op == "get_attr":
+                weights[node.target] = getattr(module, node.target)
+                inputs.append(signature.InputSpec(signature.InputKind.BUFFER, argument, node.target, True))
+            else:
+                inputs.append(signature.InputSpec(signature.InputKind.USER_INPUT, argument, None))
+        copies[node] = lifted[node.target]
+    results: Any = body.graph_copy(module.graph, copies)
+    body.output(tuple(results))
+    kind = signature.OutputKind.USER_OUTPUT
+    outputs = [signature.OutputSpec(kind, signature.TensorArgument(y.name), None) for y in results]
+    return torch.export.ExportedProgram(
+        torch.nn.Module(), body, signature.ExportGraphSignature(inputs, outputs), weights, {}, []
+    )
+
+
+@functools.cache
+def _onnx_registry(opset: int) -> Any:
+    """The exporter's translations, which it would collect again for every export."""
+    from torch.onnx._internal.exporter import _registration
+
+    return _registration.ONNXRegistry.from_torchlib(opset_version=opset)
+
+
+@functools.cache
+def onnx_decompositions(opset: int) -> dict[Any, Callable[..., Any]]:
+    """How the ONNX exporter rewrites the operators that it cannot translate."""
+    from torch.onnx._internal.exporter import _decomp
+
+    translated = _decomp.get_onnx_implemented_overloads(_onnx_registry(opset))
+    return _decomp.create_onnx_friendly_decomposition_table(set(translated))
+
+
+def needs_decomposing(graph: torch.fx.Graph, translations: Collection[Any], opset: int) -> bool:
+    """Whether the ONNX exporter has to trace `graph` before it can translate it."""
+    table = onnx_decompositions(opset)
+    return any(
+        node.op == "call_function"
+        and node.target not in translations
+        and (node.target in table or is_mutating(node.target) or isinstance(node.target, HigherOrderOperator))
+        for node in graph.nodes
+    )
+
+
+@contextmanager
+def quick_onnx_export(translations: Collection[Any], opset: int) -> Iterator[None]:
+    """`torch.onnx.export` gives the same file, but keeps its tables and does not trace without need."""
+    from torch.onnx._internal.exporter import _fx_passes, _registration
+    from torch.onnx._internal.fx.passes import type_promotion
+
+    registry = copy.copy(_onnx_registry(opset))
+    registry.functions = {name: list(functions) for name, functions in registry.functions.items()}
+    table = {op: rule for op, rule in onnx_decompositions(opset).items() if op not in translations}
+    promoter: Any = type_promotion._TypePromotionInterpreter
+    promote = promoter.run_node
+
+    def decompose(program: torch.export.ExportedProgram, _registry: Any) -> torch.export.ExportedProgram:
+        is_needed = needs_decomposing(program.graph, translations, opset)
+        return program.run_decompositions(table) if is_needed else program
+
+    def promote_if_mixed(self: Any, node: torch.fx.Node) -> Any:
+        is_known = node.op == "call_function" and "val" in node.meta
+        if is_known and not type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
+            return node.meta["val"]
+        return promote(self, node)
+
+    with (
+        mock.patch.object(_registration.ONNXRegistry, "from_torchlib", lambda *_, **__: registry),
+        mock.patch.object(_fx_passes, "decompose_with_registry", decompose),
+        mock.patch.object(promoter, "run_node", promote_if_mixed),
+    ):
+        yield

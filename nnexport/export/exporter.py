@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -86,10 +87,10 @@ def _fold(graph: Graph, node: fx.Node) -> bool:
 
 def _export(graph: Graph, table: dict) -> Exported:
     marked, tapped = _marked(graph)
-    inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
-    with torch.no_grad():
-        program = torch.export.export(marked, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
-    torch_private.decompose_only_if_needed(program)
+    if torch_private.needs_decomposing(marked.graph, table, OPSET):
+        program = _decomposed(marked, graph, table)
+    else:
+        program = torch_private.program_of(marked)
     result = _to_onnx(program, table, graph, optimize=False)
     model = result.model
     assert result.exported_program is not None
@@ -110,6 +111,18 @@ def _export(graph: Graph, table: dict) -> Exported:
     return exported
 
 
+def _decomposed(module: fx.GraphModule, graph: Graph, table: dict) -> ExportedProgram:
+    """Trace `module` again, with the operators that ONNX lacks written in others."""
+    rules = {op: rule for op, rule in torch_private.onnx_decompositions(OPSET).items() if op not in table}
+    inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
+    with torch.no_grad(), ExitStack() as stack:
+        module.register_forward_pre_hook(
+            lambda *_: stack.enter_context(torch_private.decomposing(rules)) and None
+        )
+        module.register_forward_hook(lambda *_: stack.close(), always_call=True)
+        return torch.export.export(module, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
+
+
 def export_stock(program: ExportedProgram, graph: Graph) -> ir.Model:
     """What `torch.onnx.export` makes of the model before our passes: the baseline for speed and size."""
     model = _to_onnx(program, translations.BOTH, graph, optimize=True).model
@@ -125,9 +138,10 @@ def _to_onnx(
 ) -> torch.onnx.ONNXProgram:
     table = table | loops.scans(program, lambda step: _to_onnx(step, table, graph, optimize=False).model)
     try:
-        result = torch.onnx.export(
-            program, opset_version=OPSET, custom_translation_table=table, optimize=optimize, verbose=False
-        )
+        with torch_private.quick_onnx_export(table, OPSET):
+            result = torch.onnx.export(
+                program, opset_version=OPSET, custom_translation_table=table, optimize=optimize, verbose=False
+            )
     except torch.onnx.OnnxExporterError as error:
         raise _cannot_express(error, graph) from error
     assert result is not None
@@ -158,11 +172,12 @@ def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:
     tapped: list[list[Tap]] = []
     first = next(node for node in body.nodes if node.op != "placeholder")
     for source, node in zip(graph.module.graph.nodes, list(body.nodes), strict=True):
-        node.meta = {"custom": {"origin": source.name}}
+        node.meta = {"custom": {"origin": source.name}, "val": source.meta.get("val")}
         _respell(node)
         if taps(source) and isinstance(source.meta["val"], torch.Tensor):
             with body.inserting_before(first if node.op == "placeholder" else node.next):
                 mark = body.call_function(markers.MARK, (node, len(tapped)))
+            mark.meta["val"] = source.meta["val"]
             node.replace_all_uses_with(mark, delete_user_cb=lambda user, mark=mark: user is not mark)
             tapped.append(taps(source))
     return fx.GraphModule(graph.module, body), tapped

@@ -18,6 +18,7 @@ from nnexport import torch_private
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes, conditions, markers
 from nnexport.graph.decompositions import DECOMPOSITIONS
+from nnexport.graph.functional import functional
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
@@ -53,14 +54,16 @@ _REMEDIES = {
 class _Flat(nn.Module):
     """The user's model as a function from tensors to a tuple of tensors."""
 
-    def __init__(self, original: Original, names: Sequence[str]) -> None:
+    def __init__(self, original: Original, names: Sequence[str], decompositions: dict[Any, Any]) -> None:
         super().__init__()
+        self.decompositions = decompositions
         self.model, self.binding, self.names = original.module, original.binding, names
         self.builtins, self.export_branch = Builtins(), original.export_branch
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
         with (
+            torch_private.decomposing(self.decompositions),
             Substitutes(),
             self.builtins,
             torch_private.masks_taken_as_given(),
@@ -141,7 +144,7 @@ def _capture(
     anchor: list[torch.Tensor] = []
 
     def emit(x: torch.Tensor, event: Event) -> None:
-        markers.event(x, len(events))
+        torch_private.record_call(markers.EVENT, x, len(events))
         events.append(event)
 
     def listen(call: Call, side: Literal["in", "out"], values: list[torch.Tensor]) -> None:
@@ -157,7 +160,9 @@ def _capture(
             emit(anchor[0], None)
 
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
-    flat = _Flat(original, [spec.name for spec in wanted])
+    flat = _Flat(
+        original, [spec.name for spec in wanted], torch_private.aliasing_composites() | DECOMPOSITIONS
+    )
     try:
         with (
             inference(),
@@ -171,7 +176,7 @@ def _capture(
             contextlib.redirect_stderr(io.StringIO()),  # torch prints the graph when it fails
         ):
             program = torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(wanted),))
-            program = program.run_decompositions(dict(DECOMPOSITIONS))  # removes in-place operations too
+            program = functional(program, DECOMPOSITIONS)
     except Exception as error:
         raise _cannot_capture(error, original) from error
     _read_events(program.graph_module, events)
@@ -199,7 +204,7 @@ def _capture(
 def plain_capture(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> ExportedProgram:
     """As the user would capture the model: without hooks or marks, and for the example's sizes alone."""
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
-    flat = _Flat(original, [spec.name for spec in wanted])
+    flat = _Flat(original, [spec.name for spec in wanted], {})
     with inference(), Snapshot(original.module), flat.builtins.tracing(flat):
         return torch.export.export(flat, inputs)
 
@@ -210,7 +215,7 @@ def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
     Capture cannot see these, so the model is traced once more, only to listen. That trace is cut short.
     """
     names, caches = [spec.name for spec in graph.inputs], graph.original.caches or SizeCaches()
-    flat, traced = _Flat(graph.original, names), dict[str, torch.Tensor]()
+    flat, traced = _Flat(graph.original, names, {}), dict[str, torch.Tensor]()
 
     def stop(*_: object) -> None:
         raise InterruptedError
@@ -241,7 +246,7 @@ def _read_events(module: fx.GraphModule, events: Sequence[Event]) -> None:
     """Turn the hooks' traces into each node's `owners` and `taps`, and remove them."""
     running: list[Call] = []
     for node in module.graph.nodes:
-        if node.target is not torch.ops.nnexport.event.default:
+        if node.target is not markers.EVENT:
             node.meta["owners"] = tuple(running[-1:])
             continue
         x, event = node.args[0], events[node.args[1]]

@@ -13,7 +13,8 @@ def _(x: torch.Tensor, number: int) -> None:
     return None
 
 
-torch.fx.node.has_side_effect(torch.ops.nnexport.event.default)
+EVENT = torch.ops.nnexport.event.default
+torch.fx.node.has_side_effect(EVENT)
 
 
 @torch.library.custom_op("nnexport::mark", mutates_args=())
