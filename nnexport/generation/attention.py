@@ -1,4 +1,4 @@
-"""Bring causal self-attention, however it is spelled, into the one form that has a cache.
+"""Bring causal self-attention, however it is written, into the one form that has a cache.
 
     softmax(mask(rope(q) @ repeat(rope(k)).T)) @ repeat(v)   becomes   attend(rotate(q), rotate(k), v)
 
@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, fx
 
 from nnexport.generation import operators
-from nnexport.generation.timeline import Timeline, alike, is_size, refusal
-from nnexport.graph import rowwise
+from nnexport.generation.timeline import Timeline, is_size, refusal
+from nnexport.graph import positions
 from nnexport.graph.graph import ancestors, arguments, same_shape, shape
+from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 
@@ -33,9 +34,10 @@ _BEFORE_ATTENTION = {
     *(aten.cat, aten.stack, aten.flip, aten.neg, aten.mul, aten.div, aten.add, aten.sub),
     *(aten.view_as_complex, aten.view_as_real, aten.slice_scatter, aten.select_scatter, aten.copy),
 }
-_MASKED = -500.0  # a key whose bias is this far below that of the query's own position has no weight
+_WEIGHTLESS = -500.0  # a key whose bias is this far below that of the query's own position
 _MOST_SCORES = 1 << 26  # the mask is computed once at the full context; this bounds it
 _PROBE_LENGTH, _ROWS_AT_ONCE = 23, 256
+_EXACT = 1e-5  # a few roundings of each value, with no long sum
 _NEARLY_ZERO = 1e-20  # some models take a score of exactly zero for masked
 _UNKNOWN = "computes its attention in a way for which there is no cache"
 
@@ -76,9 +78,9 @@ def find_sites(line: Timeline) -> list[Site]:
         return node in line.stream and len(line.time_axes(node)) == 2
 
     sites = []
-    for node in line.graph.nodes(rowwise.ATTENTION, *_PRODUCTS):
+    for node in line.graph.nodes(positions.ATTENTION, *_PRODUCTS):
         operands = node.all_input_nodes
-        if node.target is rowwise.ATTENTION:
+        if node.target is positions.ATTENTION:
             named = arguments(node)
             if named["key"] in line.stream and line.time_axes(named["key"]):
                 sites.append(
@@ -155,7 +157,7 @@ def _read_mask(line: Timeline, site: Site) -> _Mask:
             raise ahead
         return _Mask(0, None)
     bias = _bias(line, site, length)
-    floor = -60.0 if site.normalized else _MASKED  # a float32 weight can be little smaller
+    floor = -60.0 if site.normalized else _WEIGHTLESS  # a float32 weight can be little smaller
 
     def rows(start: int, stop: int) -> Tensor:
         block = bias[:, start:stop]
@@ -163,7 +165,7 @@ def _read_mask(line: Timeline, site: Site) -> _Mask:
         if is_causal:
             block = block.masked_fill(torch.arange(length) > torch.arange(start, stop)[:, None], -math.inf)
         own = block.diagonal(start, 1, 2)[..., None]
-        if not (own > -5e3).all():
+        if not (own > positions.MASKED).all():
             raise refusal(site.result, "hides a position from itself, which the cache's kernel cannot")
         return (block - own).clamp_(min=floor)
 
@@ -284,7 +286,7 @@ class Rewriter:
         settings = (mask.relative, None, heads, kv_heads, scale, mask.window, softcap)
         (actual,) = operators.attend(q.flatten(2), k.flatten(2), v.flatten(2), *settings)
         expected = _by_head(line, site.result, line.value(site.result, self._length, 2, given), 2)
-        return alike(expected.flatten(2), actual, 5e-4)
+        return same(expected.flatten(2), actual)
 
     def _origins(self, operand: fx.Node) -> Iterator[_Origin]:
         """The values from which the kernel can make `operand` itself, earliest first."""
@@ -320,7 +322,7 @@ class Rewriter:
             return None
         factor = float((x.double() * y).sum() / x.double().square().sum())
         if torch.equal(x, y) or (factor > 0 and not self._depends_on_position(operand, source)):
-            return _Origin(source, heads, factor) if alike(y, factor * x, 1e-6) else None
+            return _Origin(source, heads, factor) if same(y, factor * x, _EXACT) else None
         changed = (x != y).flatten(0, 2).any(0).nonzero()
         half = int(changed.max()) // 2 + 1
         for interleaved in (0, 1) if x.shape[3] % 2 == 0 else ():
@@ -328,9 +330,9 @@ class Rewriter:
             probe = torch.zeros(x.shape[3]).index_fill(0, torch.arange(x.shape[3])[first], 1)
             table = self._through(source, operand, probe.expand(1, context, heads, -1))[0, :, 0]
             rotation = table[:, first].clone(), table[:, second].clone(), interleaved
-            positions = torch.arange(length).expand(2, -1)
-            (z,) = operators.rotate(x.flatten(2), positions, *rotation[:2], heads, interleaved)
-            if alike(y.flatten(2), z, 1e-5):
+            steps = torch.arange(length).expand(2, -1)
+            (z,) = operators.rotate(x.flatten(2), steps, *rotation[:2], heads, interleaved)
+            if same(y.flatten(2), z, _EXACT):
                 return _Origin(source, heads, rotation=rotation)
         return None
 

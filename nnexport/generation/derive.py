@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 
 from nnexport.generation import attention, operators
-from nnexport.generation.timeline import Timeline, alike, is_size, is_tensor, refusal
-from nnexport.graph import rowwise
+from nnexport.generation.timeline import Timeline, is_size, is_tensor, refusal
+from nnexport.graph import positions
 from nnexport.graph.graph import Graph, absorbed, ancestors, arguments, shape, taps
 from nnexport.graph.recurrent.scan import SCAN
 from nnexport.graph.recurrent.standard import RECURRENCE
+from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 
@@ -23,8 +24,7 @@ _LIKE_ANOTHER = {
     aten.view_as.default: aten.reshape.default,
     aten.reshape_as.default: aten.reshape.default,
 }
-_SHORT, _LONG = 24, 160  # the lengths of the experiments
-_CAUSAL = 1e-3
+_SHORT = 24  # the length of the experiments
 
 
 @dataclass
@@ -50,7 +50,7 @@ def derive(graph: Graph, tokens: str, vocabulary: int, limit: int | None, longes
         rewriter.replace(sites[number] if _is_intact(sites[number]) else attention.find_sites(line)[0])
     _look_up_positions(line)
     recurrences = [node for node in graph.nodes(RECURRENCE, SCAN) if _runs_along_time(line, node)]
-    _refuse_other_mixing(line, recurrences)
+    _refuse_other_mixing(line)
     _mark_wanted_logits(line)
     graph.tidy()
     context = line.context if is_limited or line.tabulated else None
@@ -131,7 +131,7 @@ def _refuse_looking_ahead(line: Timeline) -> None:
         short, long = first_positions(fewer), first_positions(length)
     except (IndexError, RuntimeError):  # it takes only some lengths, and the later checks will say so
         return
-    changed = [node for node in short if not alike(short[node], long[node], _CAUSAL)]
+    changed = [node for node in short if not same(short[node], long[node])]
     if logits in changed or (logits not in short and any(map(taps, changed))):
         raise refusal(changed[0], "looks ahead: its result at a position changes with the tokens after it")
 
@@ -140,13 +140,13 @@ def _refuse_factors_of_length(line: Timeline) -> None:
     """Attention's scale is read once, and a cached key keeps its own, so neither may follow the length."""
     lengths = sorted({min(_SHORT, line.context), line.context // 2 + 1, line.context})
     for node in line.graph.nodes():
-        users = [user for user in node.users if user in line.stream and rowwise.is_pointwise(user)]
+        users = [user for user in node.users if user in line.stream and positions.is_pointwise(user)]
         if users and node in line.timed and node not in line.stream and not line.time_axes(node):
             found = (
                 line.size(node.meta["val"], n) if is_size(node) else line.value(node, n) for n in lengths
             )
             first, *others = map(torch.as_tensor, found)
-            if not all(alike(first, other) for other in others):
+            if not all(same(first, other) for other in others):
                 raise refusal(users[0], "uses a value that changes with the length of the sequence")
 
 
@@ -177,7 +177,7 @@ def _only_masks(line: Timeline, start: fx.Node) -> bool:
     while pending:
         node = pending.pop()
         for user in (x for x in node.users if x not in seen and not is_size(x)):
-            is_mask = user.target is rowwise.ATTENTION and arguments(user)["attn_mask"] is node
+            is_mask = user.target is positions.ATTENTION and arguments(user)["attn_mask"] is node
             if is_mask or len(line.time_axes(user)) == 2:
                 continue
             if user.op == "output" or len(line.stream.intersection(user.all_input_nodes)) > 1:
@@ -193,9 +193,9 @@ def _look_up_positions(line: Timeline) -> None:
     for node in _positional(line):
         users = sorted(line.stream.intersection(node.users))
         axis, whole, part = line.time_axis(node), line.value(node, line.context), line.value(node, short)
-        if not line.time_axes(node) and alike(whole, part):
+        if not line.time_axes(node) and same(whole, part):
             continue
-        if axis is None or not alike(whole.narrow(axis, 0, short), part):
+        if axis is None or not same(whole.narrow(axis, 0, short), part):
             raise refusal(users[0], "uses a value that changes with the length of the sequence")
         if torch.equal(whole, whole.narrow(axis, 0, 1).expand_as(whole)):
             continue
@@ -246,27 +246,33 @@ def _runs_along_time(line: Timeline, node: fx.Node) -> bool:
     return line.time_axis(sequence) == 0
 
 
-def _refuse_other_mixing(line: Timeline, recurrences: list[fx.Node]) -> None:
-    """Given what attention and recurrences return, every node must get by with the last tokens alone."""
-    graph, length, logits = line.graph, min(_LONG, line.context), line.graph.results()[0]
-    mixing = "combines positions in a way for which there is no cache"
-    for node in (node for node in graph.nodes() if node in line.stream):
+def _refuse_other_mixing(line: Timeline) -> None:
+    """Apart from attention and recurrences, every node has to treat each position alone.
+
+    What an operation without a formula does shows when the decoder is compared with `forward`.
+    """
+    for node in (node for node in line.graph.nodes() if node in line.stream):
         sizes = [shape(node)[axis] for axis in line.time_axes(node)]
-        if len(sizes) > 1 or any(line.size(n, 1 << 20) != line.size(n, 1) << 20 for n in sizes):
-            raise refusal(node, mixing)
-    carried = {user for node in (*recurrences, *graph.nodes(operators.ATTEND)) for user in node.users}
-    carried |= {line.tokens, *(user for node in graph.nodes(operators.POSITIONS) for user in node.users)}
-    expected: dict[fx.Node, Tensor] = {}
-    for node, x in line.run([logits], length, 2):
-        if node in line.stream and is_tensor(node):
-            if (axis := line.time_axis(node)) is not None:
-                expected[node] = x.narrow(axis, length - 2, 2).contiguous().clone()
-            elif not line.time_axes(node):
-                expected[node] = x
-    roots = [logits, *(x for node in carried if node is not line.tokens for x in node.all_input_nodes)]
-    for node, x in line.run(roots, 2, 2, {node: expected[node] for node in carried}):
-        if node in expected and not alike(expected[node], x, _CAUSAL):
-            raise refusal(node, mixing)
+        is_resized = any(line.size(n, 1 << 20) != line.size(n, 1) << 20 for n in sizes)
+        if len(sizes) > 1 or is_resized or _mixes_positions(line, node):
+            raise refusal(node, "combines positions in a way for which there is no cache")
+
+
+def _mixes_positions(line: Timeline, node: fx.Node) -> bool:
+    """What keeps their number only moves them, if it reshapes, joins or slices. A step has `x[:, -1]`."""
+    if node.target in (aten.reshape.default, aten.cat.default) or not (formula := positions.formula(node)):
+        return False
+    if node.target in (aten.select.int, aten.slice.Tensor):
+        first = arguments(node)["index" if node.target is aten.select.int else "start"]
+        if line.time_axes(node) or isinstance(first, fx.Node) or first == -1:
+            return False
+    return any(
+        formula.destination(labels[axis]) is None
+        for arg, labels in zip(node.args, formula.operands, strict=False)
+        for x in (arg if isinstance(arg, list | tuple) else [arg])
+        if labels and x in line.stream
+        for axis in line.time_axes(x)
+    )
 
 
 def _mark_wanted_logits(line: Timeline) -> None:

@@ -68,7 +68,7 @@ def _take_shared_sizes_from_the_encoder(editor: "_CacheEditor") -> None:
 
 
 def _divide_by_roots(editor: Editor) -> None:
-    """x * (1 / sqrt(v)) becomes x / sqrt(v): the spelling of RMSNorm that ONNX Runtime makes one kernel."""
+    """x * (1 / sqrt(v)) becomes x / sqrt(v): the form of RMSNorm that ONNX Runtime makes one kernel."""
     for node in editor.each("Mul", domain=""):
         inverse = source(node, 1).producer()
         root = source(inverse).producer() if inverse and inverse.op_type == "Reciprocal" else None

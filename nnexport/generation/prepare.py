@@ -25,13 +25,13 @@ from nnexport.results.records import Generation, Settings
 from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TARGET, Decoder
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, resized
+from nnexport.verdict.agreement import FLOAT_NOISE, difference
 from nnexport.verdict.shapes import check_axes, necessary_conditions
 
 _LONGEST, _LONGEST_UNSTATED = 8192, 4096  # the context, for a model that states a longer one, or none
 _LIMITS = ("max_position_embeddings", "max_target_positions")
 _EXAMPLE_LENGTH = 19
 _PROOF_LENGTH, _PROOF_LOGITS, _STEPS = 1024, 1 << 25, 32
-_AGREEMENT = 1e-3  # at every position, relative to the spread of its logits
 
 
 def prepare_decoder(original: Original, samples: Samples, settings: Settings, scratch: Scratch) -> Prepared:
@@ -284,10 +284,7 @@ class _Proof:
             )
         expected = outputs[LOGITS][0]
         for back, (a, b) in enumerate(zip(expected[::-1], actual[0, ::-1], strict=False)):
-            live = a > -1e4
-            spread = a[live].std() + 1e-3 * np.abs(a[live]).max()
-            error = np.sqrt(np.square(a[live] - b[live]).mean()) / max(spread, 1e-30)
-            if not error <= _AGREEMENT or (b[~live] > -1e3).any():
+            if (error := difference(a, b)) > FLOAT_NOISE:
                 raise InputError(
                     f"Cannot generate with this model: {how}, the derived cache differs from forward by "
                     f"{error:.2g} at position {len(tokens) - 1 - back} of {len(tokens)}. {SCORING}"

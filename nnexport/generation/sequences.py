@@ -15,11 +15,11 @@ from nnexport.errors import InputError
 from nnexport.generation.timeline import SCORING
 from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
-from nnexport.graph.program import keep_outputs
+from nnexport.graph.program import find_padding, keep_outputs
 from nnexport.loading.companions import Companions
-from nnexport.loading.data.batches import RawBatch, RawData, is_mask
+from nnexport.loading.data.batches import RawBatch, is_mask
 from nnexport.loading.data.binding import Binding
-from nnexport.loading.data.samples import Samples, load_samples
+from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
 from nnexport.progress import counted
@@ -78,15 +78,14 @@ def token_samples(
         if start:  # texts and recordings feed only the encoder
             hooks.enter_context(module.register_forward_pre_hook(_starting_with(start), with_kwargs=True))
         samples = companions.samples(data, inputs, preprocess, sample_rate)
-    notes = list(samples.notes)
     if start and TARGET not in samples.binding.paths:
         samples = _answered(companions.source, samples, start)
-        notes.append(
+        samples.notes.append(
             "The data holds no targets, so the decoder is measured on the model's own greedy answers."
         )
     keep_outputs(module, samples, outputs)
     binding = _find_binding(module, samples)
-    # Short ones first, since every trial of the model takes the first samples.
+    # Short ones first, since the probe takes the first samples.
     batches = sorted(
         _unpadded(samples, binding), key=lambda x: abs(x.content[binding.name].size - _TRIAL_LENGTH)
     )
@@ -95,13 +94,12 @@ def token_samples(
     if max(samples.shapes(n)[binding.own_name][not binding.time_first] for n in samples.starts[:-1]) > (
         _LONGEST_SAMPLE
     ):
-        notes.append(f"Drift is measured on the first {_LONGEST_SAMPLE} tokens of each sample.")
+        samples.notes.append(f"Drift is measured on the first {_LONGEST_SAMPLE} tokens of each sample.")
     time = "target" if binding.name == TARGET else "sequence"
     specs = [x for x in samples.specs or () if x.name in binding.paths and x.name != binding.name]
     specs.append(TensorSpec(binding.name, (BATCH, time), "int64"))
-    found = _reloaded(_Canonical(module, binding), samples, batches, specs)
-    found.binding, found.notes = binding, notes
-    return found
+    axes = {name: axis for name, axis in samples.batch_axes.items() if name in binding.paths}
+    return samples.remade(batches, binding, axes | {binding.name: 0}, specs)
 
 
 def special_tokens(module: nn.Module, setting: str) -> list[int]:
@@ -145,7 +143,8 @@ def _answered(source: Source, samples: Samples, start: list[int]) -> Samples:
         for name, x in samples[0].items()
         if is_mask(name) and name not in [spec.name for spec in specs]
     ]
-    return _reloaded(source.module, samples, batches, specs)
+    binding = replace(samples.binding, paths=samples.binding.paths | {TARGET: (TARGET,)})
+    return samples.remade(batches, binding, samples.batch_axes | {TARGET: 0}, specs)
 
 
 def _encoded(y: Any) -> Any:
@@ -157,26 +156,6 @@ def _encoded(y: Any) -> Any:
 def _spread(samples: Samples, most: int) -> list[int]:
     most = min(most, max(32, _MOST_BYTES // sum(x.nbytes for x in samples[0].values())))
     return np.unique(np.linspace(0, len(samples) - 1, most).round().astype(int)).tolist()
-
-
-def _reloaded(module: nn.Module, like: Samples, batches: list[RawBatch], specs: list[TensorSpec]) -> Samples:
-    data = RawData(batches, synthetic=like.synthetic, warnings=like.warnings, sample_rate=like.sample_rate)
-    return load_samples(Source(module, ""), data, list(map(str, specs)))
-
-
-class _Canonical(nn.Module):
-    """The model behind its `TokenBinding`, for the sample loader to try."""
-
-    def __init__(self, model: nn.Module, binding: TokenBinding) -> None:
-        super().__init__()
-        self.model = model
-
-        def forward(**inputs: Tensor) -> Any:
-            return binding.call(model, inputs)
-
-        parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in binding.paths]
-        forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        self.forward = forward
 
 
 def _find_binding(module: nn.Module, samples: Samples) -> TokenBinding:
@@ -289,10 +268,14 @@ def _per_token(samples: Samples, name: str, time: int) -> Follower:
 
 
 def _real_value(samples: Samples, name: str) -> int:
-    """What a padding mask holds for a real token: that of a row without padding, or else as is the custom."""
+    """What a mask holds for a real token: as in a row without padding, as the model shows, or by custom."""
     masks = [samples[n][name] for n in _spread(samples, 64)]
-    usual = int("pad" not in name.lower() and min(x.min() for x in masks) >= 0)
-    return next((int(x.flat[0]) for x in masks if x.size > 1 and x.min() == x.max()), usual)
+    if unpadded := [x for x in masks if x.size > 1 and x.min() == x.max()]:
+        return int(unpadded[0].flat[0])
+    for padding in find_padding(Original(samples.layout.module, samples.binding), samples):
+        if padding.name == name:
+            return int(next(x for x in masks[0].flat if x != padding.value))
+    return int("pad" not in name.lower() and min(x.min() for x in masks) >= 0)
 
 
 def _tried(module: nn.Module, samples: Samples, binding: TokenBinding) -> tuple[TokenBinding, bool] | None:

@@ -15,13 +15,13 @@ from nnexport.generation.operators import POSITIONS, TABLE_ROWS
 from nnexport.graph.capture import source_line
 from nnexport.graph.graph import Graph, ancestors, arguments, layers_of, shape
 from nnexport.graph.original import inference
+from nnexport.graph.positions import dependents
 from nnexport.tensors import BATCH
 from nnexport.torch_private import example_size, size_expression
 
 aten = torch.ops.aten
 
 Given = Mapping[fx.Node, Any]
-ROUNDING = 1e-4  # relative; two ways to compute one float32 value agree better than this
 SCORING = "Without --generate it is exported to score whole sequences."
 
 
@@ -29,19 +29,6 @@ def refusal(node: fx.Node, what: str) -> InputError:
     """`what` continues a sentence whose subject is the layer of `node`."""
     layer = next((f"'{name}'" for name in layers_of(node) if name), "the model's own forward")
     return InputError(f"Cannot generate with this model: {layer}{source_line(node)} {what}. {SCORING}")
-
-
-def alike(a: Tensor, b: Tensor, tolerance: float = ROUNDING) -> bool:
-    """Equal but for rounding. Masked values must be masked in both, and do not count towards the scale."""
-    if a.shape != b.shape:
-        return False
-    if not (a.is_floating_point() or a.is_complex()):
-        return torch.equal(a, b)
-    live = a.abs() < 1e8
-    if not torch.equal(live, b.abs() < 1e8):
-        return False
-    a, b = (x if live.all() else x[live] for x in (a, b))
-    return bool((a - b).norm() <= tolerance * a.norm() + 1e-12)
 
 
 def is_size(node: fx.Node) -> bool:
@@ -78,15 +65,11 @@ class Timeline:
         self.refresh()
 
     def refresh(self) -> None:
-        others = set(self._inputs.values()) - {self.tokens}
-        self.stream, self.timed, self.encoded = {self.tokens}, {self.tokens}, others
-        for node in self.graph.nodes():
-            if is_size(node):
-                self.timed.update([node] if self.counts_time(node.meta["val"]) else [])
-                continue
-            for group in (self.stream, self.timed, self.encoded):
-                if not group.isdisjoint(node.all_input_nodes):
-                    group.add(node)
+        steps = [(node.all_input_nodes, [node]) for node in self.graph.nodes() if not is_size(node)]
+        lengths = [x for x in self.graph.nodes() if is_size(x) and self.counts_time(x.meta["val"])]
+        self.stream = dependents([self.tokens], steps)
+        self.timed = dependents([self.tokens, *lengths], steps)
+        self.encoded = dependents(set(self._inputs.values()) - {self.tokens}, steps)
 
     def counts_time(self, size: Any) -> bool:
         return self._time in size_expression(size).free_symbols

@@ -4,7 +4,7 @@ A fact never rests on a name, or on what the values look like. An input is a pad
 whether a position reaches the outputs at other positions. Where that cannot be shown, there is no fact.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -70,7 +70,8 @@ def probe(
     keep_outputs(source.module, samples, wanted)
     original = checked_original(source, samples)
     outputs = original(samples[0])
-    padding = tuple(_find_padding(original, samples, outputs, always=zero_padding))
+    lengths = None if zero_padding else {size for y in outputs.values() for size in y.shape}
+    padding = tuple(find_padding(original, samples, lengths))
     if not zero_padding:
         return Program(original, outputs, padding)
     zeroed = _zero_padding(samples, padding)
@@ -118,18 +119,24 @@ def _zeroed(mask: Padding, result: Any, inputs: Mapping[str, torch.Tensor]) -> A
     }
 
 
-def _find_padding(original: Original, samples: Samples, outputs: Batch, always: bool) -> Iterator[Padding]:
-    """Unless `always`, an input that is the same in all the searched samples is not tried: it pads nothing."""
+def find_padding(
+    original: Original, samples: Samples, lengths: Container[int] | None = None
+) -> Iterator[Padding]:
+    """With `lengths`, it looks only for what pads sequences of those sizes in the searched samples."""
     sample = samples[0]
-    lengths = {size for y in outputs.values() for size in y.shape if size > 2}
-    sequences = [(name, axis) for name, x in sample.items() for axis, n in enumerate(x.shape) if n in lengths]
+    sequences = [
+        (name, axis)
+        for name, x in sample.items()
+        for axis, size in enumerate(x.shape)
+        if size > 2 and (lengths is None or size in lengths)
+    ]
     for name, x in sample.items():
         if x.size != max(x.shape, default=0) or all(other == name for other, _ in sequences):
             continue
         values = np.unique(
             np.concatenate([samples[n][name].ravel() for n in range(min(len(samples), _SEARCHED))])
         )
-        if always and x.size > 1 and np.isin(values, (0, 1)).all():
+        if lengths is None and x.size > 1 and np.isin(values, (0, 1)).all():
             values = np.array([0, 1], x.dtype)
         tried = (
             _confirmed(original, sample, padding, sequence, end, hiding, showing)
@@ -191,7 +198,7 @@ def _confirmed(
 
 
 def _confined(before: np.ndarray, after: np.ndarray, positions: np.ndarray) -> tuple[int, int] | None:
-    """The axes of the batch and of the positions, if one sample's output changes only at those `positions`."""
+    """The axes of the batch and of the positions, if one sample's output changes only at `positions`."""
     for axis in range(before.ndim) if before.shape == after.shape and 1 in before.shape else ():
         changed = np.moveaxis(before != after, axis, 0).reshape(before.shape[axis], -1).any(1)
         if np.array_equal(changed, positions):

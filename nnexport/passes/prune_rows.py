@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from nnexport.graph import rowwise
+from nnexport.graph import positions
 from nnexport.graph.graph import Graph, arguments, layers_of, same, same_shape, shape, taps
 from nnexport.graph.layers import Rows
 from nnexport.graph.outcome import Applied, Outcome
@@ -16,7 +16,7 @@ from nnexport.graph.outcome import Applied, Outcome
 aten = torch.ops.aten
 
 _PICKS = (aten.slice.Tensor, aten.select.int)
-_WORK = (aten.linear.default, rowwise.ATTENTION, *rowwise.PRODUCTS)
+_WORK = (aten.linear.default, positions.ATTENTION, *positions.PRODUCTS)
 
 
 class _Span(NamedTuple):
@@ -34,7 +34,7 @@ class _Narrowing(NamedTuple):
     """How to compute only the wanted rows of one node."""
 
     axis: int
-    reads: rowwise.Reads
+    reads: dict[int, int]  # the axis that holds the rows, by argument; the others are read whole
     sizes: list[Any] | None = None  # for a reshape: its new target
 
 
@@ -78,10 +78,10 @@ def _pick(node: fx.Node) -> tuple[int, _Span] | None:
         start, stop = named["index"], named["index"] + 1 or None
     elif named["step"] == 1:
         start, stop = named["start"] or 0, named["end"]
-        stop = None if stop is None or stop > rowwise.TO_THE_END else stop
+        stop = None if stop is None or stop > positions.TO_THE_END else stop
     else:
         return None
-    axis = named["dim"] % rowwise.rank(named["input"])
+    axis = named["dim"] % positions.rank(named["input"])
     size = shape(named["input"])[axis]
     if isinstance(size, int):
         few = 0 < len(range(size)[start:stop]) <= size / 2
@@ -117,8 +117,18 @@ def _wanted_axes(node: fx.Node, user: fx.Node, region: _Region, span: _Span) -> 
     return [pick[0] if pick and pick[1] == span else None]
 
 
+def _reads(node: fx.Node, axis: int) -> dict[int, int] | None:
+    """Where the rows along `axis` come from; None if the node mixes them. One row may be broadcast."""
+    formula = positions.formula(node)
+    if formula is None or not (sources := formula.sources(axis)):
+        return None
+    if not (positions.is_pointwise(node) or node.target in (positions.ATTENTION, *positions.PRODUCTS)):
+        return sources
+    return {n: own for n, own in sources.items() if not same(shape(node.args[n])[own], 1)}
+
+
 def _narrowings(node: fx.Node, axis: int, span: _Span) -> _Region:
-    reads = rowwise.reads(node, axis)
+    reads = _reads(node, axis)
     if node.target is not aten.reshape.default:
         return {} if reads is None else {node: _Narrowing(axis, reads)}
     sizes, length = list(arguments(node)["shape"]), shape(node)[axis]
@@ -138,7 +148,7 @@ def _unflattened(back: fx.Node, axis: int, sizes: list[Any]) -> _Region:
     if flat.target is not aten.reshape.default or any(taps(n) or len(n.users) > 1 for n in (flat, linear)):
         return {}
     features = shape(flat)[-1]
-    own = rowwise.matching_axis((*shape(back)[:-1], features), axis, shape(flat.args[0]))
+    own = positions.matching_axis((*shape(back)[:-1], features), axis, shape(flat.args[0]))
     sizes_come_later = any(isinstance(size, fx.Node) and size > flat for size in sizes)
     if own is None or axis == len(sizes) - 1 or not isinstance(features, int) or sizes_come_later:
         return {}
@@ -180,7 +190,7 @@ def _narrow_copy(graph: Graph, node: fx.Node, how: _Narrowing, args: list[Any], 
         fake_sizes = tuple(size.meta["val"] if isinstance(size, fx.Node) else size for size in how.sizes)
         idle = same_shape(fake_sizes, shape(args[0]))
         return args[0] if idle else graph.call(node.target, args[0], how.sizes)
-    if node.target is rowwise.ATTENTION and (named := arguments(node))["is_causal"]:
+    if node.target is positions.ATTENTION and (named := arguments(node))["is_causal"]:
         mask = _causal_mask(graph, args[1], span)
         return graph.call(node.target, *args[:3], mask, scale=named["scale"], enable_gqa=named["enable_gqa"])
     return graph.call(node.target, *args, **node.kwargs)
@@ -190,10 +200,10 @@ def _causal_mask(graph: Graph, key: fx.Node, span: _Span) -> fx.Node | None:
     """`is_causal` would take the first remaining query for position 0. The last position sees every key."""
     if span == (-1, None):
         return None
-    length = graph.size(key, rowwise.rank(key) - 2)
-    positions = graph.call(aten.arange.default, length, device=key.meta["val"].device)
-    queries = graph.call(aten.unsqueeze.default, graph.call(aten.slice.Tensor, positions, 0, *span), 1)
-    return graph.call(aten.le.Tensor, positions, queries)
+    length = graph.size(key, positions.rank(key) - 2)
+    keys = graph.call(aten.arange.default, length, device=key.meta["val"].device)
+    queries = graph.call(aten.unsqueeze.default, graph.call(aten.slice.Tensor, keys, 0, *span), 1)
+    return graph.call(aten.le.Tensor, keys, queries)
 
 
 def _move_taps(old: fx.Node, new: fx.Node, rows: Rows) -> None:

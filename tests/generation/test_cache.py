@@ -125,6 +125,8 @@ REFUSED = {
     "length": (mixing(lambda x: x / x.shape[1]), "'mix'.* looks ahead"),
     "running sum": (mixing(lambda x: x.cumsum(1)), "'mix'.* combines positions"),
     "first token": (mixing(lambda x: x + x[:, :1]), "'mix'.* combines positions"),
+    "token shift": (mixing(lambda x: x + 1e-6 * F.pad(x, (0, 0, 1, -1))), "'mix'.* combines positions"),
+    "an unknown way to mix": (mixing(lambda x: x + x[:, [0]]), "differs from forward"),
     "late scale": (
         lambda: GPT(lambda layer, q, k, v: decoders.fused(layer, q * (1 + q.shape[2] // 90), k, v)),
         "'layers.0'.* changes with the length",

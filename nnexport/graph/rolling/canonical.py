@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from nnexport.graph.graph import Graph, arguments, same, same_shape, same_type, shape
+from nnexport.graph.positions import is_whole_slice
 from nnexport.graph.rolling.sequences import MIN_STEPS, read, signature
-from nnexport.graph.rowwise import is_whole_slice
 
 aten = torch.ops.aten
 

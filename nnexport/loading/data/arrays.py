@@ -24,6 +24,7 @@ Axes = dict[str, int]  # an axis of each input that has one
 
 CHUNK_BYTES = 4 << 20
 _MAX_BATCH_BYTES = 256 << 20
+MAX_TRIAL_BYTES = 64 << 20  # of a batch whose size or axes are only a guess
 
 
 class Spool:

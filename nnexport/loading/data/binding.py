@@ -82,8 +82,8 @@ def _nest(values: dict[KeyPath, Any]) -> Any:
 class Forward:
     """The parameters of a model's `forward`, and the flat input names that they go by."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.parameters = dict(inspect.signature(module.forward).parameters)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.parameters = dict(inspect.signature(function).parameters)
         kinds = {parameter.kind: name for name, parameter in self.parameters.items()}
         self.args = kinds.get(Parameter.VAR_POSITIONAL)
         self.kwargs = kinds.get(Parameter.VAR_KEYWORD)

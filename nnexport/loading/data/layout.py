@@ -12,6 +12,7 @@ import torch
 
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import (
+    MAX_TRIAL_BYTES,
     Array,
     Axes,
     Shape,
@@ -37,8 +38,6 @@ from nnexport.loading.model import Source
 from nnexport.tensors import Batch, TensorSpec
 
 _FIXED_BATCH_SIZES = (1, 3, 4, 5, 8, 10, 16, 20, 32, 50, 64, 100, 128, 256)
-_MAX_DTYPE_GUESSES = 8
-_MAX_GROUP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ def _candidates(
 ) -> Iterator[BatchLayout]:
     """Each match that agrees with the declared shapes, with each likely choice of dtypes."""
     names = list(dict.fromkeys([*(spec.name for spec in specs), *declared]))
-    matches = match_arguments(raw, Forward(module), names)
+    matches = match_arguments(raw, Forward(module.forward), names)
     for match in matches:
         try:
             layout = _with_declared_shapes(BatchLayout(module, raw, match, {}), specs)
@@ -121,7 +120,7 @@ def _candidates(
             for other in choices[1:]
         ]
         all_changed = [choices[:2][-1] for choices in options]
-        for choice in dict.fromkeys(map(tuple, [likeliest, *changed[:_MAX_DTYPE_GUESSES], all_changed])):
+        for choice in dict.fromkeys(map(tuple, [likeliest, *changed, all_changed])):
             yield replace(layout, dtypes=dict(zip(arrays, choice, strict=True)))
 
 
@@ -207,7 +206,7 @@ def _in_groups(layout: BatchLayout, sizes: Sequence[int]) -> BatchLayout | None:
     axes = dict.fromkeys(first_axes, 0)
     row_bytes = sum(byte_size(arrays[name]) // rows for name, rows in first_axes.items())
     for size in sizes:
-        if size > 2 and size * row_bytes > _MAX_GROUP_BYTES:
+        if size > 2 and size * row_bytes > MAX_TRIAL_BYTES:
             continue
         if size < max(first_axes.values()) and layout.run(read_rows(arrays, axes, size)).ran:
             return replace(layout, axes=axes, step=size)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import Array, Shape, cast, chunks, count_rows, read_rows
+from nnexport.loading.data.arrays import Array, Axes, Shape, cast, chunks, count_rows, read_rows
 from nnexport.loading.data.batches import RawBatch, RawData, leaves, listed_keys, not_finite
-from nnexport.loading.data.binding import Forward
+from nnexport.loading.data.binding import ArgumentMatch, Binding, Forward
 from nnexport.loading.data.layout import BatchLayout, find_layout
 from nnexport.loading.data.readers import read_path
 from nnexport.loading.data.specs import check_batch, merge_declared, parse_inputs
@@ -72,6 +72,28 @@ class Samples:
                 self.starts.append(self.starts[-1] + count)
         self.notes = data.notes + _assumptions(layout, data.is_table, left_over)
 
+    def remade(
+        self, batches: list[RawBatch], binding: Binding, axes: Axes, specs: list[TensorSpec]
+    ) -> "Samples":
+        """Samples that we have made from these, keyed by the names of `binding`. They need no trial."""
+        first, independent = batches[0], self.layout.independent
+        match = ArgumentMatch(Forward(lambda **inputs: None), {("inputs", x): (x,) for x in binding.paths})
+        dtypes = {name: x.dtype.name for name, x in first.content.items()}
+        layout = BatchLayout(
+            self.layout.module,
+            first,
+            match,
+            dtypes,
+            axes=axes if independent else {},
+            independent=independent,
+        )
+        data = RawData(
+            batches, synthetic=self.synthetic, warnings=self.warnings, sample_rate=self.sample_rate
+        )
+        result = Samples(data, layout, specs)
+        result.binding, result.notes, result.incomplete = binding, list(self.notes), self.incomplete
+        return result
+
     def __len__(self) -> int:
         return self.starts[-1]
 
@@ -116,7 +138,7 @@ class Samples:
 
 def load_samples(source: Source, data: Any, inputs: Sequence[str] = ()) -> Samples:
     """Read `data`, or make some up if it is None; bind it to `forward`; check that the model runs on it."""
-    forward = Forward(source.module)
+    forward = Forward(source.module.forward)
     specs, dtypes = _declared_inputs(source, forward, inputs)
     raw = synthetic_data(source, specs, dtypes) if data is None else _read(data, len(forward.required))
     dtypes |= raw.dtypes

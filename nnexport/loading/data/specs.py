@@ -9,7 +9,6 @@ from nnexport.tensors import TensorSpec
 
 _FLAG = re.compile(r"(?P<name>[^=\s]+)\s*=\s*[(\[]?(?P<shape>[^:]*?)[)\]]?\s*(:\s*(?P<dtype>\S+))?")
 _DTYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
-_ALIASES = {"float": "float32", "fp32": "float32", "long": "int64", "int": "int64"}
 _MAX_AXES, _MAX_DIGITS = 32, 18  # what numpy's functions and int64 take
 _EXAMPLE = "as in x=batch,3,224,224 or ids=batch,time:int64"
 
@@ -22,8 +21,7 @@ def parse_inputs(flags: Sequence[str]) -> tuple[list[TensorSpec], set[str]]:
         match = _FLAG.fullmatch(flag.strip())
         if not match:
             raise InputError(f"--input {flag} is not NAME=SHAPE[:DTYPE], {_EXAMPLE}.")
-        name, dtype = match["name"], (match["dtype"] or "float32").removeprefix("torch.")
-        dtype = _ALIASES.get(dtype, dtype)
+        name, dtype = match["name"], match["dtype"] or "float32"
         if dtype not in _DTYPES:
             raise InputError(f"--input {flag}: the dtype must be one of {', '.join(_DTYPES)}.")
         if name in specs:

@@ -30,7 +30,6 @@ _MIN_BATCHES = 4
 _MAX_VALUES = 32 << 20
 _BATCH_NAMES = ("batch", "batch_size", "bs", "b", "n", "B", "N")
 _BATCH = 2
-_MAX_TRIALS = 2000
 _MAX_SECONDS = 30
 _MAX_BATCH_VALUES = 1 << 28
 _MAX_EXTENT = 1 << 20  # steps of a sequence, or pixels of a picture
@@ -52,7 +51,7 @@ def synthetic_data(source: Source, declared: Sequence[TensorSpec], typed: Collec
 
 
 def _guess_inputs(source: Source, declared: Sequence[TensorSpec], typed: Collection[str]) -> Guess:
-    module, forward, hints = source.module, Forward(source.module), source.hints
+    module, forward, hints = source.module, Forward(source.module.forward), source.hints
     failure, fallback, furthest = None, None, Trial(steps=-1)
     for options in _option_sets(source, forward, declared, typed):
         search = _ShapeSearch(module, forward, options)
@@ -158,7 +157,7 @@ class _ShapeSearch:
 
     def _try(self, specs: Specs) -> Trial:
         if specs not in self.trials:
-            if len(self.trials) >= _MAX_TRIALS or (self.trials and time.thread_time() > self.deadline):
+            if self.trials and time.thread_time() > self.deadline:
                 return Trial(error="too many tries", steps=-1)
             if _value_count(specs) > _MAX_BATCH_VALUES:
                 self.trials[specs] = Trial(error=f"a batch would hold over {_MAX_BATCH_VALUES:,} values")

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,20 +20,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nnexport.errors import InputError, first_line
-from nnexport.loading.data.arrays import Array, Axes, byte_size, read_rows
+from nnexport.loading.data.arrays import MAX_TRIAL_BYTES, Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
 from nnexport.loading.messages import raised_at
 from nnexport.loading.model import floats
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
+from nnexport.verdict.agreement import FLOAT_NOISE, difference
 
 _NOISE = 1e-5
 _WEIGHTED = ("conv", "linear", "addmm", "matmul")
 _REARRANGING = ("permute", "transpose", "flatten", "view", "reshape", "contiguous", "relu", "leaky_relu")
 _OWN_FAULTS = (NameError, ImportError, OSError, NotImplementedError, RecursionError, AttributeError)
 _OF_INPUTS = re.compile(r"'(Tensor|NoneType|tuple|list|dict)' object|not implemented for '")
-_MAX_ENTRY_BYTES = 16 << 20
 _MAX_GUESSES = 24
 _LEADING_AXES = 3
 
@@ -43,7 +44,7 @@ class Trial:
 
     outputs: list[torch.Tensor] = field(default_factory=list)
     error: str | None = None
-    own_fault: str | None = None  # the whole message, if no other samples could mend the failure
+    own_fault: str | None = None  # the whole message, if no other samples would run
     steps: int = 0  # torch calls that the inputs passed through
     passed_a_layer: bool = False  # whether any of those had weights
     last_inputs: frozenset[str] = frozenset()  # the inputs that fed the last of those calls
@@ -217,7 +218,7 @@ def possible_axes(arrays: Mapping[str, Array], first_only: bool = False) -> Iter
 
 def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Array], axes: Axes) -> bool:
     entry_bytes = sum(byte_size(arrays[name]) // arrays[name].shape[axis] for name, axis in axes.items())
-    if any(axes.values()) and entry_bytes > _MAX_ENTRY_BYTES:  # this would cut across a whole data set
+    if any(axes.values()) and 3 * entry_bytes > MAX_TRIAL_BYTES:  # it would cut across a whole data set
         return False
     several = read_rows(arrays, axes, 3)
     for name, axis in axes.items():
@@ -230,54 +231,42 @@ def rows_are_independent(run: Callable[[Batch], Trial], arrays: Mapping[str, Arr
     together = run(several)
     if not together.ran or len(together.outputs) != len(alone.outputs):
         return False
-    pairs = list(zip(_without_noise(together.outputs), _without_noise(alone.outputs), strict=True))
+    # A residual that is zero but for rounding differs between any two runs.
+    sizes = [y.abs().nan_to_num(0, 0).max() for y in together.outputs if y.is_floating_point() and y.numel()]
+    is_close = partial(_is_close, _NOISE * min(1.0, float(max(sizes, default=0))))
+    pairs = list(zip(together.outputs, alone.outputs, strict=True))
     per_sample = [(full, part) for full, part in pairs if full.shape != part.shape]
     shared = [(full, part) for full, part in pairs if full.shape == part.shape and full.ndim]
     return (
         bool(per_sample)
-        and all(
-            any(_is_last_entry(part, cut, count) for cut in _unpadded(full, part))
-            for full, part in per_sample
-        )
-        and all(_close(part, full, full) for full, part in shared)
+        and all(any(is_close(part, *x) for x in _entries(full, part, count)) for full, part in per_sample)
+        and all(is_close(part, full, full) for full, part in shared)
     )
 
 
-def _without_noise(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A residual that is zero but for rounding differs between any two runs, and so counts as zero."""
-    sizes = [y.abs().nan_to_num(0, 0) for y in outputs if y.is_floating_point() and y.numel()]
-    noise = _NOISE * min(1.0, max((float(y.max()) for y in sizes), default=0.0))
-    return [torch.zeros_like(y) if y.is_floating_point() and (y.abs() < noise).all() else y for y in outputs]
+def _entries(
+    full: torch.Tensor, part: torch.Tensor, count: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each place in `full` where the last of `count` samples may have its `part`, and where the first would.
+
+    The batch's axis may be merged with a neighbour, as in (batch * time, classes). An output may be padded to
+    the longest sequence of its batch, and each sample may add its own number of rows, as detections do.
+    """
+    longer = (
+        axis for axis in range(part.ndim) if full.ndim == part.ndim and full.shape[axis] > part.shape[axis]
+    )
+    for y in (full, *(full.narrow(axis, 0, part.shape[axis]) for axis in longer)) if part.numel() else ():
+        if y.numel() == count * part.numel():
+            for axis in (axis for axis, size in enumerate(y.shape) if size % count == 0):
+                before = math.prod(y.shape[:axis])
+                for outer in {before, before * y.shape[axis] // count}:
+                    entries = y.reshape(outer, count, -1)
+                    yield entries[:, -1], entries[:, 0]
+        elif part.ndim and y.shape[1:] == part.shape[1:] and len(y) > len(part):
+            yield y[-len(part) :], y[: len(part)]
 
 
-def _unpadded(full: torch.Tensor, part: torch.Tensor) -> Iterator[torch.Tensor]:
-    """`full`, then cut to `part`'s length: an output may be padded to the longest sequence of its batch."""
-    yield full
-    for axis, (size, own) in enumerate(zip(full.shape, part.shape, strict=False)):
-        if own < size and full.ndim == part.ndim:
-            yield full.narrow(axis, 0, own)
-
-
-def _is_last_entry(part: torch.Tensor, full: torch.Tensor, count: int) -> bool:
-    """Along some axis of `full`, which may be merged with a neighbour as in (batch * time, classes)."""
-    if not part.numel():
-        return False
-    if full.numel() != count * part.numel():  # each sample may add its own number of rows, as detections do
-        is_list = part.ndim > 0 and full.shape[1:] == part.shape[1:] and len(full) > len(part)
-        return is_list and _close(part, full[-len(part) :], full[: len(part)])
-    for axis, size in enumerate(full.shape):
-        if size % count == 0:
-            before = math.prod(full.shape[:axis])
-            for outer in {before, before * size // count}:
-                entries = full.reshape(outer, count, -1)
-                if _close(part, entries[:, -1], entries[:, 0]):
-                    return True
-    return False
-
-
-def _close(value: torch.Tensor, expected: torch.Tensor, neighbour: torch.Tensor) -> bool:
+def _is_close(noise: float, value: torch.Tensor, expected: torch.Tensor, neighbour: torch.Tensor) -> bool:
     """Equal up to rounding, which is small beside both the value and the gap between two samples."""
-    value, expected, neighbour = (
-        t.double().flatten().nan_to_num(0, 0, 0) for t in (value, expected, neighbour)
-    )
-    return bool((value - expected).norm() <= 1e-3 * (expected - neighbour).norm() + 2e-5 * expected.norm())
+    error, gap = (difference(expected.ravel(), x.ravel(), noise, centred=False) for x in (value, neighbour))
+    return error <= FLOAT_NOISE * min(gap, 1) + 2 * _NOISE

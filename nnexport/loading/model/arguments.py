@@ -290,7 +290,7 @@ def _hints(factory: Any) -> dict[str, Any]:
 
 
 def mismatch(factory: Callable[..., Any], names: Sequence[str]) -> str | None:
-    """What is wrong with calling `factory` with arguments of these names, and how to mend it."""
+    """What is wrong with calling `factory` with arguments of these names, and how to fix it."""
     parameters = _parameters(factory)
     if unknown := [name for name in names if name not in parameters and not _takes_any(factory)]:
         return f"it has no argument {listed(unknown)}. Its arguments are: {listed(parameters, 20) or 'none'}."

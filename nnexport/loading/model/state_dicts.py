@@ -145,14 +145,14 @@ def _module_tensors(root: Any) -> Iterator[tuple[str, Any]]:
 
 
 class ModelKeys:
-    """The keys that a model needs, and how a checkpoint may spell them."""
+    """The keys that a model needs, and the prefixes under which a checkpoint may hold them."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.name = model, type(model).__name__
         self.tensors = model.state_dict(keep_vars=True)
-        self.by_spelling = {_plain(key): key for key in self.tensors}
-        if len(self.by_spelling) < len(self.tensors):  # the model has both `module.x` and `x`
-            self.by_spelling = {}
+        self.by_plain_key = {_plain(key): key for key in self.tensors}
+        if len(self.by_plain_key) < len(self.tensors):  # the model has both `module.x` and `x`
+            self.by_plain_key = {}
         ties = defaultdict(list)
         for key, tensor in self.tensors.items():
             if torch.is_tensor(tensor) and not key.endswith("num_batches_tracked"):
@@ -206,16 +206,16 @@ class ModelKeys:
         return [f"Left out what is not part of the model: {listed(weights.beside, 4)}."]
 
     def _prefixes(self, key: str) -> list[str]:
-        parts = self._spelling(key).split(".")
-        known = self.by_spelling or self.tensors
+        parts = self._comparable(key).split(".")
+        known = self.by_plain_key or self.tensors
         return [join(*parts[:cut]) for cut in range(len(parts)) if join(*parts[cut:]) in known]
 
-    def _spelling(self, key: str) -> str:
-        return _plain(key) if self.by_spelling else key
+    def _comparable(self, key: str) -> str:
+        return _plain(key) if self.by_plain_key else key
 
     def _view(self, weights: WeightSet, prefix: str, rivals: list[str]) -> WeightSet:
         def inside(key: str, prefix: str) -> str | None:
-            key = self._spelling(key)
+            key = self._comparable(key)
             return (
                 key[len(prefix) :].lstrip(".") if not prefix or f"{key}.".startswith(f"{prefix}.") else None
             )
@@ -223,8 +223,8 @@ class ModelKeys:
         view = WeightSet(join(weights.path, prefix), {})
         for key, tensor in weights.tensors.items():
             rest = inside(key, prefix)
-            if rest in self.by_spelling or rest in self.tensors:
-                view.tensors[self.by_spelling.get(rest, rest)] = tensor
+            if rest in self.by_plain_key or rest in self.tensors:
+                view.tensors[self.by_plain_key.get(rest, rest)] = tensor
             elif rest == "n_averaged" or any(inside(key, r) for r in rivals if r and r != prefix):
                 continue  # an average's step count, or another set of the same weights
             elif rest is None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from nnexport.graph import rowwise
+from nnexport.graph import positions
 from nnexport.graph.graph import Graph, ancestors, layers_of, shape, taps
 from nnexport.graph.layers import lineage, matches
 from nnexport.precision.sensitivity import Traced
@@ -223,7 +223,7 @@ def _feed_forward(last: fx.Node, free: Mapping[fx.Node, None]) -> list[fx.Node]:
             is_fit = all(piece.shape[-1] == width for piece in node.meta["val"]) and node.args[0] in free
             is_fit = is_fit and shape(node.args[0])[-1] == width * len(node.meta["val"])
         else:
-            is_fit = node.target is operator.getitem or rowwise.is_pointwise(node)
+            is_fit = node.target is operator.getitem or positions.is_pointwise(node)
             is_fit = is_fit and isinstance(node.meta["val"], torch.Tensor) and shape(node)[-1:] == (width,)
         if not is_fit:
             return []

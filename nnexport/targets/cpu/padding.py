@@ -19,16 +19,16 @@ from nnexport.export.editing import SEEN, Editor, extracted, operand, source
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import absorbed
 from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.graph.positions import MASKED
 from nnexport.loading.data.split import Part, Split
 from nnexport.runtimes.scratch import Scratch
 from nnexport.targets.cpu.padding_proof import Cutoff, MaskedSoftmax, Proof, Slicing, Stride
-from nnexport.verdict.metrics import Tally
+from nnexport.verdict.agreement import FLOAT_NOISE, difference
 
-# A key that is masked by the first figure weighs exactly nothing beside one that is above the second.
-_HIDDEN, _SHOWN = -5000, -1000
+_SHOWN = MASKED / 5  # beside a key with a bias above this, a masked one weighs exactly nothing
 _OVERHEAD = 6e6  # finding the tokens takes about as long as this many multiplications
 _PADDED_BATCH, _UNNOTICED = 8, 0.02  # the rows of a batch that needs padding; a share of the time
-_SAMPLES, _CONFIRMED, _FLOAT_NOISE = 32, 4, 1e-3
+_SAMPLES, _CONFIRMED = 32, 4
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose")
 _TOKENS = "kept_tokens"
 _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
@@ -86,9 +86,8 @@ def _confirm(plain: Exported, packed: Exported, samples: Part, lengths: set[int]
     runs = (scratch.open(standard.lowered(each.model)) for each in (plain, packed))
     for expected, actual in zip(*(list(map(run, batches)) for run in runs), strict=True):
         for name in (name for name, y in expected.items() if y.dtype.kind == "f" and np.isfinite(y).all()):
-            (tally := Tally()).add(expected[name], actual[name])
-            if not (tally.error < _FLOAT_NOISE or tally.largest < _FLOAT_NOISE**2):
-                raise ArithmeticError(f"'{name}' changes by {tally.error:.2g} without the padding")
+            if (error := difference(expected[name], actual[name], FLOAT_NOISE**2)) > FLOAT_NOISE:
+                raise ArithmeticError(f"'{name}' changes by {error:.2g} without the padding")
 
 
 def _lengths(graph: ir.Graph, batch: int | ir.SymbolicDim) -> list[int | ir.SymbolicDim]:
@@ -250,7 +249,7 @@ class _Packing:
             else:
                 bias = op("Where", term.condition, *((value, bias) if term.when else (bias, value)))
         sees = self._flag(op("Greater", op("ReduceMax", bias, [softmax.keys]), np.float32(_SHOWN)))
-        seen = op("Mul", self._flag(op("Greater", bias, np.float32(_HIDDEN))), sees)
+        seen = op("Mul", self._flag(op("Greater", bias, np.float32(MASKED))), sees)
         queries = softmax.keys if softmax.queries is None else softmax.queries
         return (
             self._by_position(seen, softmax.rank, softmax.batch, softmax.keys),

@@ -6,15 +6,18 @@ graph, until a mask or a slice stops them. Each such place then names the positi
 
 import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import onnx_ir as ir
 import sympy
 
 from nnexport.export.editing import array, attribute, operand, rank, source
+from nnexport.graph import positions
 from nnexport.graph.layers import TokenOrder
+from nnexport.graph.positions import Formula, dependents
 
 _POINTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Erf", "Min", "Max"),
@@ -97,11 +100,11 @@ class Proof:
 
     def __post_init__(self) -> None:
         self._primes: dict[str, int] = {}
+        self._evaluated = cache(self._evaluate)
         self._rows, self._positions = self._number(self.batch), self._number(self.length)
-        self._late: set[ir.Value | None] = set()  # all else is known before the first per-token layer
-        for node in self.graph:
-            if self._starting_order(node) or self._late.intersection(_reads(node)):
-                self._late.update(node.outputs)
+        starts = [y for node in self.graph if self._starting_order(node) for y in node.outputs]
+        # All else is known before the first per-token layer.
+        self._late = dependents(starts, ((_reads(node), node.outputs) for node in self.graph))
         self._masks = {node: self._mask_of(node) for node in self.graph if node.op_type == "Softmax"}
         self._masking = {step for steps in self._masks.values() for step, _ in steps}
         self._made: set[ir.Value] = set()
@@ -120,10 +123,8 @@ class Proof:
     @property
     def met_padding(self) -> bool:
         """Whether some mask comes from the inputs' values. A causal one follows from their sizes alone."""
-        given: set[object] = set(self.graph.inputs)
-        for node in self.graph:
-            if node.op_type != "Shape" and given.intersection(node.inputs):
-                given.update(node.outputs)
+        values = ((node.inputs, node.outputs) for node in self.graph if node.op_type != "Shape")
+        given = dependents(self.graph.inputs, values)
         steps = (step for x in self.readers if isinstance(x, MaskedSoftmax) for step in x.terms)
         masks = [x.mask for x in self.readers if isinstance(x, Cutoff)]
         return not given.isdisjoint([*masks, *(x for step in steps for x in (step.value, step.condition))])
@@ -132,13 +133,15 @@ class Proof:
         return value in self.spoiled and bool(self.spoiled[value].wrong)
 
     def _number(self, size: int | ir.SymbolicDim) -> int:
+        """-1 if it is unknown."""
+        return size if isinstance(size, int) else self._evaluated(size.value or "-1")
+
+    def _evaluate(self, size: str) -> int:
         def prime(name: re.Match[str]) -> str:
             last = max(self._primes.values(), default=_FIRST_PRIME)
             return str(self._primes.setdefault(name[0], int(sympy.nextprime(last))))
 
-        if isinstance(size, int) or size.value is None:
-            return size if isinstance(size, int) else -1
-        found = sympy.sympify(re.sub(r"[^\W\d]\w*\b(?!\()", prime, size.value))
+        found = sympy.sympify(re.sub(r"[^\W\d]\w*\b(?!\()", prime, size))
         return int(found) if found.is_Integer else -1
 
     def _sizes(self, value: ir.Value | None) -> list[int]:
@@ -151,13 +154,13 @@ class Proof:
         *leading, _ = self._sizes(value) or [0]
         if value.shape is None or not leading or not isinstance(value.shape[-1], int):
             return
-        rows, positions = self._rows, self._positions
-        if leading == [rows, positions]:
+        rows, length = self._rows, self._positions
+        if leading == [rows, length]:
             yield "batch_first", Spoiled(Stride(0), frozenset({Stride(1)}))
-        if leading == [positions, rows]:
+        if leading == [length, rows]:
             yield "time_first", Spoiled(Stride(1), frozenset({Stride(0)}))
-        if leading == [rows * positions]:
-            yield "batch_first", Spoiled(Stride(0, positions), frozenset({Stride(0)}))
+        if leading == [rows * length]:
+            yield "batch_first", Spoiled(Stride(0, length), frozenset({Stride(0)}))
             yield "time_first", Spoiled(Stride(0), frozenset({Stride(0, rows)}))
 
     def _starting_order(self, node: ir.Node) -> bool:
@@ -206,7 +209,7 @@ class Proof:
         return True
 
     def _is_per_token(self, node: ir.Node) -> bool:
-        if node.op_type in (*_POINTWISE, "Linear"):
+        if node.op_type in _POINTWISE:
             return True
         return _worked_axes(node) == [(rank(source(node)) or 0) - 1] and node.op_type != "Gather"
 
@@ -339,7 +342,7 @@ def _worked_axes(node: ir.Node) -> list[int] | None:
         return None
     if node.op_type in ("Softmax", "LogSoftmax", "Concat", "Split", "Gather"):
         return [attribute(node, "axis", -1 if "Softmax" in node.op_type else 0) % count]
-    if node.op_type == "LayerNormalization":
+    if node.op_type in _STARTS:
         return list(range(attribute(node, "axis", -1) % count, count))
     if node.op_type in (*_REDUCTIONS, "Slice"):
         axes = array(operand(node, 3 if node.op_type == "Slice" else 1))
@@ -347,39 +350,28 @@ def _worked_axes(node: ir.Node) -> list[int] | None:
     return None
 
 
-_Labels = Sequence[Hashable]
-
-
-def _labels(node: ir.Node) -> tuple[list[_Labels], _Labels] | None:
-    """A name for each axis of the inputs that may be spoiled, and of the output, as in an einsum."""
+def _formula(node: ir.Node) -> Formula | None:
     ranks = [0 if x is None else rank(x) for x in (*node.inputs, node.outputs[0])]
-    *inputs, output = [list[Hashable](range(-(n or 0), 0)) for n in ranks]
+    *inputs, output = (n or 0 for n in ranks)
     if None in ranks:
         return None
     if node.op_type in (*_POINTWISE, "Expand"):
-        return list(inputs), output
+        return positions.pointwise(inputs, output)
     if node.op_type == "Transpose":
-        return [inputs[0]], [inputs[0][n] for n in attribute(node, "perm")]
-    if node.op_type == "Linear":
-        return [[*inputs[0][:-1], "summed"]], output
-    if node.op_type == "MatMul" and min(map(len, inputs)) > 1:
-        return [[*inputs[0][:-1], "summed"], [*inputs[1][:-2], "summed", -1]], output
+        return positions.permuted(attribute(node, "perm"))
+    if node.op_type == "MatMul" and min(inputs) > 1:
+        return positions.product(*inputs)
     if node.op_type == "Einsum" and re.fullmatch(r"[a-zA-Z, ]+->[a-zA-Z ]*", attribute(node, "equation")):
         left, right = attribute(node, "equation").replace(" ", "").split("->")
-        return left.split(","), right
-    if (worked := _worked_axes(node)) is None:
-        return None
-    own = inputs[0]
-    if node.op_type == "Gather":
-        return [own], [*own[: worked[0]], *["new"] * len(inputs[1]), *own[worked[0] + 1 :]]
-    kept = len(output) == len(own)
-    result = ["new" if n in worked else label for n, label in enumerate(own) if kept or n not in worked]
-    return [own] * (len(inputs) if node.op_type == "Concat" else 1), result
+        return Formula(left.split(","), right)
+    if worked := _worked_axes(node):
+        return positions.along(worked, inputs[0], output, len(inputs) if node.op_type == "Concat" else 1)
+    return None
 
 
 def _moved(node: ir.Node, spoiled: dict[ir.Value, Spoiled]) -> Spoiled | None:
     """A product with a softmax's zeros ends what is wrong along their axis."""
-    inputs, output = _labels(node) or ([], [])
+    inputs, output = formula = _formula(node) or Formula([], [])
     named = [(spoiled[x], labels) for x, labels in zip(node.inputs, inputs, strict=False) if x in spoiled]
     if any(x in spoiled and spoiled[x].wrong for x in list(_reads(node))[len(inputs) :]):
         raise _Leak
@@ -392,7 +384,7 @@ def _moved(node: ir.Node, spoiled: dict[ir.Value, Spoiled]) -> Spoiled | None:
         zero = set()
     if not wrong and not zero:
         return None
-    if len(batch) > 1 or any(output.count(label) != 1 for label, _ in (*batch, *wrong, *zero)):
+    if len(batch) > 1 or any(formula.destination(label) is None for label, _ in (*batch, *wrong, *zero)):
         raise _Leak
     (place,), *others = ([Stride(output.index(x), step) for x, step in each] for each in (batch, wrong, zero))
     return Spoiled(place, *map(frozenset, others))
