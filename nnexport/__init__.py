@@ -9,15 +9,17 @@ from nnexport.errors import DriftWarning, InputError
 if TYPE_CHECKING:
     from nnexport.jobs.pipeline import optimize
     from nnexport.jobs.remeasure import assert_within_budget
+    from nnexport.pipelines import pipeline
     from nnexport.runtimes.session import load
 
-__all__ = ["DriftWarning", "InputError", "assert_within_budget", "load", "optimize"]
+__all__ = ["DriftWarning", "InputError", "assert_within_budget", "load", "optimize", "pipeline"]
 
 # ONNX Runtime sends usage data unless it finds this when it starts, which is when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `load` works without torch.
 _HOMES = {"optimize": "jobs.pipeline", "assert_within_budget": "jobs.remeasure", "load": "runtimes.session"}
+_HOMES["pipeline"] = "pipelines"
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
@@ -22,10 +23,11 @@ from pydantic import BaseModel
 from rich.console import Console
 from typer import Argument, Option
 
-from nnexport.errors import InputError, first_line
+from nnexport import formatting
+from nnexport.errors import DriftWarning, InputError, first_line
 from nnexport.formatting import plain, visible
 from nnexport.paths import checked_path, files_in
-from nnexport.progress import announce, announcing_to, bug_note, print_to_stderr, working
+from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.terminal import print_summary
 from nnexport.results.records import Precision, Report, TargetName
 from nnexport.settings import limit
@@ -49,8 +51,8 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A checkpoint, a .pt2 file
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder that `nnexport optimize` wrote.")]
 _DATA = _option(
     "PATH",
-    "Samples: a folder of pictures or WAV files; text in .txt, .csv, .tsv or .jsonl; or arrays in .npz, "
-    ".npy, .pt or .safetensors.",
+    "Samples: a folder of pictures or WAV files; text or numbers in .txt, .csv, .tsv or .jsonl; or arrays "
+    "in .npz, .npy, .pt or .safetensors.",
 )
 Preprocess = Annotated[
     str | None, _option("FILE.py:NAME", "Your function from one picture, text or waveform to the inputs.")
@@ -74,6 +76,9 @@ TrustPickle = Annotated[bool, Option("--trust-pickle", help="Let the model file 
 Weights = Annotated[str | None, _option("KEY", "Which weights to take, if the checkpoint has several sets.")]
 Threads = Annotated[int | None, _option("N", "Threads of the runtime. Default: the usable cores.", min=1)]
 Provider = Annotated[Literal["cpu", "cuda", "tensorrt"] | None, Option(help="Where the model runs.")]
+MaxNewTokens = Annotated[
+    int | None, _option("N", "The most tokens to generate. Default: 128, if there is room.")
+]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output, errors too.")]
 _MAX_DRIFT = _option("X", "The budget for each float output's relative error.")
 _MAX_KL = _option("X|auto|off", "The budget for the KL of scores. auto: 0.02, on what looks like scores.")
@@ -226,8 +231,13 @@ def drift(
 def run(
     folder: Folder,
     data: Annotated[Path, _DATA],
-    out: Annotated[Path, _option("OUT.npz", "The file for the outputs.", "-o", "--out")],
+    out: Annotated[
+        Path, _option("OUT", "A .csv or .jsonl file for a row an item, or a .npz.", "-o", "--out")
+    ],
+    columns: Fed = None,
+    label: Label = None,
     preprocess: Preprocess = None,
+    max_new_tokens: MaxNewTokens = None,
     threads: Threads = None,
     provider: Provider = None,
     as_json: Json = False,
@@ -237,32 +247,54 @@ def run(
     if data.resolve() in (out.resolve(), out.resolve().parent):
         raise InputError(f"Writing {out} would change the data that is read. Choose another place with -o.")
     with working() as progress, announcing_to(progress if sys.stderr.isatty() else None):
-        from nnexport.loading.raw.running import batches_to_run
+        from nnexport.loading.raw.columns import given_columns
+        from nnexport.loading.raw.preparing import find_preparer
+        from nnexport.loading.raw.running import warn_of
         from nnexport.results.folder import check_outputs_file
-        from nnexport.runtimes.inference import run_to_file
-        from nnexport.runtimes.session import load, refuse_decoder
+        from nnexport.runtimes.inference import batches_to_run, rows_to_write, run_to_file
+        from nnexport.runtimes.rows import ROW_SUFFIXES, write_rows
+        from nnexport.runtimes.session import refuse_decoder
 
         announce("Loading the result")
-        session = load(folder, threads=threads, provider=provider)
-        refuse_decoder(folder, session.report)
-        check_outputs_file(out, files_in(folder, data), session.outputs)
+        session, reads = _load(folder, threads, provider), files_in(folder, data)
+        table = given_columns(columns, label, session.report.settings)
+        preparer = find_preparer(data, preprocess, lambda: folder, table)
         announce("Running the samples")
-        stored = run_to_file(
-            session, batches_to_run(data, preprocess, folder, session.report, session.inputs), out
-        )
-    if not session.report.ok:
-        print_to_stderr(f"Warning: {folder} failed its checks. {' '.join(session.report.problems[:1])}")
+        record: dict[str, Any] = {"path": str(out)}
+        if out.suffix.lower() in ROW_SUFFIXES:
+            count, fields = write_rows(rows_to_write(session, data, preparer, max_new_tokens), out, reads)
+            record |= {"rows": count, "fields": fields}
+            written = f"{formatting.count(count, 'row')} of {', '.join(fields)}"
+        else:
+            refuse_decoder(folder, session.report)
+            check_outputs_file(out, reads, session.outputs)
+            stored = run_to_file(session, batches_to_run(session, data, preparer), out)
+            record["arrays"], written = [spec._asdict() for spec in stored], _listing(stored)
+        if preparer:
+            warn_of(preparer, *preparer.items.notes)
     if as_json:
-        print(json.dumps({"path": str(out), "arrays": [spec._asdict() for spec in stored]}, indent=1))
+        print(json.dumps(record, indent=1))
     else:
-        Console().print(plain(f"Wrote {out}: {_listing(stored)}"), soft_wrap=True)
+        Console().print(plain(f"Wrote {out}: {written}"), soft_wrap=True)
+
+
+def _load(folder: Path, threads: int | None, provider: str | None = None) -> Any:
+    """`nnexport.load`, with its warnings as plain lines."""
+    from nnexport.runtimes.session import load
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        session = load(folder, threads=threads, provider=provider)
+    for warning in caught:
+        if issubclass(warning.category, DriftWarning | ShownWarning):
+            print_to_stderr(f"Warning: {warning.message}", "yellow")
+    return session
 
 
 @app.command()
 def generate(
     folder: Folder,
     prompt: Annotated[str, _option("TEXT", "The text to continue.")],
-    max_new_tokens: Annotated[int | None, _option("N", "Default: 128, if the context has room.")] = None,
+    max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[float | None, _option("T", "Draw tokens at random. Default: greedy.")] = None,
     top_k: Annotated[int | None, _option("K", "Draw from the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, _option("P", "Draw from the likeliest that add up to P.")] = None,
@@ -271,12 +303,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue a text with a result of `optimize --generate`."""
-    from nnexport.runtimes.session import load
-
-    session = load(folder, threads=threads)
-    if not session.report.ok:
-        print_to_stderr(f"Warning: {folder} failed its checks. {' '.join(session.report.problems[:1])}")
-    text = session.generate(
+    text = _load(folder, threads).generate(
         prompt,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

@@ -11,7 +11,7 @@ def sentences(count, seed=0):
     return [" ".join(random.choice(WORDS, random.integers(2, 12))) for _ in range(count)]
 
 
-def bert(folder, kind, **settings):
+def bert(folder, kind, longest=None, **settings):
     vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     config = transformers.BertConfig(
@@ -19,5 +19,5 @@ def bert(folder, kind, **settings):
     )
     model = kind(config).eval()
     model.save_pretrained(folder)
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=longest).save_pretrained(folder)
     return model

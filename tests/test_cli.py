@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import nnexport
+from nnexport import jobs
 from nnexport.cli import main
 from nnexport.errors import DriftWarning, InputError
 from nnexport.results.records import Input, Report
@@ -52,7 +52,7 @@ def stand_in(monkeypatch):
                 raise outcome
             return outcome
 
-        monkeypatch.setattr(nnexport, module, SimpleNamespace(**{function: noisy}), raising=False)
+        monkeypatch.setattr(jobs, module, SimpleNamespace(**{function: noisy}), raising=False)
         return received
 
     return stand_in
@@ -68,7 +68,7 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         'optimize m.pt -o out --data d --input a=1 --input b=2 --code c.py:Net --args {"n":1} --trust-pickle '
         "--weights ema --target tensorrt --precision fp16 --max-drift 0.3 --max-kl 0.5 --keep-float fc* "
         "--skip quantize --threads 3 --shape-range batch=1:2:3 --preprocess p.py:f --max-loss 1 --metric f1 "
-        "--output y --min-runtime 1.20 --prune --zero-padding --generate"
+        "--output y --min-runtime 1.20 --prune --zero-padding --generate --columns a,b --label c --state h=g"
     )
     assert (status, out.split()[0]) == (0, "OK")
     assert received == {
@@ -96,6 +96,9 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         "prune": True,
         "generate": True,
         "zero_padding": True,
+        "columns": "a,b",
+        "label": "c",
+        "state": ("h=g",),
     }
 
 

@@ -129,7 +129,7 @@ def optimize(
             samples = token_samples(companions, data, as_list("--input", input), preprocess, settings.output)
         else:
             samples = companions.samples(data, as_list("--input", input), preprocess)
-        settings.columns = getattr(companions, "columns", None) or settings.columns
+        settings.columns = companions.columns or settings.columns
         program = probe(source, samples, () if settings.generate else settings.output, zero_padding)
         original, settings.padding_value = program.original, program.zeroed
         runtime.settings = with_perplexity(settings, original, samples)

@@ -29,7 +29,7 @@ from nnexport.report.html import write_report
 from nnexport.results.folder import LABELS_FILE, check_destination, staged
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Layer, Report
-from nnexport.runtimes.session import load
+from nnexport.runtimes.session import open_result
 from nnexport.settings import with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
@@ -65,7 +65,7 @@ def drift(
 ) -> Report:
     """A limit that is not given is the one stored in the folder. Only `out` is ever written to."""
     folder = checked_path("the result folder", folder)
-    session = load(folder, threads=threads, provider=provider or "cpu")
+    session = open_result(folder, threads=threads, provider=provider or "cpu")
     stored, inputs, outputs = session.report, session.inputs, session.outputs
     del session  # the target opens the file its own way
     _check_belongs(stored, inputs, outputs, folder)

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,22 @@ def check_outputs_file(path: Path, reads: Sequence[Path], outputs: Collection[Te
     )
 
 
+def check_rows_file(path: Path, reads: Sequence[Path], is_ours: Callable[[str], bool]) -> None:
+    """The same for a file of rows, which has no room for a mark. `is_ours` judges its first line."""
+    if not path.exists():
+        return
+    _check_not_read(path, reads, "file")
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file():
+            with path.open(encoding="utf-8", newline="") as file:
+                if not (line := file.readline()) or is_ours(line):
+                    return
+    raise InputError(
+        f"Will not overwrite {path}: it does not hold this result's rows from `nnexport run`. "
+        "Remove it, or choose another file with -o."
+    )
+
+
 def _holds_outputs(path: Path, outputs: Collection[TensorSpec]) -> bool:
     """The first release left no mark, so its files are known by their arrays' names, types and ranks."""
     with zipfile.ZipFile(path) as archive:
@@ -83,7 +99,7 @@ def staged(path: str | Path) -> Iterator[Path]:
 
 def store_report(folder: str | Path, report: Report) -> None:
     """It first enters the folder's model files in `report.files`, by which a later run knows them as ours."""
-    names = sorted(file.name for file in files_in(folder) if file.name not in (REPORT_FILE, PAGE_FILE))
+    names = [name for name in _entries(Path(folder)) if name not in (REPORT_FILE, PAGE_FILE)]
     report.files = _checksums(Path(folder), names)
     Path(folder, REPORT_FILE).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
@@ -175,21 +191,31 @@ def _obstacle(path: Path) -> str | None:
         return "it is a file"
     if not os.access(path, os.R_OK | os.W_OK | os.X_OK, effective_ids=os.name == "posix"):
         return "it is write-protected"
-    entries = sorted(x for x in path.iterdir() if x.name not in _FILE_BROWSER_CACHES or x.is_dir())
-    foreign = [x.name for x in entries if x.is_symlink() or not x.is_file()]
+    entries = _entries(path)
+    foreign = [x for x in entries if (path / x).is_symlink() or not (path / x).is_file()]
     if entries and not foreign:
         try:
             written = _written_files(path, read_report(path))
         except InputError:
             return (
-                f"it holds {entries[0].name} and no {REPORT_FILE} of nnexport's, so its files may be "
+                f"it holds {entries[0]} and no {REPORT_FILE} of nnexport's, so its files may be "
                 "someone else's"
             )
-        foreign = [x.name for x in entries if x.name not in (REPORT_FILE, PAGE_FILE, *written)]
+        foreign = [x for x in entries if x not in (REPORT_FILE, PAGE_FILE, *written)]
     if not foreign:
         return None
     more = f" and {len(foreign) - 1} more" if len(foreign) > 1 else ""
     return f"it holds {foreign[0]}{more}, which nnexport did not write, or which has changed since"
+
+
+def _entries(folder: Path) -> list[str]:
+    """What it holds. A subfolder such as 1_Pooling, of sentence-transformers, stands for what is in it."""
+    names = []
+    for entry in sorted(folder.iterdir()):
+        is_layer = re.fullmatch(r"\d+_\w+", entry.name) and entry.is_dir() and not entry.is_symlink()
+        inside = (sorted(entry.glob("*")) if is_layer else None) or [entry]
+        names += [x for x in inside if x.name not in _FILE_BROWSER_CACHES or x.is_dir()]
+    return [x.relative_to(folder).as_posix() for x in names]
 
 
 def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
@@ -203,7 +229,7 @@ def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
 def _written_files(folder: Path, report: Report) -> set[str]:
     """The model files that are still as they were written with this report."""
     if report.files:
-        listed = [file.name for file in files_in(folder) if file.name in report.files]
+        listed = [name for name in _entries(folder) if name in report.files]
         return {name for name, _ in _checksums(folder, listed).items() & report.files.items()}
     if report.size is None:  # `drift` wrote it, without a model
         return set()

@@ -44,7 +44,7 @@ def staging_folder(path: Path) -> Iterator[Path]:
 
 def swap_in(new: Path, path: Path) -> None:
     """Put a staging folder in the place of `path`. If this stops halfway, `_dismantle` undoes it."""
-    for file in new.iterdir():
+    for file in filter(Path.is_file, new.rglob("*")):
         flush(file)
     if path.exists():
         shutil.copymode(path, new)

@@ -1,22 +1,60 @@
-"""`nnexport run`: batches in, one .npz file of outputs out."""
+"""`nnexport run`: arrays or raw items in; one .npz file of outputs, or a row for each item, out."""
 
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nnexport.errors import InputError
+from nnexport.loading.data.files import matched_batches, read_batches
+from nnexport.loading.raw.preparing import Preparer
+from nnexport.loading.raw.running import set_up
 from nnexport.results.folder import OUTPUTS_MARK
 from nnexport.results.staging import flush, staging_folder
 from nnexport.runtimes.session import Session
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
 
+def batches_to_run(session: Session, data: Path, preparer: Preparer | None) -> Iterator[Batch]:
+    """`preparer` is None if `data` holds arrays."""
+    specs, incomplete = session.inputs, session.report.incomplete_inputs
+    if preparer is None:
+        yield from read_batches(data, specs, incomplete=incomplete)
+        return
+    set_up(preparer, session.report, specs)
+    for raw in preparer.prepared(preparer.items.items):
+        if preparer.function is None and preparer.items.kind == "text":
+            session.predictor.check_left_out(raw.content)
+        yield from matched_batches([raw], specs, incomplete=incomplete)
+
+
+def rows_to_write(
+    session: Session, data: Path, preparer: Preparer | None, max_new_tokens: int | None
+) -> Iterator[dict[str, Any]]:
+    """Each begins with `item`: the file's path, or the row's number from 0."""
+    if preparer:
+        for item, answer in session.predictor.answers(preparer, max_new_tokens):
+            yield {"item": item.origin if item.row is None else item.row} | answer
+        return
+    if session.report.generation:
+        raise InputError(
+            f"{data} holds arrays, and a result of --generate takes texts, pictures or recordings."
+        )
+    batches = batches_to_run(session, data, None)
+    answers = (
+        x for batch in batches for x in session.predictor.split(batch, batch_size(batch, session.inputs))
+    )
+    yield from ({"item": number} | answer for number, answer in enumerate(answers))
+
+
 def run_to_file(session: Session, batches: Iterable[Batch], out: Path) -> list[TensorSpec]:
     """Write the outputs to `out`, which appears whole or not at all, and return what it holds."""
     if out.suffix != ".npz" or out.is_dir():
-        raise InputError(f"The outputs are written as one .npz file, which {out} is not. Try -o outputs.npz")
+        raise InputError(
+            f"The outputs are written as one .npz file, or as .csv or .jsonl, and {out} is none of these."
+        )
     out = out.resolve()
     with staging_folder(out) as folder:
         sizes, results = [], []

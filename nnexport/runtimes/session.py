@@ -3,12 +3,13 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from nnexport.errors import InputError, first_line
+from nnexport.errors import DriftWarning, InputError, first_line
 from nnexport.progress import FallbackWarning, ShownWarning
 from nnexport.results.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.results.records import Generation, Report
@@ -16,6 +17,7 @@ from nnexport.runtimes.decoder import TOKENS, Decoder
 from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
 from nnexport.runtimes.generating import Sampling, TextPrompts, checked_stops, new_tokens, split_inputs
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
+from nnexport.runtimes.predicting import Predictor
 from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.refusals import refused_conditions
 from nnexport.runtimes.versions import parsed, spelled
@@ -57,6 +59,20 @@ class Session:
                 self._unwarned.pop(name, None)
                 warnings.warn(warning, ShownWarning, stacklevel=2)
         return outputs
+
+    def predict(
+        self, items: Iterable[Any], *, preprocess: Any = None, max_new_tokens: int | None = None
+    ) -> list[dict[str, Any]]:
+        """For each text, pair, picture, recording or row, in order: its outputs by name.
+
+        A classifier adds `label` and `score`. A result of `--generate` gives `text`.
+        """
+        return self.predictor.predict(items, preprocess, max_new_tokens)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        encoder_inputs = self._runner.others if isinstance(self._runner, Decoder) else None
+        return Predictor(self, self._folder, encoder_inputs)
 
     def generate(
         self,
@@ -152,7 +168,17 @@ def load(folder: str | Path, *, threads: int | None = None, provider: str | None
 
     `threads` defaults to the cores that this process may use. `provider` is "cpu", "cuda" or "tensorrt";
     without one, a TensorRT result runs its engine, and warns if it has to run on the CPU instead.
+    A result that failed its checks loads with a `DriftWarning`.
     """
+    session = open_result(folder, threads=threads, provider=provider)
+    if not session.report.ok:
+        problem = " ".join(session.report.problems[:1])
+        warnings.warn(f"{folder} failed its checks. {problem}", DriftWarning, stacklevel=2)
+    return session
+
+
+def open_result(folder: str | Path, *, threads: int | None, provider: str | None) -> Session:
+    """For a caller that makes a verdict of its own."""
     report = read_report(folder)
     return Session(
         open_runner(folder, report, threads=threads, provider=provider), report, Path(folder).absolute()
@@ -163,7 +189,8 @@ def refuse_decoder(folder: str | Path, report: Report) -> None:
     """For commands that run whole batches, whose padding and timings would mean something else here."""
     if report.generation:
         raise InputError(
-            f"{folder} was made with --generate. Use `nnexport generate`; its report has its speed."
+            f"{folder} was made with --generate. Use `nnexport generate`, or `run` with -o OUT.csv or "
+            "OUT.jsonl. Its report has its speed."
         )
 
 
@@ -177,7 +204,7 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         find_obstacle, opener = _OPENERS[report.settings.target]
         if not (obstacle := find_obstacle()) and opener:
             return opener(Path(folder), report.gpu)
-        warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=3)
+        warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=4)
     if report.generation and provider not in (None, "cpu"):
         raise InputError("A result that generates runs on the CPU alone. Leave out --provider.")
     try:
@@ -201,7 +228,7 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
             f"{file} was made for a CPU. Its integer and fused kernels stay there, node by node, so it may "
             f"be slower with the {provider} provider than without. Optimize it with --target tensorrt.",
             FallbackWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return runner
 

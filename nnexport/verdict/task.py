@@ -11,7 +11,14 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array
-from nnexport.loading.data.labels import SampleLabels, as_written, numbered, stored_labels, written_labels
+from nnexport.loading.data.labels import (
+    SampleLabels,
+    as_written,
+    has_lists,
+    numbered,
+    stored_labels,
+    written_labels,
+)
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
 from nnexport.loading.messages import explained
@@ -28,13 +35,14 @@ _LABELS_FIRST = ("y_true", "labels", "label", "targets", "target", "references")
 
 @dataclass(frozen=True)
 class Task:
-    metric: str  # accuracy, top5, f1, perplexity, or the name of `function`
+    metric: str  # one of `settings.METRICS`, or the name of `function`
     output: str | None  # that holds the answers; the user's function may do without
     labels: SampleLabels | None
     max_loss: float | None
     function: Callable[..., Any] | None = None
     axis: int | None = None  # of the classes; None where the output is the answer, or one score for yes
     notes: Sequence[str] = ()
+    classes: int = 0  # how many the model has
 
     def tally(self, part: Part) -> "TaskTally":
         return TaskTally(self, part)
@@ -48,7 +56,7 @@ def find_task(
     scores: Mapping[str, Scores],
     names: Sequence[str] | None,
 ) -> Task | None:
-    """`outputs` are the original's for the first sample. Without a flag, only class labels make a task."""
+    """`outputs` are the original's for the first sample. Without a flag, only labels that fit make a task."""
     metric, asked = (
         settings.metric or "accuracy",
         settings.metric is not None or settings.max_loss is not None,
@@ -62,24 +70,42 @@ def find_task(
         if name is None or _token_ids(samples[0], outputs[name]) is None:
             raise InputError("--metric perplexity needs a model that scores the next token at each position.")
         return Task(metric, name, None, settings.max_loss, axis=2)
-    labels = None if written_labels(samples) else stored_labels(samples)
+    written = bool(written_labels(samples))
+    labels = as_written(samples) if written else stored_labels(samples)
+    if labels is None and not function:
+        remedy = "Add subfolders, a `label` column (or --label NAME) or a `labels` array"
+        return _lacking(asked, f"needs labels. {remedy}; for a language model, --metric perplexity")
+    # An output with a value for each value of the labels: a regression, a ranker, or independent labels.
+    paired = next((name for name, y in outputs.items() if labels and _pairs_with(y, labels)), None)
+    if paired and labels and not function:
+        is_yes_or_no = _are_classes(labels, 2)
+        if settings.metric is None and labels[0].size == len(labels[0]) and not is_yes_or_no:
+            metric = "mse"
+        if metric == "mse" or (metric == "auc" and is_yes_or_no):
+            return Task(metric, paired, labels, settings.max_loss, notes=_notes(labels))
     if labels and not function and all(map(_is_one_hot, labels.arrays)):
         labels.arrays = [np.asarray(array[...]).argmax(1) for array in labels.arrays]
-    name, axis, classes = _answers(outputs, scores, labels[0].shape if labels else None, asked)
-    if written_labels(samples):
-        labels = numbered(samples, classes, names) if classes else as_written(samples) if function else None
+    name, axis, classes = _answers(outputs, scores, labels[0].shape if labels else None, asked, written)
+    is_regression = metric == "mse" or (paired and labels and not _are_classes(labels, 2))
+    if written and classes and (asked or axis is not None) and not (is_regression or has_lists(samples)):
+        labels = numbered(samples, classes, names)
     if function:
         return Task(metric, name, labels, settings.max_loss, function, axis, _notes(labels))
-    if labels is None and not written_labels(samples):
-        remedy = (
-            "Add subfolders, a `label` column or a `labels` array; for a language model, --metric perplexity"
-        )
-        return _lacking(asked, f"needs labels. {remedy}")
-    if labels is None or name is None or not _are_classes(labels, classes):
-        return _lacking(asked, "needs an output that scores the labels' classes. Give --metric FILE.py:NAME")
+    if metric == "mse" or labels is None or name is None or not _are_classes(labels, classes):
+        needs = "a value for each label" if metric == "mse" else "a score for each of the labels' classes"
+        needs = f"needs an output with {needs}. Give --metric FILE.py:NAME"
+        samples.notes += [f"The labels were not used: the task's score {needs}."] * written
+        return _lacking(asked, needs)
     if metric == "top5" and (axis is None or classes <= 5 or outputs[name].ndim > 2):
         raise InputError("--metric top5 needs one score for each of more than five classes. Use accuracy.")
-    return Task(metric, name, labels, settings.max_loss, axis=axis, notes=_notes(labels))
+    if metric == "auc" and classes != 2:
+        raise InputError("--metric auc needs two classes, or a 0 or 1 for each of the outputs. Use f1.")
+    return Task(metric, name, labels, settings.max_loss, axis=axis, notes=_notes(labels), classes=classes)
+
+
+def _pairs_with(y: np.ndarray, labels: SampleLabels) -> bool:
+    numeric = all(array.dtype.kind in "biuf" for array in labels.arrays)
+    return numeric and y.dtype.kind == "f" and y.squeeze().shape == labels[0].squeeze().shape
 
 
 def _lacking(asked: bool, what: str) -> Task | None:
@@ -93,7 +119,7 @@ def _notes(labels: SampleLabels | None) -> list[str]:
 
 
 def _answers(
-    outputs: Batch, scores: Mapping[str, Scores], shape: tuple[int, ...] | None, asked: bool
+    outputs: Batch, scores: Mapping[str, Scores], shape: tuple[int, ...] | None, asked: bool, written: bool
 ) -> tuple[str | None, int | None, int]:
     """The first output with an answer for each label, its class axis, and how many classes there are."""
 
@@ -107,7 +133,7 @@ def _answers(
         if axis is not None and axis < y.ndim and y.shape[axis] > 1 and y.dtype.kind == "f":
             if fits(y.shape[:axis] + y.shape[axis + 1 :]):
                 return name, axis, y.shape[axis]
-        elif asked and y.shape[1:] in ((), (1,)) and fits(y.shape[:1]):
+        elif (asked or written) and y.shape[1:] in ((), (1,)) and fits(y.shape[:1]):
             return name, None, 1 << 30 if y.dtype.kind in "iu" else 2
     return None, None, 0
 
@@ -119,6 +145,8 @@ def _is_one_hot(array: Array) -> bool:
 
 def _are_classes(labels: SampleLabels, classes: int) -> bool:
     for array in labels.arrays:
+        if array.dtype.kind in "OU":
+            return False
         values = np.asarray(array[...], np.float64)
         if not (
             (values == _IGNORED) | ((values == values.round()) & (values >= 0) & (values < classes))
@@ -152,7 +180,9 @@ class TaskTally:
             self.labels.extend(row for index in group for row in task.labels[index])
         for side, outputs in enumerate((reference, result)):
             y = None if task.output is None else outputs[task.output].reshape(result[task.output].shape)
-            if y is not None:
+            if y is not None and task.metric in ("mse", "auc"):
+                self.kept[side].extend(y if task.axis is None else np.diff(y, axis=task.axis))
+            elif y is not None:
                 self.answers[side].extend(np.atleast_1d(y if task.axis is None else y.argmax(task.axis)))
             if task.function:
                 rows = len(group) if self.part.samples.batch_axes else len(next(iter(outputs.values())))
@@ -168,11 +198,11 @@ class TaskTally:
         answers = self._decided()
         count = len(self.kept[0] or answers[0])
         before, after = (self._score(side, answers[side], np.arange(count)) for side in (0, 1))
-        is_ratio = self.task.metric == "perplexity" and not self.task.function
+        is_ratio = self.task.metric in ("perplexity", "mse")  # for these, lower is better
         scale = 100 if not is_ratio and 0 <= before <= 1 else 1
 
         def loss(a: float, b: float) -> float:
-            return 100 * (b / a - 1) if is_ratio else scale * (a - b)
+            return 100 * (b - a) / max(a, np.finfo(np.float32).tiny) if is_ratio else scale * (a - b)
 
         found = loss(before, after)
         low = high = found
@@ -228,20 +258,27 @@ class TaskTally:
         if self.task.metric == "perplexity":
             total, tokens = np.sum(kept, 0)
             return float(np.exp(total / tokens))
+        truth = _flat(labels)
+        if self.task.metric == "mse":
+            return float(np.square(_flat(kept) - truth)[~np.isnan(truth)].mean())
+        counts = truth != _IGNORED
+        if self.task.metric == "top5":
+            best = np.argpartition(np.nan_to_num(np.array(kept)), -5)[:, -5:]
+            return float((best == truth[:, None]).any(1)[counts].mean())
+        given = _flat(kept or [answers[n] for n in rows])[counts]
+        if self.task.metric == "accuracy":
+            return float((given == truth[counts]).mean())
         from sklearn import metrics  # slow to import
 
-        truth = np.concatenate([np.ravel(row) for row in labels]).astype(np.int64)
-        if self.task.metric == "top5":
-            scores = np.nan_to_num(np.array(kept)[truth != _IGNORED])
-            classes = np.arange(scores.shape[1])
-            return float(metrics.top_k_accuracy_score(truth[truth != _IGNORED], scores, k=5, labels=classes))
-        given = np.concatenate([np.ravel(answers[n]) for n in rows]).astype(np.int64)[truth != _IGNORED]
-        truth = truth[truth != _IGNORED]
         with warnings.catch_warnings(action="ignore"):  # of few samples among many classes
-            if self.task.metric == "accuracy":
-                return float(metrics.accuracy_score(truth, given))
-            is_binary = max(truth.max(initial=0), given.max(initial=0)) <= 1
-            return float(metrics.f1_score(truth, given, average="binary" if is_binary else "macro"))
+            if self.task.metric == "auc":
+                return float(metrics.roc_auc_score(truth[counts], np.nan_to_num(given)))
+            average = "binary" if self.task.classes == 2 else "macro"
+            return float(metrics.f1_score(truth[counts], given, average=average))
+
+
+def _flat(rows: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(rows, axis=None).astype(np.float64)
 
 
 def _surprise(batch: Batch, logits: np.ndarray) -> list[tuple[float, int]]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 
 from nnexport import InputError
@@ -19,6 +19,7 @@ from nnexport.results.records import Settings
 from nnexport.settings import with_task
 from nnexport.verdict.budget import label_warnings, make_budget
 from nnexport.verdict.outputs import Scores
+from nnexport.verdict.task import find_task
 
 X = torch.randn(120, 8, generator=torch.Generator().manual_seed(0))
 LABELS = (X + X.roll(1, 0)).argmax(1)
@@ -73,6 +74,48 @@ def test_scores_are_in_percent_with_an_interval_and_the_changed_answers(metric, 
     )
     assert score.low < score.loss == pytest.approx(score.reference - score.result) and score.loss < score.high
     assert (score.samples, score.changed) == (120, (before.argmax(1) != after.argmax(1)).sum())
+
+
+def written(x, labels):
+    return RawData([RawBatch("rows", x.numpy(), tuple(Label(str(y), "a line") for y in labels))])
+
+
+def test_f1_follows_the_models_classes_and_not_those_that_occur():
+    x = X * torch.tensor([1, 1, *[0] * 6]) - torch.tensor([0, 0, *[9] * 6])
+    labels = (X[:, 2] + X[:, 1] > X[:, 0] + 1).long()
+    assert scored({"input": x, "labels": labels}, metric="f1")[0].reference == pytest.approx(
+        100 * macro_f1(x.numpy(), labels)
+    )
+    assert scored({"input": x[:, :2], "labels": labels}, metric="f1")[0].reference == pytest.approx(
+        100 * f1_score(labels, x.argmax(1))
+    )
+
+
+def test_a_regression_gets_its_mean_squared_error():
+    x, target = X[:, :1], (X[:, 0] + X[:, 1]).numpy()
+    before, after = (np.mean((y[:, 0] - target) ** 2) for y in (x.numpy(), moved(x.numpy())))
+    for data in (written(x, target), {"input": x, "y": target}):
+        score, problems, _ = scored(data, axis=None, max_loss=1)
+        assert (score.metric, score.changed) == ("mse", None) and problems
+        assert [score.reference, score.result, score.loss] == pytest.approx(
+            [before, after, 100 * (after / before - 1)], 1e-4
+        )
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_ranker_gets_its_auc(width):
+    x, labels = X[:, :width], (X[:, 0] + X[:, 3] > 0).long().numpy()
+    score, _, _ = scored(written(x, labels), axis=1 if width == 2 else None, metric="auc")
+    both = [y[:, 1] - y[:, 0] if width == 2 else y for y in (x.numpy(), moved(x.numpy()))]
+    assert [score.reference, score.result] == pytest.approx([100 * roc_auc_score(labels, y) for y in both])
+
+
+def test_written_labels_give_a_score_or_a_note():
+    assert scored(written(X[:, :1], (X[:, 0] > 0).int().tolist()), axis=None)[0].reference == 100
+    assert scored(written(X, X.argmax(1, keepdim=True).tolist()))[0].reference == 100
+    samples = load_samples(load_model(nn.Identity()), written(X, [[1], [0, 2]] * 60))
+    assert find_task(Settings(), None, samples, {"y": X[:1].numpy()}, {"y": Scores("", 1)}, None) is None
+    assert "The labels were not used" in samples.notes[-1]
 
 
 def test_labels_follow_their_samples_through_a_loader():

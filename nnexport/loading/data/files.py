@@ -6,12 +6,20 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.data.arrays import Array, cast, count_rows, read_rows, require_numbers, with_batch_axis
+from nnexport.loading.data.arrays import (
+    Array,
+    cast,
+    count_rows,
+    read,
+    read_rows,
+    require_numbers,
+    with_batch_axis,
+)
 from nnexport.loading.data.batches import RawBatch, arrays_in, flat_name, listed_keys, lone_input, not_finite
 from nnexport.loading.data.readers import read_path
 from nnexport.loading.data.specs import check_shapes, fixed_rows, lacks_batch_axis, named_batch_axes
 from nnexport.loading.messages import listed
-from nnexport.tensors import Batch, TensorSpec
+from nnexport.tensors import BATCH, Batch, TensorSpec
 
 
 def read_batches(
@@ -42,6 +50,17 @@ def matched_batches(
                 s.name: _usable(batch[s.name], s, f"{s.name} in {raw.origin}", s.name in incomplete)
                 for s in specs
             }
+
+
+def matched_inputs(raw: RawBatch, specs: Sequence[TensorSpec], incomplete: Collection[str] = ()) -> Batch:
+    """One item's arrays as the model's inputs for a batch of one, on whichever axis it counts items."""
+    arrays, batch = _match(raw, specs), {}
+    for spec in specs:
+        x = _usable(read(arrays[spec.name]), spec, f"{spec.name} in {raw.origin}", spec.name in incomplete)
+        x = x[None] if x.ndim < len(spec.shape) else x
+        is_later = BATCH in spec.shape[1:] and x.ndim == len(spec.shape) and len(x) == 1
+        batch[spec.name] = np.moveaxis(x, 0, spec.shape.index(BATCH)) if is_later else x
+    return batch
 
 
 def _usable(saved: np.ndarray, spec: TensorSpec, what: str, may_be_missing: bool) -> np.ndarray:

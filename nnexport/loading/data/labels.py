@@ -1,5 +1,6 @@
 """Each sample's label, where the data has labels, as the number of one of the model's classes."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -98,13 +99,25 @@ def numbered(samples: Samples, classes: int, names: Sequence[str] | None) -> Sam
     return SampleLabels(samples, arrays, *((unknown, note) if in_order else ()))
 
 
+def has_lists(samples: Samples) -> bool:
+    """A .jsonl file may give a sample several labels."""
+    return any((label.text or "").startswith("[") for label in written_labels(samples))
+
+
 def as_written(samples: Samples) -> SampleLabels:
-    """For the user's own metric, where the model is no classifier: numbers if they all are, or else text."""
-    texts = [np.array([label.text or "" for label in raw.labels]) for raw in samples.given]
+    """Numbers if they all are, or lists of numbers of one length, or else text. An empty label is NaN."""
+    texts = [[label.text or "" for label in raw.labels] for raw in samples.given]
     try:
-        return SampleLabels(samples, [each.astype(float) for each in texts])
-    except ValueError:
-        return SampleLabels(samples, list(texts))
+        arrays = [np.array([_value(text) for text in each], float) for each in texts]
+    except (ValueError, TypeError):
+        arrays = []
+    return SampleLabels(
+        samples, [*arrays] if len({x.shape[1:] for x in arrays}) == 1 else [*map(np.array, texts)]
+    )
+
+
+def _value(text: str) -> Any:
+    return json.loads(text) if text.startswith("[") else text.replace(",", ".") or "nan"
 
 
 def _plain(name: str) -> str:

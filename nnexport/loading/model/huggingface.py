@@ -1,9 +1,9 @@
 """Hugging Face folders and hub names, built from transformers' own classes and never from remote code."""
 
+import copy
 import difflib
 import importlib.util
 import inspect
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ import torch
 from nnexport.errors import InputError, first_line
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.source import Source
+from nnexport.loading.raw.processors import NO_LIMIT, read_settings
 from nnexport.paths import checked_path, files_in, unchanged
 from nnexport.tensors import TensorSpec
 
@@ -38,7 +39,9 @@ def could_be_hub_name(name: str) -> bool:
 
 def load_pretrained(name: str) -> Source:
     is_folder = Path(name).is_dir()
-    if is_folder and not checked_path("the model", Path(name, "config.json")).is_file():
+    if is_folder and not any(
+        checked_path("the model", Path(name, x)).is_file() for x in ("config.json", "modules.json")
+    ):
         raise InputError(
             f"{name} is a folder without a Hugging Face config.json. Give the model file itself."
         )
@@ -54,11 +57,13 @@ def load_pretrained(name: str) -> Source:
     files = [file for file in files_in(name) if _MODEL_FILE.fullmatch(file.name)]
     remedy = "Check that its files are complete."
     with _quiet(transformers), explained(f"Cannot load {name}", remedy), unchanged(*files):
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
-        model_class = _model_class(transformers, settings, name)
+        subfolder = stack.subfolder if (stack := _sentence_stack(name)) else ""
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name, subfolder=subfolder)
+        model_class = _model_class(transformers, settings, name, headless=bool(stack and stack.embeds))
         model, info = model_class.from_pretrained(
             name,
             config=model_class.config_class.from_dict(_for_export(settings)),
+            subfolder=subfolder,
             dtype=torch.float32,
             trust_remote_code=False,
             weights_only=True,
@@ -68,19 +73,20 @@ def load_pretrained(name: str) -> Source:
         )
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # a .bin file is mapped even so, and may be saved again
-    if absent := sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])}):
+    absent = sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])})
+    if stack and stack.embeds and absent and all(key.startswith("pooler.") for key in absent):
+        model.pooler, absent = None, []  # a model with a head has none, and the embedding needs none
+    if absent:
         raise InputError(
             f"{name} has no fitting weights for {listed(absent, 4)}, which {model_class.__name__} needs. "
             "Check that config.json belongs to these weights."
         )
-    notes = [f"Loaded as {model_class.__name__}, the class that config.json names."]
+    notes = [f"Loaded as {model_class.__name__}."]
     if unused := sorted(info["unexpected_keys"]):
         notes.append(f"Left out what is not part of the model: {listed(unused, 4)}.")
-    if stack := repository_file(name, "modules.json"):
-        from nnexport.loading.model.sentences import add_sentence_embedding
-
+    if stack:
         with explained(f"Cannot load the sentence-transformers layers of {name}", remedy):
-            notes.append(add_sentence_embedding(model, stack, partial(repository_file, name)))
+            notes += stack.attach(model, partial(_tokenizer, transformers, name, model, stack))
     title = Path(name).resolve().name if is_folder else Path(name).name
     return Source(model, title, notes=notes, pretrained=name)
 
@@ -100,53 +106,79 @@ def repository_file(name: str, file: str) -> Path | None:
             return None
 
 
-def save_companions(source: Source, folder: Path, needed: bool) -> list[str]:
+def _sentence_stack(name: str) -> Any:
+    """None unless sentence-transformers saved the model."""
+    if not (listing := repository_file(name, "modules.json")):
+        return None
+    from nnexport.loading.model.sentences import SentenceStack
+
+    return SentenceStack(listing, partial(repository_file, name))
+
+
+def save_processors(source: Source, folder: Path, needed: bool) -> list[str]:
     """Write the model's configuration, tokenizer and processor under their usual names; returns notes.
 
-    A module that was built in Python names its repository too, which is asked only if its files are `needed`.
+    A module that was built in Python names its origin too. The hub is asked only if its files are `needed`.
     """
     model: Any = source.module
     if not _is_pretrained(model):
         return []
     import transformers
 
-    name, notes = source.pretrained or (model.name_or_path if needed else None), []
+    name, notes = source.pretrained or model.name_or_path, []
+    reachable = name and (source.pretrained or needed or Path(name).is_dir())
     with _quiet(transformers):
-        model.config.to_json_file(folder / "config.json")
-        for what, markers, save in _COMPANIONS if name else ():
+        config = copy.deepcopy(model.config)
+        config.architectures = [
+            next(x.__name__ for x in type(model).__mro__ if hasattr(transformers, x.__name__))
+        ]
+        config.to_json_file(folder / "config.json")
+        if stack := source.pretrained and _sentence_stack(name):
+            stack.save(folder)
+        place = f"{stack.subfolder}/" if stack and stack.subfolder else ""
+        for what, markers, load in _PROCESSORS if reachable else ():
             try:
-                if any(repository_file(str(name), marker) for marker in markers):
-                    save(transformers, str(name), model, folder)
+                if any(repository_file(name, place + marker) for marker in markers):
+                    load(transformers, name, model, stack).save_pretrained(folder)
             except Exception as error:  # the model can be exported without it
                 notes.append(f"Left out the {what}, which does not load: {first_line(error, 160)}")
     return notes
 
 
-def _save_tokenizer(transformers: Any, name: str, model: Any, folder: Path) -> None:
-    """It records the longest text that the model takes, and which inputs it makes."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def _tokenizer(transformers: Any, name: str, model: Any, stack: Any) -> Any:
+    """Set up so that its saved files alone cut and pad a text as the model needs."""
+    from tokenizers import normalizers
+
+    options = {"subfolder": stack.subfolder, **stack.tokenizer_options} if stack else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     limits = [tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None)]
     if table := getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None):
         first = getattr(table, "padding_idx", None)  # RoBERTa counts its positions from after the padding
         limits.append(None if first is None else table.num_embeddings - first - 1)
-    if settings := repository_file(name, "sentence_bert_config.json"):
-        limits.append(json.loads(settings.read_bytes()).get("max_seq_length"))
-    tokenizer.model_max_length = min(limit for limit in limits if limit and limit > 0)
+    tokenizer.model_max_length = longest = min(limit for limit in limits if limit and limit > 0)
     for option in ("model_max_length", "model_input_names", "padding_side", "truncation_side"):
         tokenizer.init_kwargs[option] = getattr(tokenizer, option)
-    tokenizer.save_pretrained(folder)
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        if stack and stack.lower_case:
+            backend.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            )
+        # A call leaves its truncation and padding in the tokenizer, and saving keeps them.
+        tokenizer(["a"], truncation=longest < NO_LIMIT, padding=tokenizer.pad_token is not None)
+    return tokenizer
 
 
-def _save_processor(transformers: Any, name: str, _model: Any, folder: Path) -> None:
-    stored = repository_file(name, "preprocessor_config.json")
-    is_audio = stored is not None and "sampling_rate" in json.loads(stored.read_bytes())
+def _processor(transformers: Any, name: str, _model: Any, _stack: Any) -> Any:
+    files = ("preprocessor_config.json", "processor_config.json")
+    own, joint = (read_settings(repository_file(name, file)) for file in files)
+    is_audio = "sampling_rate" in own or "feature_extractor" in joint or "audio_processor" in joint
     loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
-    loader.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
+    return loader.from_pretrained(name, trust_remote_code=False)
 
 
-_COMPANIONS = (
-    ("tokenizer", ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json"), _save_tokenizer),
-    ("processor", ("preprocessor_config.json", "processor_config.json"), _save_processor),
+_PROCESSORS = (
+    ("tokenizer", ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json"), _tokenizer),
+    ("processor", ("preprocessor_config.json", "processor_config.json"), _processor),
 )
 
 
@@ -176,6 +208,8 @@ def _likely_inputs(model: Any) -> list[TensorSpec] | None:
     specs = []
     if main == "input_ids":
         names = [name for name in ("input_ids", "attention_mask") if name in accepted]
+        if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
+            names.append("token_type_ids")  # they tell the two texts of a pair apart
         specs += [TensorSpec(name, ("batch", "sequence"), "int64") for name in names]
     if main == "pixel_values" or ("pixel_values" in accepted and hasattr(config, "vision_config")):
         vision = getattr(config, "vision_config", config)
@@ -208,9 +242,17 @@ def _check_on_hub(name: str) -> None:
         hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_LOOKUP_SECONDS)
 
 
-def _model_class(transformers: Any, settings: dict[str, Any], name: str) -> Any:
+def _model_class(transformers: Any, settings: dict[str, Any], name: str, headless: bool) -> Any:
+    """sentence-transformers takes the `headless` encoder of a model's type, whichever class is named."""
     if settings.get("quantization_config"):
         raise InputError(f"{name} is already quantized. Give the float model.")
+    if headless and "auto_map" not in settings and settings.get("model_type") in transformers.CONFIG_MAPPING:
+        kind = transformers.CONFIG_MAPPING[settings["model_type"]]
+        base = (
+            transformers.MODEL_FOR_TEXT_ENCODING_MAPPING.get(kind, None) or transformers.MODEL_MAPPING[kind]
+        )
+        if inspect.isclass(base):
+            settings["architectures"] = [base.__name__]
     if not settings.get("architectures"):
         raise InputError(
             f'The config.json of {name} names no class. Add one, as "architectures": ["BertModel"].'

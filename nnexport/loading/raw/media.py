@@ -1,8 +1,10 @@
 """Decode one picture or recording. Resizing and features are left to the model's own code."""
 
 import importlib
+import io
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,28 +27,56 @@ def library(name: str, extra: str = "data") -> ModuleType:
         ) from error
 
 
-def read_picture(path: Path) -> Any:
-    """An upright RGB picture of Pillow's."""
+def read_picture(source: Any, origin: str) -> Any:
+    """An upright RGB picture of Pillow's, from a path, a file's bytes, an array or a picture."""
     image, operations = library("PIL.Image"), library("PIL.ImageOps")
-    with explained(f"Cannot read the picture {path}", _DAMAGED), image.open(path) as stored:
-        picture = operations.exif_transpose(stored)
-        if picture.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-            picture = image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        if picture.mode == "F" and np.asarray(picture).max() <= 1:
-            picture = image.fromarray(np.asarray(picture) * 255)
-        if picture.has_transparency_data:  # as a viewer shows it; what lies under it is often black
+    with explained(f"Cannot read the picture {origin}", _DAMAGED), ExitStack() as files:
+        if isinstance(source, Path | bytes):
+            source = files.enter_context(image.open(_file(source)))
+        picture = operations.exif_transpose(image.fromarray(source) if type(source) is np.ndarray else source)
+        if picture.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+            picture = image.fromarray(_eight_bits(np.asarray(picture), origin))
+        if picture.has_transparency_data:  # as transformers' processors do; what lies under it is often black
             picture = image.alpha_composite(image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert("RGB")
 
 
-def read_recording(path: Path, rate: int) -> np.ndarray:
-    """A mono float32 waveform from -1 to 1, at `rate` samples a second."""
-    with explained(f"Cannot read the recording {path}", _DAMAGED):
-        channels, own = library("soundfile").read(path, dtype="float32", always_2d=True)
-    if not len(channels):
-        raise InputError(f"The recording {path} is empty. {_DAMAGED}")
-    waveform = channels.mean(1)
+def _eight_bits(values: np.ndarray, origin: str) -> np.ndarray:
+    """A wide type does not say which value is white. Only 1.0, 255 and 16 bits leave no doubt."""
+    low, high, is_float = values.min(), values.max(), values.dtype.kind == "f"
+    if low >= 0 and high <= 255:
+        return (values * 255 if is_float and high <= 1 else values).astype(np.uint8)
+    if low >= 0 and 2**12 <= high < 2**16 and not is_float:
+        return (values >> 8).astype(np.uint8)
+    raise InputError(
+        f"The picture {origin} holds values from {low:g} to {high:g}, and does not say which is white: it "
+        "may have 10 or 12 bits, or be a dark one of 16. Save it with 8 bits, or give arrays in a .npz file."
+    )
+
+
+def read_recording(source: Any, origin: str, rate: int) -> np.ndarray:
+    """A mono float32 waveform from -1 to 1, at `rate` samples a second.
+
+    `source` is a path, a file's bytes, a waveform at that rate, or a dict of one and its `sampling_rate`.
+    """
+    with explained(f"Cannot read the recording {origin}", _DAMAGED):
+        if isinstance(source, Path | bytes):
+            channels, own = library("soundfile").read(_file(source), dtype="float32", always_2d=True)
+            waveform = channels.mean(1)
+        elif isinstance(source, Mapping):
+            waveform, own = np.asarray(source.get("raw", source.get("array"))), source["sampling_rate"]
+        else:
+            waveform, own = np.asarray(source), rate
+    if waveform.ndim != 1 or waveform.dtype.kind != "f":
+        raise InputError(f"The recording {origin} is not one channel of floats from -1 to 1. Convert it.")
+    if not len(waveform):
+        raise InputError(f"The recording {origin} is empty. {_DAMAGED}")
+    waveform = waveform.astype(np.float32)
     return waveform if own == rate else library("soxr").resample(waveform, own, rate)
+
+
+def _file(source: Path | bytes) -> Path | io.BytesIO:
+    return io.BytesIO(source) if isinstance(source, bytes) else source
 
 
 def sample_rates(paths: Iterable[Path]) -> Counter[int]:

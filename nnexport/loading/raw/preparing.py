@@ -1,10 +1,11 @@
 """Turn items into `forward`'s inputs, with the model's own tokenizer or processor, or the user's function."""
 
 import inspect
-import json
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,86 +15,117 @@ from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array, Spool, with_batch_axis
 from nnexport.loading.data.batches import Label, RawBatch, RawData, arrays_in, map_leaves
 from nnexport.loading.importing import import_function
-from nnexport.loading.messages import explained
+from nnexport.loading.messages import explained, listed
 from nnexport.loading.raw import media
+from nnexport.loading.raw.columns import BY_NAME, REMEDY, Columns
 from nnexport.loading.raw.items import Item, Items, find_items
+from nnexport.loading.raw.processors import Processors
+from nnexport.loading.raw.tables import TABLE_SUFFIXES
 from nnexport.paths import checked_path
 from nnexport.progress import counted
+from nnexport.tensors import TensorSpec
 
 # More than calibration, the search and the final measurement use of a model of the usual size.
-_MOST = {"picture": 1024, "recording": 1024, "text": 4096}
+_MOST = {"picture": 1024, "recording": 1024, "text": 4096, "row": 65536}
 _MOST_BYTES = 2 << 30
-_TEXTS_IN_A_BATCH, _LENGTH_STEP = 16, 8
-_ENCODED = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_IN_A_BATCH, _LENGTH_STEP = {"text": 16, "row": 256}, 8
 _RATE_NAMES = ("sr", "rate", "sample_rate", "sampling_rate")
-_GIVE_FUNCTION = "Name your own function from one of them to forward's inputs: --preprocess FILE.py:NAME"
 _GIVEN = {
     "picture": "an RGB picture of Pillow's",
     "recording": "a mono float32 NumPy array, then the sample rate if it takes a second argument",
     "text": "a string",
+    "row": "a float32 NumPy array",
 }
-_NO_LIMIT = 1 << 20  # transformers writes 1e30 for a tokenizer without a longest length
 
 
 @dataclass
 class Preparer:
-    """`function` is the user's. Without one, `files` holds a tokenizer's or processor's usual files."""
+    """`function` is the user's. Without one, the model's own `processors` prepare all but rows of numbers."""
 
     items: Items
     function: Callable[..., Any] | None
-    files: Path | None
+    processors: Processors | None
     sample_rate: int | None = None
-    notes: Sequence[str] = ()  # why a tokenizer or processor is missing from `files`
+    specs: Sequence[TensorSpec] = ()  # of the model's inputs, as far as they are known
+    notes: Sequence[str] = ()  # why a tokenizer or processor is missing
     warnings: list[str] = field(default_factory=list)
+    cut: list[str] = field(default_factory=list)  # where the items are that were too long
+    count: int = 0  # of the items that were prepared
 
     def sampled(self) -> RawData:
         """Some of the items, evenly spread, prepared once and kept on disk."""
-        found, notes = self.items.items, list(self.items.notes)
-        if self.items.kind == "text":  # copies that are padded differently would not be seen later
+        found, notes, kind = list(self.items.items), list(self.items.notes), self.items.kind
+        if kind == "text":  # copies that are padded differently would not be seen later
             distinct = list({item.source: item for item in found}.values())
             if len(distinct) < 0.9 * len(found):
                 self.warnings.append(
                     f"The texts are repeated: only {len(distinct):,} of {len(found):,} are distinct. "
-                    "Copies are no evidence, and were left out."
+                    "Duplicates were removed."
                 )
             found = distinct
-        spread = np.unique(np.linspace(0, len(found) - 1, _MOST[self.items.kind]).round().astype(int))
+        spread = np.unique(np.linspace(0, len(found) - 1, _MOST[kind]).round().astype(int))
         chosen = [found[n] for n in np.random.default_rng(0).permutation(spread)]
+        self._choose_rate(chosen)
         spool, batches = Spool(), []
-        for batch in self.prepared(chosen):
+        for batch in self.prepared(counted(chosen, f"Preparing {len(chosen):,} {kind}s")):
             content = map_leaves(lambda x: spool.add(x) if isinstance(x, np.ndarray) else x, batch.content)
             batches.append(batch._replace(content=content))
             if spool.size > _MOST_BYTES:
                 break
-        if (used := sum(len(batch.labels) for batch in batches)) < len(found):
-            notes.append(f"Used {used:,} of the {len(found):,} {self.items.kind}s, spread evenly over them.")
-        return RawData(batches, notes=notes, warnings=self.warnings, sample_rate=self.sample_rate)
+        if self.count < len(found):
+            notes.append(f"Used {self.count:,} of the {len(found):,} {kind}s, spread evenly over them.")
+        return RawData(batches, notes=notes, warnings=self.all_warnings(), sample_rate=self.sample_rate)
 
-    def prepared(self, items: Sequence[Item]) -> Iterator[RawBatch]:
-        if self.function is None and self.items.kind == "text":
-            yield from self._tokenized(items)
-            return
-        prepare = self._processor() if self.function is None else self._users(self.function)
-        if self.items.kind == "recording":
-            self._choose_rate(items)
-        for item in counted(items, f"Preparing {len(items):,} {self.items.kind}s"):
-            yield _batch([item], prepare(item))
+    def prepared(self, items: Iterable[Item]) -> Iterator[RawBatch]:
+        """Texts come in padded batches, as they are often served, so that the padding is measured too."""
+        singles, own, kind = self.singly(items), cast(Processors, self.processors), self.items.kind
+        alone = self.function or (kind == "text" and kind in own.kinds and own.pad_id is None)
+        while group := list(islice(singles, 1 if alone else _IN_A_BATCH.get(kind, 1))):
+            members, contents = zip(*group, strict=True)
+            if kind == "text" and not alone:
+                step = 1 if own.longest % _LENGTH_STEP else _LENGTH_STEP
+                length = step * math.ceil(max(x["input_ids"].shape[1] for x in contents) / step)
+                contents = tuple(own.padded(x, length) for x in contents)
+            origin = f"the batch of {kind}s that begins with " * (len(group) > 1) + members[0].origin
+            yield RawBatch(origin, _joined(contents), tuple(Label(x.label, x.origin) for x in members))
+
+    def singly(self, items: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
+        """Each item with its inputs, as a batch of one."""
+        self._choose_rate(items)
+        prepare = self._users(self.function) if self.function else self._own
+        for item in items:
+            self.count += 1
+            yield item, prepare(item)
+
+    def all_warnings(self) -> list[str]:
+        if not self.cut:
+            return self.warnings
+        kind, own = self.items.kind, cast(Processors, self.processors)
+        seconds = f"{own.media['chunk_length']} seconds" if "chunk_length" in own.media else "input"
+        limit = f"{own.longest:,} tokens" if kind == "text" else seconds
+        return [
+            *self.warnings,
+            f"{len(self.cut):,} of {self.count:,} {kind}s were longer than the model's {limit}, and were "
+            f"cut: {listed(self.cut, 3)}.",
+        ]
 
     def _read(self, item: Item) -> Any:
-        if not isinstance(item.source, Path):
-            return item.source
         if self.items.kind == "picture":
-            return media.read_picture(item.source)
-        return media.read_recording(item.source, cast(int, self.sample_rate))
+            return media.read_picture(item.source, item.origin)
+        if self.items.kind == "recording":
+            return media.read_recording(item.source, item.origin, cast(int, self.sample_rate))
+        return item.source.astype(np.float32) if self.items.kind == "row" else item.source
 
-    def _choose_rate(self, items: Sequence[Item]) -> None:
+    def _choose_rate(self, items: Iterable[Item]) -> None:
         """The user's function expects one rate, which is most likely that of most files."""
-        if self.sample_rate is None:
-            rates = media.sample_rates(cast(Path, item.source) for item in items)
+        if self.processors:
+            self.sample_rate = self.processors.sample_rate
+        elif self.items.kind == "recording" and self.sample_rate is None:
+            rates = media.sample_rates(item.source for item in items)
             self.sample_rate, count = rates.most_common(1)[0]
-            if count < len(items):
+            if count < rates.total():
                 self.warnings.append(
-                    f"{len(items) - count:,} of {len(items):,} recordings were resampled to "
+                    f"{rates.total() - count:,} of {rates.total():,} recordings were resampled to "
                     f"{self.sample_rate:,} Hz, the commonest rate. Check that --preprocess expects it."
                 )
 
@@ -120,91 +152,60 @@ class Preparer:
 
         return prepare
 
-    def _processor(self) -> Callable[[Item], Any]:
-        settings = self._settings("preprocessor_config.json", "processor")
-        is_audio = self.items.kind == "recording"
-        if is_audio != ("sampling_rate" in settings):
-            raise self._unprepared(f"processor for {self.items.kind}s")
-        transformers = media.library("transformers", "hf")
-        loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
-        with explained("Cannot load the model's processor", _GIVE_FUNCTION):
-            processor = loader.from_pretrained(self.files, trust_remote_code=False)
-        self.sample_rate = settings.get("sampling_rate")
-        options = {"sampling_rate": self.sample_rate} if is_audio else {}
-
-        def prepare(item: Item) -> Any:
-            value = self._read(item)
-            with explained(f"The model's processor fails on {item.origin}", "Remove that file."):
-                found = processor(value, **options)
-                return {name: np.stack([np.asarray(y) for y in x]) for name, x in found.items()}
-
-        return prepare
-
-    def _tokenized(self, items: Sequence[Item]) -> Iterator[RawBatch]:
-        """In padded batches, as text is served, so that the padding is calibrated and measured too."""
-        settings = self._settings("tokenizer_config.json", "tokenizer")
-        with explained("Cannot load the model's tokenizer.json", _GIVE_FUNCTION):
-            file = cast(Path, self.files) / "tokenizer.json"
-            tokenizer = media.library("tokenizers", "hf").Tokenizer.from_file(str(file))
-        longest = int(min(settings.get("model_max_length") or _NO_LIMIT, _NO_LIMIT))
-        tokenizer.enable_truncation(longest, direction=settings.get("truncation_side", "right"))
-        names = [name for name in settings.get("model_input_names", _ENCODED) if name in _ENCODED]
-        pad = settings.get("pad_token")
-        pad_id = tokenizer.token_to_id(pad) if isinstance(pad, str) and "attention_mask" in names else None
-        tokenizer.no_padding()
-        if pad_id is not None:
-            side, step = settings.get("padding_side", "right"), 1 if longest % _LENGTH_STEP else _LENGTH_STEP
-            tokenizer.enable_padding(direction=side, pad_id=pad_id, pad_token=pad, pad_to_multiple_of=step)
-        cut, size = 0, 1 if pad_id is None else _TEXTS_IN_A_BATCH
-        for start in counted(range(0, len(items), size), f"Tokenizing {len(items):,} texts"):
-            group = items[start : start + size]
-            with explained(f"The tokenizer fails on {_place(group)}", "Repair that text."):
-                encoded = tokenizer.encode_batch([item.source for item in group])
-            cut += sum(bool(each.overflowing) for each in encoded)
-            yield _batch(
-                group, {x: np.array([getattr(e, _ENCODED[x]) for e in encoded], np.int64) for x in names}
+    def _own(self, item: Item) -> Any:
+        if self.items.kind == "row":
+            return item.source if isinstance(item.source, dict) else self._shaped(item)
+        if not self.processors or self.items.kind not in self.processors.kinds:
+            raise InputError(
+                f"{self.items.path} holds {self.items.kind}s, and the model brings no "
+                f"{'tokenizer' if self.items.kind == 'text' else 'processor'} for them. "
+                + "".join(f"{note.rstrip('.')}. " for note in self.notes)
+                + "Name your own function from one of them to forward's inputs: --preprocess FILE.py:NAME"
             )
-        if cut:
-            self.warnings.append(
-                f"{cut:,} of {len(items):,} texts were longer than the model's {longest:,} tokens, and "
-                "were cut."
+        prepare = self.processors.tokenize if self.items.kind == "text" else self.processors.process
+        batch, cut = prepare(self._read(item), item.origin)
+        self.cut += [item.origin] * cut
+        return batch
+
+    def _shaped(self, item: Item) -> np.ndarray:
+        """A row fills the one input, whatever its shape: 784 columns make a picture of 28 by 28."""
+        sizes = self.specs[0].shape[1:] if len(self.specs) == 1 else ("unknown",)
+        if not all(isinstance(size, int) for size in sizes):
+            return item.source[None]
+        if item.source.size != math.prod(cast(tuple[int], sizes)):
+            raise InputError(
+                f"There are {item.source.size} numbers in {item.origin}, and the model takes "
+                f"{self.specs[0]}. {REMEDY}"
             )
-
-    def _settings(self, name: str, what: str) -> dict[str, Any]:
-        if self.files is None or not (self.files / name).is_file():
-            raise self._unprepared(what)
-        with explained(f"Cannot read {self.files / name}", "Copy the whole result folder."):
-            return dict(json.loads((self.files / name).read_bytes()))
-
-    def _unprepared(self, what: str) -> InputError:
-        return InputError(
-            f"{self.items.path} holds {self.items.kind}s, and the model brings no {what}. "
-            + "".join(f"{note.rstrip('.')}. " for note in self.notes)
-            + _GIVE_FUNCTION
-        )
+        return item.source.reshape(1, *sizes)
 
 
-def find_preparer(data: Any, preprocess: Any, files: Callable[[], Path]) -> Preparer | None:
+def find_preparer(
+    data: Any, preprocess: Any, files: Callable[[], Path], columns: Columns = BY_NAME
+) -> Preparer | None:
     """None if `data` holds arrays. `files` gives the folder of the model's tokenizer or processor."""
-    items = find_items(checked_path("--data", data)) if isinstance(data, str | os.PathLike) else None
+    path = checked_path("--data", data) if isinstance(data, str | os.PathLike) else None
+    if (columns.fed or columns.label) and not (path and path.suffix.lower() in TABLE_SUFFIXES):
+        raise InputError("--columns and --label choose from a .csv, .tsv or .jsonl file. Give one as --data.")
+    items = path and find_items(path, columns, lambda: bool(preprocess or Processors(files()).text))
     if items and preprocess is not None:
         return Preparer(items, import_function("--preprocess", preprocess), None)
-    if preprocess is not None and (not isinstance(data, str | os.PathLike) or Path(data).exists()):
+    if preprocess is not None and (path is None or path.exists()):
         raise InputError(
             "--preprocess prepares pictures, text or WAV files, and --data names none. Give those, or "
             "leave it out."
         )
-    if items is None or (items.beside_arrays and not (files() / "preprocessor_config.json").exists()):
+    if not items or (items.beside_arrays and not Processors(files()).media):
         return None
-    return Preparer(items, None, files())
+    return Preparer(items, None, Processors(files()))
 
 
-def _place(items: Sequence[Item]) -> str:
-    return items[0].origin if len(items) == 1 else f"the batch of texts that begins with {items[0].origin}"
-
-
-def _batch(items: Sequence[Item], content: Any) -> RawBatch:
-    return RawBatch(_place(items), content, tuple(Label(item.label, item.origin) for item in items))
+def _joined(contents: Sequence[Any]) -> Any:
+    if len(contents) == 1:
+        return contents[0]
+    if isinstance(contents[0], dict):
+        return {name: np.concatenate([x[name] for x in contents]) for name in contents[0]}
+    return np.concatenate(contents)
 
 
 def _as_arrays(value: Any) -> Any:

@@ -38,6 +38,15 @@ def test_grey_cmyk_deep_and_rotated_pictures_come_out_alike(tmp_path):
     assert len(arrays) == 8 and all(np.array_equal(x, PIXELS) for x in arrays)
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.float32])
+def test_a_wide_type_keeps_its_values_or_says_that_white_is_unknown(tmp_path, dtype):
+    save(tmp_path / "a.tif", Image.fromarray(PIXELS[..., 0].astype(dtype)))
+    assert np.array_equal(prepared(tmp_path, np.asarray)[0][0], PIXELS)
+    save(tmp_path / "a.tif", Image.fromarray(PIXELS[..., 0].astype(dtype) * 16))
+    with pytest.raises(InputError, match=r"a\.tif holds values from 0 to 3680"):
+        prepared(tmp_path, np.asarray)
+
+
 @pytest.mark.parametrize("inside", ["", "pets/", "train/"])
 def test_subfolders_are_labels(tmp_path, inside):
     for name in ("cat/10.png", "cat/2.png", "dog/more/1.png"):

@@ -1,0 +1,119 @@
+"""A model's own tokenizer or processor, opened from the files that transformers saves."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnexport.errors import InputError
+from nnexport.loading.messages import explained
+from nnexport.loading.raw import media
+from nnexport.loading.raw.items import Kind
+from nnexport.tensors import Batch
+
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+NO_LIMIT = 1 << 20  # transformers writes 1e30 for a tokenizer without a longest length
+
+# What follows a classifier's logits, by torch's names.
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "Identity": lambda y: y,
+    "Sigmoid": lambda y: np.exp(-np.logaddexp(0, -y)),
+    "Softmax": lambda y: np.exp(y - np.logaddexp.reduce(y)),
+    "Tanh": np.tanh,
+}
+
+_ENCODED = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+_RECOPY = "Copy the whole folder again."
+
+
+def read_settings(file: Path | None) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    with explained(f"Cannot read {file}", _RECOPY):
+        return dict(json.loads(file.read_bytes())) if file and file.is_file() else {}
+
+
+def default_prompt(settings: dict[str, Any]) -> str:
+    """What sentence-transformers puts before each text, or before the first of a pair."""
+    return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+
+
+def cross_encoder_activation(config: dict[str, Any], settings: dict[str, Any]) -> str | None:
+    """The class that sentence-transformers applies to the logits, from where any of its releases keeps it."""
+    older = (config.get("sentence_transformers") or {}).get("activation_fn")
+    return settings.get("activation_fn") or older or config.get("sbert_ce_default_activation_function")
+
+
+class Processors:
+    """Each is opened on first use. Using them changes nothing, so threads may share them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.text = read_settings(folder / "tokenizer_config.json")
+        self.media = read_settings(folder / "preprocessor_config.json")
+        self.prompt = default_prompt(read_settings(folder / SENTENCE_SETTINGS))
+        self.longest = int(min(self.text.get("model_max_length") or NO_LIMIT, NO_LIMIT))
+        self.text_inputs = [name for name in self.text.get("model_input_names", _ENCODED) if name in _ENCODED]
+        self.sample_rate: int | None = self.media.get("sampling_rate")
+        self.kinds: list[Kind] = ["recording" if self.sample_rate else "picture"] if self.media else []
+        self.kinds += ["text"] if self.text else []
+        self._longest_whole = 0  # of the recordings that the feature extractor did not cut
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with explained("Cannot load the model's tokenizer.json", _RECOPY):
+            file = self.folder / "tokenizer.json"
+            tokenizer = media.library("tokenizers", "hf").Tokenizer.from_file(str(file))
+        tokenizer.enable_truncation(self.longest, direction=self.text.get("truncation_side", "right"))
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = bool(self.text.get("split_special_tokens"))
+        return tokenizer
+
+    @cached_property
+    def processor(self) -> Any:
+        transformers = media.library("transformers", "hf")
+        loader = transformers.AutoFeatureExtractor if self.sample_rate else transformers.AutoImageProcessor
+        with explained("Cannot load the model's processor", "Give your own function with --preprocess."):
+            return loader.from_pretrained(self.folder, trust_remote_code=False)
+
+    @property
+    def pad_id(self) -> int | None:
+        """None if texts cannot be padded."""
+        pad = self.text.get("pad_token")
+        can_pad = isinstance(pad, str) and "attention_mask" in self.text_inputs
+        return self.tokenizer.token_to_id(pad) if can_pad else None
+
+    def tokenize(self, text: str | Sequence[str], origin: str) -> tuple[Batch, bool]:
+        """A batch of one, and whether the text was cut."""
+        first, *second = [text] if isinstance(text, str) else text
+        with explained(f"The tokenizer fails on {origin}", "Repair that text."):
+            encoded = self.tokenizer.encode(self.prompt + first, *second)
+        batch = {name: np.array([getattr(encoded, _ENCODED[name])], np.int64) for name in self.text_inputs}
+        if not encoded.ids:
+            raise InputError(f"The tokenizer makes no token of {origin}. Leave out that text.")
+        return batch, bool(encoded.overflowing)
+
+    def padded(self, batch: Batch, length: int) -> Batch:
+        missing = max(length - batch["input_ids"].shape[1], 0)
+        sides = (0, 0), ((missing, 0) if self.text.get("padding_side") == "left" else (0, missing))
+        fill = {"input_ids": self.pad_id or 0}
+        return {name: np.pad(x, sides, constant_values=fill.get(name, 0)) for name, x in batch.items()}
+
+    def process(self, value: Any, origin: str) -> tuple[Batch, bool]:
+        """The same for a picture or a waveform. A waveform was cut if its end makes no difference."""
+        batch = self._processed(value, origin)
+        if not self.sample_rate or len(value) <= self._longest_whole:
+            return batch, False
+        other, end = value.copy(), slice(-self.sample_rate // 20, None)
+        other[end] += np.random.default_rng(0).uniform(-1, 1, len(other[end]))
+        cut = all(map(np.array_equal, batch.values(), self._processed(other, origin).values()))
+        self._longest_whole = self._longest_whole if cut else len(value)
+        return batch, cut
+
+    def _processed(self, value: Any, origin: str) -> Batch:
+        options = {"sampling_rate": self.sample_rate} if self.sample_rate else {}
+        with explained(f"The model's processor fails on {origin}", "Remove that file."):
+            found = self.processor(value, **options)
+            return {name: np.stack([np.asarray(y) for y in x]) for name, x in found.items()}

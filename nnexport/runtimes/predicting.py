@@ -1,0 +1,203 @@
+"""From raw items to one answer for each: its outputs, a classifier's label and score, or generated text."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from nnexport.errors import InputError
+from nnexport.loading.data.batches import RawBatch
+from nnexport.loading.data.files import matched_inputs
+from nnexport.loading.messages import shown
+from nnexport.loading.raw.items import Item
+from nnexport.loading.raw.preparing import Preparer
+from nnexport.loading.raw.processors import (
+    ACTIVATIONS,
+    SENTENCE_SETTINGS,
+    Processors,
+    cross_encoder_activation,
+    read_settings,
+)
+from nnexport.loading.raw.running import python_preparer, set_up, warn_of
+from nnexport.results.folder import LABELS_FILE
+from nnexport.tensors import BATCH, Batch, TensorSpec
+
+Answer = dict[str, Any]
+
+_BATCH_SIZE = 32
+_WINDOW, _WINDOW_BYTES = 1024, 64 << 20  # the most items that are sorted into batches at a time
+
+
+class Predictor:
+    """Only items of one shape share a batch. Nothing is padded, so each gets the answer that it gets alone.
+
+    `encoder_inputs` is None unless the result generates.
+    """
+
+    def __init__(self, session: Any, folder: Path, encoder_inputs: list[TensorSpec] | None) -> None:
+        self.session, self.report, self.own = session, session.report, Processors(folder)
+        self._generates = encoder_inputs is not None
+        self.inputs: list[TensorSpec] = session.inputs if encoder_inputs is None else encoder_inputs
+        self.config = read_settings(folder / "config.json")
+        self._sentence_settings = read_settings(folder / SENTENCE_SETTINGS)
+        labels = folder / LABELS_FILE
+        self._names = labels.read_text("utf-8", "replace").splitlines() if labels.is_file() else []
+
+    def predict(self, items: Iterable[Any], preprocess: Any, max_new_tokens: int | None) -> list[Answer]:
+        if isinstance(items, str | bytes | PathLike | Mapping) or not isinstance(items, Iterable):
+            raise InputError("predict takes a list of items. For one, call session.predict([item])[0].")
+        values = list(cast(Any, items).to_dict("records") if hasattr(items, "columns") else items)
+        if not values:
+            return []
+        preparer = python_preparer(values, preprocess, self.own, self.report)
+        answers = [answer for _, answer in self.answers(preparer, max_new_tokens)]
+        warn_of(preparer)
+        return answers
+
+    def answers(self, preparer: Preparer, max_new_tokens: int | None) -> Iterator[tuple[Item, Answer]]:
+        """In order, and as they come: memory does not grow with the number of items."""
+        set_up(preparer, self.report, self.inputs)
+        if self._generates:
+            yield from self._generated(preparer, max_new_tokens)
+            return
+        if max_new_tokens is not None:
+            raise InputError("max_new_tokens is for a result of `optimize --generate`. Leave it out.")
+        singles, count = self._inputs(preparer), _BATCH_SIZE
+        while window := list(islice(singles, count)):
+            alike = defaultdict(list)
+            for number, (_, batch) in enumerate(window):
+                alike[tuple(x.shape for x in batch.values())].append(number)
+            found = dict[int, Answer]()
+            for numbers in alike.values():
+                found.update(zip(numbers, self._run([window[n][1] for n in numbers]), strict=True))
+            size = sum(
+                np.asarray(x).nbytes for n in found for x in (*window[n][1].values(), *found[n].values())
+            )
+            count = min(_WINDOW, 1 + _WINDOW_BYTES * len(window) // max(size, 1))
+            yield from ((item, found[number]) for number, (item, _) in enumerate(window))
+
+    def _inputs(self, preparer: Preparer) -> Iterator[tuple[Item, Batch]]:
+        length = next((x.shape[-1] for x in self.inputs if x.name == "input_ids" and x.shape), None)
+        for item, content in preparer.singly(preparer.items.items):
+            if preparer.function is None and preparer.items.kind == "text":
+                self.check_left_out(content)
+                can_pad = isinstance(length, int) and "attention_mask" in (x.name for x in self.inputs)
+                content = self.own.padded(content, cast(int, length)) if can_pad else content
+            yield (
+                item,
+                matched_inputs(RawBatch(item.origin, content), self.inputs, self.report.incomplete_inputs),
+            )
+
+    def check_left_out(self, made: Batch) -> None:
+        """The tokenizer may make an input that the file lacks, which is harmless only at its default."""
+        defaults = {"attention_mask": 1} | (
+            {"token_type_ids": 0} if self.config.get("type_vocab_size", 0) > 1 else {}
+        )
+        for name in defaults.keys() & made.keys() - {spec.name for spec in self.inputs}:
+            if (made[name] != defaults[name]).any():
+                raise InputError(
+                    f"These texts need {name}, which the result was made without, so its answers would be "
+                    "wrong. Optimize again, with texts as --data."
+                )
+
+    def _run(self, singles: Sequence[Batch]) -> Iterator[Answer]:
+        """A model whose batch size is fixed gets its last batch filled up with copies."""
+        axes = {x.name: x.shape.index(BATCH) for x in self.inputs if BATCH in x.shape}
+        least, _, most = (self.report.gpu.profile if self.report.gpu else {}).get(BATCH, (1, 1, _BATCH_SIZE))
+        if not axes:
+            axes = {x.name: 0 for x in self.inputs if x.shape}
+            least = most = next(
+                (x.shape[0] for x in self.inputs if x.shape and isinstance(x.shape[0], int)), 1
+            )
+        elif len(axes) < len(self.inputs) or not all(BATCH in y.shape for y in self.session.outputs):
+            most = least  # nothing shows which part of such an input or output is whose
+        for start in range(0, len(singles), most):
+            group = list(singles[start : start + most])
+            filled = group + group[-1:] * (least - len(group))
+            batch = group[0] | {
+                x: np.concatenate([one[x] for one in filled], axis) for x, axis in axes.items()
+            }
+            yield from islice(self.split(batch, len(filled)), len(group))
+
+    def split(self, batch: Batch, rows: int) -> Iterator[Answer]:
+        """Run a batch of `rows` items, and give each its part of the outputs, without padding."""
+        outputs = self.session(**batch)
+        mask = next((x for x in self.inputs if x.name == "attention_mask" and len(x.shape) == 2), None)
+        for row in range(rows):
+            answer: Answer = {}
+            for spec in self.session.outputs:
+                y, shape = outputs[spec.name], spec.shape
+                axis = shape.index(BATCH) if BATCH in shape else 0 if y.shape[:1] == (rows,) else None
+                if axis is None and rows > 1:
+                    raise InputError(f"{spec.name} has no batch axis, so it has no rows. Use -o OUT.npz.")
+                if axis is not None:
+                    y, shape = y.take(row, axis), shape[:axis] + shape[axis + 1 :]
+                if mask and shape[:1] == mask.shape[1:] and (isinstance(shape[0], str) or y.ndim > 1):
+                    y = y[batch[mask.name][row] != 0]
+                answer[spec.name] = y
+            yield answer | {name: x for name, x in self._decision(answer).items() if name not in answer}
+
+    def _decision(self, outputs: Answer) -> Answer:
+        """A classifier's best class, and its score after the activation."""
+        name, activation = self._classifier()
+        if name not in outputs or np.ndim(y := outputs[name]) != 1:
+            return {}
+        best, names = int(y.argmax()), self.config.get("id2label") or {}
+        own = names.get(str(best), f"LABEL_{best}") if self.config else best
+        label = self._names[best] if best < len(self._names) and own in (best, f"LABEL_{best}") else own
+        return {"label": label, "score": float(ACTIVATIONS[activation](y.astype(np.float64))[best])}
+
+    def _classifier(self) -> tuple[str, str]:
+        """The output that scores the classes, if any, and its activation, as the model's library has it."""
+        if not self.config:
+            task = self.report.task
+            for y in self.report.outputs if not task or task.metric != "mse" else ():
+                if y.class_axis is not None or (
+                    y.bounded and y.kl_axis is not None and (task or self._names)
+                ):
+                    return y.name, "Identity" if y.probabilities or y.bounded else "Softmax"
+            return "", ""
+        if not any(
+            "Classification" in name for name in self.config.get("architectures") or ["Classification"]
+        ):
+            return "", ""
+        if chosen := cross_encoder_activation(self.config, self._sentence_settings):
+            if (name := chosen.rpartition(".")[2]) not in ACTIVATIONS:
+                raise InputError(
+                    f"The model's activation, {shown(chosen)}, is unknown. Call the session itself."
+                )
+            return "logits", name
+        problem, single = self.config.get("problem_type"), len(self.config.get("id2label", "ab")) == 1
+        independent = single or problem == "multi_label_classification"
+        return "logits", "Identity" if problem == "regression" else "Sigmoid" if independent else "Softmax"
+
+    def _generated(self, preparer: Preparer, count: int | None) -> Iterator[tuple[Item, Answer]]:
+        generation = self.report.generation
+        if preparer.items.kind == "text" and preparer.function is None:
+            for item in preparer.items.items:
+                if not isinstance(item.source, str):
+                    raise InputError(
+                        f"A prompt is one text, and {item.origin} is a pair. Use --columns NAME."
+                    )
+                yield item, {"text": self.session.generate(item.source, max_new_tokens=count)}
+            return
+        if count is None and generation.start and generation.context:  # a transcript has to be whole
+            count = generation.context + 1 - len(generation.start)
+        for item, content in preparer.singly(preparer.items.items):
+            if preparer.cut:
+                raise InputError(
+                    f"{item.origin} is longer than the model takes, so its text would cover only the "
+                    "beginning. Split it into shorter recordings."
+                )
+            specs = self.inputs or self.session.inputs
+            (ids,) = self.session.generate(
+                **matched_inputs(RawBatch(item.origin, content), specs), max_new_tokens=count
+            )
+            yield (
+                item,
+                {"text": self.own.tokenizer.decode([x for x in ids.tolist() if x not in generation.stop])},
+            )
