@@ -1,6 +1,6 @@
 """From the user's module to a float ONNX model with a cache, proven against the original's `forward`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from nnexport.generation.lowering import add_cache
 from nnexport.generation.sequences import TokenBinding, special_tokens
 from nnexport.generation.timeline import SCORING
 from nnexport.graph import conditions
-from nnexport.graph.graph import Graph
+from nnexport.graph.graph import Graph, same, shape
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.prepare import Faults, Prepared, rewrite, varying_axes
@@ -92,8 +92,8 @@ class _ProvenDecoder:
         stated = _stated_limit(self.original.module)
         longest = _LONGEST if stated else _LONGEST_UNSTATED
         limit = self._limit([x for x in recorded if x.axes == [time]], stated, longest)
-        logits = self.original(graph.sample)[LOGITS]
-        vocabulary = self._vocabulary(logits.shape[2])
+        _, scored_positions, scored_tokens = shape(graph.results()[0])
+        vocabulary = self._vocabulary(scored_tokens)
         try:
             derived = derive(graph, self.name, vocabulary, limit, longest)
         except (RuntimeError, IndexError) as error:  # the model's own operations fail on a probe
@@ -109,7 +109,7 @@ class _ProvenDecoder:
             tokens=self.name,
             context=derived.context,
             vocabulary=vocabulary,
-            last_only=logits.shape[1] == 1,
+            last_only=same(scored_positions, 1),
             start=self._start(),
             stop=special_tokens(self.original.module, "eos_token_id"),
             padding_token=derived.padding_token,
@@ -228,16 +228,16 @@ class _Proof:
         edges = [*range(3, 3 + _STEPS), *range(length - _STEPS, length + 1)]
         stepped = self._decode(tokens[None], sorted({n for n in edges if 0 < n <= length}))
         calls = [stepped[length]] if generation.last_only else list(stepped.values())
-        self._compare(tokens, np.concatenate(calls, 1), "step by step")
+        whole = self._forward(tokens)
+        _compare(length, whole, np.concatenate(calls, 1), "step by step")
         del stepped, calls
         others = (n for x in branches if x.is_computable for n in _other_lengths(graph, self.name, x))
         for count in sorted({1, 2, 3, 8, 13, length, *others}):
             if count <= length:
-                self._compare(
-                    tokens[:count], self._decode(tokens[None, :count], [count])[count], "as a prompt"
-                )
+                expected = whole if count == length else self._forward(tokens[:count])
+                _compare(count, expected, self._decode(tokens[None, :count], [count])[count], "as a prompt")
         for row, logits in self._padded(tokens):
-            self._compare(row, logits, "in a batch with padding")
+            _compare(len(row), self._forward(row), logits, "in a batch with padding")
         return length
 
     def _tokens(self, length: int) -> np.ndarray:
@@ -272,20 +272,22 @@ class _Proof:
             logits = decoding.feed(rows[:, end : end + 1])
         return ((row[real], y[None]) for row, real, y in zip(rows, mask, logits, strict=True))
 
-    def _compare(self, tokens: np.ndarray, actual: np.ndarray, how: str) -> None:
-        """`actual` are the logits of the last positions of `tokens`."""
+    def _forward(self, tokens: np.ndarray) -> Sequence[np.ndarray]:
+        """The original's logits, by position."""
         outputs = self.original.attempt(self.others | {self.name: tokens[None]})
-        if outputs is None and len(tokens) == 1:  # a model may squeeze away an axis of one token
-            return
-        if outputs is None:
+        if outputs is None and len(tokens) > 1:  # a model may squeeze away an axis of one token
             raise InputError(
                 f"Cannot generate with this model: it fails or gives NaN on {len(tokens)} tokens, so the "
                 f"cache cannot be compared with it. {SCORING}"
             )
-        expected = outputs[LOGITS][0]
-        for back, (a, b) in enumerate(zip(expected[::-1], actual[0, ::-1], strict=False)):
-            if (error := difference(a, b)) > FLOAT_NOISE:
-                raise InputError(
-                    f"Cannot generate with this model: {how}, the derived cache differs from forward by "
-                    f"{error:.2g} at position {len(tokens) - 1 - back} of {len(tokens)}. {SCORING}"
-                )
+        return [] if outputs is None else list(outputs[LOGITS][0])
+
+
+def _compare(length: int, expected: Sequence[np.ndarray], actual: np.ndarray, how: str) -> None:
+    """Both hold the logits of the last positions of `length` tokens."""
+    for back, (a, b) in enumerate(zip(expected[::-1], actual[0, ::-1], strict=False)):
+        if (error := difference(a, b)) > FLOAT_NOISE:
+            raise InputError(
+                f"Cannot generate with this model: {how}, the derived cache differs from forward by "
+                f"{error:.2g} at position {length - 1 - back} of {length}. {SCORING}"
+            )

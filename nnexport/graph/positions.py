@@ -92,7 +92,7 @@ _POINTWISE_WITHOUT_TAG = {
 }
 _ALONG_DIM = {
     *(aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.glu, aten.flip, aten.roll),
-    *(aten.cumsum, aten.cumprod, aten.logcumsumexp),
+    *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp),
     *(aten.mean, aten.sum, aten.amax, aten.amin, aten.linalg_vector_norm, aten.var, aten.std, aten.var_mean),
     *(aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.chunk, aten.unbind, aten.cat),
 }
