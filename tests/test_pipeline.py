@@ -138,7 +138,7 @@ def test_an_interrupted_run_leaves_the_earlier_result(tmp_path, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(pipeline, "advise", interrupt)
+    monkeypatch.setattr(pipeline, "assembled", interrupt)
     with pytest.raises(KeyboardInterrupt):
         optimize(mlp(4, 8), torch.randn(4, 4), tmp_path, precision="fp32")
     assert {file.name: file.read_bytes() for file in result.path.iterdir()} == before
