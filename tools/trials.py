@@ -79,12 +79,9 @@ def main() -> None:
     verdicts, rounded = [x.verdict for x in results], [x for x in results if x.rounded]
     integer = [x for x in results if x.integer]
     print(f"{len(results)} models: {verdicts.count('WRONG')} wrong OKs, {verdicts.count('FAILED')} FAILED.")
-    print(
-        f"{len(rounded)} kept int8 weights, and the interval held in {sum(x.holds for x in rounded)} of those."
-    )
-    print(
-        f"{len(integer)} kept int8 arithmetic, and {sum(x.speedup < 1 for x in integer)} of those were slower than the stock export."
-    )
+    held, slower = sum(x.holds for x in rounded), sum(x.speedup < 1 for x in integer)
+    print(f"{len(rounded)} kept int8 weights, and the interval held in {held} of those.")
+    print(f"{len(integer)} kept int8 arithmetic, and {slower} of those were slower than the stock export.")
     raise SystemExit(set(verdicts) != {"OK"})
 
 

@@ -100,7 +100,7 @@ def test_an_error_that_adds_up_over_the_steps_is_seen_and_avoided(tmp_path):
 
 def test_the_layers_of_a_state_that_is_never_forgotten_stay_exact(tmp_path):
     model = Leaky(1.0)
-    result = optimize(model, stream_data(torch.randn(96, 48)), tmp_path, state="z=later")
+    result = optimize(model, stream_data(torch.randn(96, 48)), tmp_path, state="z=later", max_kl="off")
     found = layers(result.report)
     assert [found[name].precision for name in ("carry", "enter", "head")] == ["fp32", "fp32", "int8"]
     assert result.report.ok and result.report.state.exact and late_error(model, result, 2000) < 0.02
