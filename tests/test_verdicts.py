@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nnexport
+from nnexport.loading.data import split
+from nnexport.precision import mix, validation
 from tests.jobs import ALL_INT8, error, mlp, optimize, run_plain
 
 
@@ -164,3 +166,23 @@ def test_every_trap_at_once(tmp_path):
 @given(recipe=RECIPES)
 def test_composed_models_are_right_on_fresh_inputs(recipe, tmp_path_factory):
     check_from_outside(recipe, tmp_path_factory.mktemp("composed"))
+
+
+def test_a_mix_that_the_verdict_refuses_gives_way_to_a_more_exact_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "_spends_at_most", lambda *_: True)  # the search's samples show nothing
+    monkeypatch.setattr(mix, "_ALWAYS_WORTH", np.inf)
+    model, stages = Ends(lambda y, _: y), []
+    result = optimize(model, torch.randn(200, 64), tmp_path, progress=stages.append)
+    assert stages.count("Measuring drift on held-out samples") == 2
+    assert result.report.ok and result.report.precision == "int8"
+    assert all(part.high <= part.limit for part in result.report.outputs[0].parts)
+    assert against_spread(*both(model, result, torch.randn(1000, 64))) < 0.1
+
+
+def test_more_samples_are_drawn_in_doubt_and_the_summary_says_what_too_few_cost(tmp_path, monkeypatch):
+    monkeypatch.setattr(split, "_HELD_OUT", (0, 16, 16))
+    model, data = Ends(lambda y, _: y.argmax(-1), gain=1.0), torch.randn(1100, 64)
+    many, few = (optimize(model, x, tmp_path).report for x in (data, data[:100]))
+    assert many.ok and many.precision == "int8" and many.data.held_out > 128
+    assert few.ok and few.precision == "fp32" and any("More samples could buy" in x for x in few.notes)
+    assert 0 < many.seconds["Measuring each layer's drift"] < sum(many.seconds.values())

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from nnexport import formatting
 from nnexport.report.advice import advise
+from nnexport.report.html import render
 from nnexport.report.terminal import print_summary
 from nnexport.results.records import Advice, Data, Layer, Output, Pass, Size, Speed
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
@@ -112,3 +113,11 @@ def test_absorbed_layers_follow_their_own_call_through_a_chain():
 def test_a_report_with_nothing_measured():
     report = make_report(layers=[], outputs=[], passes=[], speed=None, size=None, ok=False)
     assert "none of 0 could be measured" in summary(report)
+
+
+def test_without_data_the_summary_and_the_page_say_unchecked():
+    checked = make_report()
+    unchecked = checked.model_copy(update={"data": checked.data.model_copy(update={"synthetic": True})})
+    assert summary(checked).startswith("OK ") and "UNCHECKED" not in render(checked)
+    assert summary(unchecked).startswith("UNCHECKED ") and "Within budget" not in render(unchecked)
+    assert "<strong>UNCHECKED</strong>" in render(unchecked)
