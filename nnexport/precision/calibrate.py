@@ -1,9 +1,9 @@
 """Run the float model on the calibration samples, and collect what the quantizer needs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -13,15 +13,20 @@ from nnexport.export.exporter import Exported
 from nnexport.loading.data.split import Part
 from nnexport.precision import regions
 from nnexport.precision.equalize import equalize
-from nnexport.precision.forms import QParams
+from nnexport.precision.forms import Form, QParams
 from nnexport.precision.plan import Kernels
-from nnexport.precision.statistics import ClippingHistogram, Moments, Ranges, patches
+from nnexport.precision.statistics import ClippingHistogram, EntryRange, Moments, Ranges, patches, some_of
 from nnexport.precision.weights import Weight
+from nnexport.progress import counted
 from nnexport.runtimes.scratch import Scratch
 
-_COVARIANCE_BYTES = 640 << 20  # in all; the widest layers beyond it are rounded without GPTQ
+_COVARIANCE_BYTES = 640 << 20  # at one time; the layers beyond it wait for another run over the samples
 _KEPT_ROWS = 256
-_WINDOWS_PER_COLUMN = 12  # enough for a covariance; a convolution's other windows are skipped
+# Eight bits leave little error to make up for, so GPTQ does so only within runs of about this many columns.
+# Its work then grows with a layer's width, and not with the square or the cube of it.
+_GPTQ_COLUMNS = 768
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 8, 4096  # enough for a covariance; the other rows count only for ranges
+_MOST_OUTSIDE = 0.1  # if more of the samples would take the float branch, integers gain too little
 
 
 @dataclass
@@ -31,58 +36,113 @@ class Calibration:
     moments: dict[Weight, Moments] = field(default_factory=dict)
 
 
-def observe(
-    exported: Exported, names: Collection[str], samples: Part, scratch: Scratch
-) -> Iterator[dict[str, torch.Tensor]]:
-    """The named values of the float model, for one batch after another."""
-    if not names:
-        return
-    run = scratch.open(standard.lowered(instrumented(exported.model, names, cut=False)))
-    for batch in chain(samples, samples.larger or ()):
-        seen = run(batch)
-        yield {name: torch.from_numpy(seen[name + SEEN]) for name in names}
+@dataclass
+class Calibrator:
+    """`exported` is equalized in place."""
 
+    exported: Exported
+    samples: Part
+    kernels: Kernels
+    scratch: Scratch
 
-def calibrate(
-    exported: Exported, weights: Sequence[Weight], samples: Part, kernels: Kernels, scratch: Scratch
-) -> Calibration:
-    """The first run finds the channels' ranges, by which `exported` is equalized in place."""
-    integer_ops = ("Conv", "ConvTranspose") if kernels.transposed else ("Conv",)
-    convolutions = {node for weight in weights if weight.op in integer_ops for node in weight.nodes}
-    values, inherited = _values_to_quantize(exported.model.graph, convolutions)
-    ranges = {name: Ranges(axis=1) for name in values}
-    for seen in observe(exported, values, samples, scratch):
-        for name, x in seen.items():
-            ranges[name].add(x)
-    if not all(found.finite for found in ranges.values()):
-        ranges = {}
-    equalize(exported, weights, ranges)
+    def blocks(self, forms: Mapping[Weight, Sequence[Form]]) -> Iterator[tuple[list[Weight], Calibration]]:
+        """The weights in blocks whose statistics fit into memory together. Most models are one block."""
+        histograms, entries, inherited = self._prepare_convolutions(forms)
+        activations: dict[str, QParams] = {}
+        for weights in _fitting_in_memory(forms):
+            result = self._empty_statistics({weight: forms[weight] for weight in weights})
+            self._collect(result, {} if activations else histograms | entries)
+            activations = activations or self._ranges(forms, histograms, entries, inherited)
+            result.activations = activations
+            yield weights, result
 
-    result = _empty_statistics(weights, samples, convolutions=bool(ranges))
-    by_name = ir.convenience.create_value_mapping(exported.model.graph)
-    histograms = {
-        name: ClippingHistogram(
-            float(found.low.min()), float(found.high.max()), regions.bounds_of(by_name[name])
-        )
-        for name, found in ranges.items()
-        if name not in inherited
-    }
-    inputs = [str(source(node).name) for weight in result.moments for node in weight.nodes]
-    for seen in observe(exported, dict.fromkeys([*histograms, *inputs]), samples, scratch):
-        for name, histogram in histograms.items():
-            histogram.add(seen[name])
-        for weight in result.moments:
-            for node in weight.nodes:
-                _add_input(result, weight, node, seen[str(source(node).name)], samples)
+    def _observe(self, names: Collection[str], stage: str) -> Iterator[dict[str, torch.Tensor]]:
+        """The named values of the float model, for one batch after another."""
+        if not names:
+            return
+        run = self.scratch.open(standard.lowered(instrumented(self.exported.model, names, cut=False)))
+        parts = [self.samples, *([self.samples.larger] if self.samples.larger else [])]
+        batches = (batch for part in parts for batch in part)
+        for _ in counted(range(sum(1 for part in parts for _ in part.groups())), stage):
+            seen = run(next(batches))
+            yield {name: torch.from_numpy(seen[name + SEEN]) for name in names}
 
-    result.activations = {name: found.qparams(kernels.signed) for name, found in histograms.items()}
-    result.activations.update(
-        (name, result.activations[origin]) for name, origin in inherited.items() if ranges
-    )
-    for weight, moments in list(result.moments.items()):
-        if not moments.count or not moments.variance.isfinite().all():
-            del result.moments[weight]
-    return result
+    def _prepare_convolutions(
+        self, forms: Mapping[Weight, Sequence[Form]]
+    ) -> tuple[dict[str, ClippingHistogram], dict[str, EntryRange], dict[str, str]]:
+        """A first run finds the channels' ranges, by which the model is equalized."""
+        graph = self.exported.model.graph
+        static = [w for w, found in forms.items() if w.op != "Linear" and any(x.clips for x in found)]
+        values, inherited = _values_to_quantize(graph, {node for weight in static for node in weight.nodes})
+        ranges = {name: Ranges(axis=1) for name in values}
+        for seen in self._observe(values, "Finding the channels' ranges"):
+            for name, x in seen.items():
+                ranges[name].add(x)
+        if not all(found.finite for found in ranges.values()):
+            for weight in static:
+                weight.unfit = "its activations are not finite"
+            return {}, {}, {}
+        equalize(self.exported, list(forms), ranges)
+        by_name = ir.convenience.create_value_mapping(graph)
+        entering = {str(x.name) for stretch in regions.stretches(graph) for x in stretch.inputs}
+        histograms = {
+            name: ClippingHistogram(float(x.low.min()), float(x.high.max()), regions.bounds_of(by_name[name]))
+            for name, x in ranges.items()
+            if name not in inherited and name not in entering
+        }
+        return histograms, {name: EntryRange() for name in values if name in entering}, inherited
+
+    def _ranges(
+        self,
+        forms: Mapping[Weight, Sequence[Form]],
+        histograms: Mapping[str, ClippingHistogram],
+        entries: Mapping[str, EntryRange],
+        inherited: Mapping[str, str],
+    ) -> dict[str, QParams]:
+        signed = self.kernels.signed
+        found = {name: x.tested(x.qparams(signed)) for name, x in histograms.items()}
+        found |= {name: x.qparams(signed) for name, x in entries.items()}
+        found |= {name: found[origin]._replace(test=None) for name, origin in inherited.items()}
+        for stretch in regions.stretches(self.exported.model.graph):
+            shares = (entries[str(x.name)].share_outside for x in stretch.inputs if x.name in entries)
+            if max(shares, default=0) > _MOST_OUTSIDE:
+                for weight in forms:
+                    if weight.op != "Linear" and set(weight.nodes).intersection(stretch.nodes):
+                        weight.unfit = "the samples differ too much in size for one fixed range"
+        return found
+
+    def _empty_statistics(self, forms: Mapping[Weight, Sequence[Form]]) -> Calibration:
+        result, batches = Calibration(), -(-len(self.samples) // self.samples.batch_size)
+        for weight, found in forms.items():
+            if found and weight.op in ("Linear", "Conv") and not weight.recurrent:
+                kept = -(-_KEPT_ROWS // (batches * len(weight.nodes))) if weight.op == "Linear" else 0
+                result.moments[weight] = Moments(weight.groups == 1, kept, _gptq_columns(weight, found))
+                if weight.op == "Linear":
+                    result.ranges[weight] = Ranges(axis=-1)
+        return result
+
+    def _collect(self, result: Calibration, others: Mapping[str, ClippingHistogram | EntryRange]) -> None:
+        inputs = [str(source(node).name) for weight in result.moments for node in weight.nodes]
+        random, stage = np.random.default_rng(0), f"Calibrating on {len(self.samples)} samples"
+        for seen in self._observe(dict.fromkeys([*others, *inputs]), stage):
+            for name, statistic in others.items():
+                statistic.add(seen[name])
+            for weight, moments in result.moments.items():
+                wanted = max(_ROWS_PER_COLUMN * (moments.block or 0), _FEWEST_ROWS)
+                for node in weight.nodes:
+                    x = seen[str(source(node).name)]
+                    most = wanted * self.samples.batch_size // len(self.samples) + 1
+                    if weight.op == "Conv":
+                        moments.add(patches(x, node, weight.array.shape[2:], most, random))
+                    else:
+                        result.ranges[weight].add(x)
+                        rows = x.reshape(-1, x.shape[-1])
+                        moments.add(rows[some_of(len(rows), most, random)])
+        for weight, moments in list(result.moments.items()):
+            ranges = result.ranges.get(weight)
+            if not moments.count or not moments.variance.isfinite().all() or (ranges and not ranges.finite):
+                weight.unfit = "its activations are not finite"
+                del result.moments[weight]
 
 
 def _values_to_quantize(graph: ir.Graph, convolutions: set[ir.Node]) -> tuple[list[str], dict[str, str]]:
@@ -97,23 +157,25 @@ def _values_to_quantize(graph: ir.Graph, convolutions: set[ir.Node]) -> tuple[li
     return list(values), inherited
 
 
-def _empty_statistics(weights: Sequence[Weight], samples: Part, *, convolutions: bool) -> Calibration:
-    result, room = Calibration(), _COVARIANCE_BYTES
-    batches = -(-len(samples) // samples.batch_size)
-    for weight in sorted(weights, key=lambda weight: weight.array[0].size):
-        if weight.op == "Linear" or (weight.op == "Conv" and convolutions):
-            room -= 2 * weight.array[0].size ** 2 * (weight.groups == 1)
-            kept = -(-_KEPT_ROWS // (batches * len(weight.nodes))) if weight.op == "Linear" else 0
-            result.moments[weight] = Moments(weight.groups == 1 and room >= 0, kept)
-            if weight.op == "Linear":
-                result.ranges[weight] = Ranges(axis=-1)
-    return result
+def _gptq_columns(weight: Weight, forms: Sequence[Form]) -> int:
+    """Each run has an even number of input channels, so that no pair of a kernel lies across two runs."""
+    channels, columns = weight.array.shape[1], weight.array[0].size
+    if weight.groups > 1 or any(form.weight_format.bits < 8 for form in forms):
+        return columns
+    counts = [n for n in range(2, 2 * columns // _GPTQ_COLUMNS + 2) if channels % (2 * n) == 0]
+    enough = (n for n in (1, *counts) if columns // n <= _GPTQ_COLUMNS)
+    return columns // next(enough, max(counts, default=1))
 
 
-def _add_input(result: Calibration, weight: Weight, node: ir.Node, x: torch.Tensor, samples: Part) -> None:
-    if weight.op == "Linear":
-        result.ranges[weight].add(x)
-        result.moments[weight].add(x.reshape(-1, x.shape[-1]))
-    else:
-        wanted = max(_WINDOWS_PER_COLUMN * weight.array[0].size, 4096) * len(x) // len(samples)
-        result.moments[weight].add(patches(x, node, weight.array.shape[2:], wanted + 1))
+def _fitting_in_memory(forms: Mapping[Weight, Sequence[Form]]) -> Iterator[list[Weight]]:
+    block: list[Weight] = []
+    used = 0
+    for weight, found in forms.items():
+        has_one = weight.op in ("Linear", "Conv") and weight.groups == 1
+        size = 3 * weight.array[0].size * _gptq_columns(weight, found) if has_one else 0  # the bands' bytes
+        if block and used + size > _COVARIANCE_BYTES:
+            yield block
+            block, used = [], 0
+        block.append(weight)
+        used += size
+    yield block

@@ -1,30 +1,76 @@
-"""Round a weight for each form in which its layers can run."""
+"""Find the forms in which each weight's layers can run, and round the weight for them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from nnexport.export.editing import RECURRENT, array, operand, source
-from nnexport.precision.calibrate import Calibration
-from nnexport.precision.forms import CENTRED, DYNAMIC, Form, QuantizedWeight, feeding_norm
+from nnexport.precision import regions
+from nnexport.precision.calibrate import Calibration, Calibrator
+from nnexport.precision.forms import CENTRED, DYNAMIC, Form, QParams, QuantizedWeight, feeding_norm
 from nnexport.precision.plan import Kernels
 from nnexport.precision.rounding import Gptq, round_weight
-from nnexport.precision.smoothing import Smoothing, choose_smoothing
+from nnexport.precision.smoothing import Smoothing, choose_smoothing, with_even_columns
+from nnexport.precision.statistics import Moments
 from nnexport.precision.weights import Weight
+from nnexport.progress import counted
 
 Candidates = dict[Form, QuantizedWeight]
+
+_PLAIN = Smoothing(None, None, CENTRED)
+
+
+def possible_forms(
+    graph: ir.Graph, weights: Sequence[Weight], kernels: Kernels, *, calibrated: bool
+) -> dict[Weight, list[Form]]:
+    """A form that clips needs calibration, and an input that is normalized or that the file can test."""
+
+    def offered(weight: Weight) -> list[Form]:
+        forms = (x for x in kernels.forms if weight.op in x.ops and (x.readable or not weight.lookups))
+        forms = (x for x in forms if not (x.integer and weight.op == "ConvTranspose") or kernels.transposed)
+        return [form for form in forms if all(kernels.suits(node, form) for node in weight.nodes)]
+
+    found = {weight: offered(weight) if calibrated or not kernels.needs_data else [] for weight in weights}
+    clipping = [weight for weight in weights if any(form.clips for form in found[weight])]
+    convolutions = {node for weight in clipping if weight.op != "Linear" for node in weight.nodes}
+    guarded = regions.mark_stretches(graph, convolutions if calibrated else set())
+    for weight in clipping:
+        if not calibrated:
+            weight.unfit = "a fixed range needs calibration on --data"
+        elif weight.op == "Linear" and not weight.normalized:
+            weight.unfit = "its input is not normalized, so a fixed range could clip it"
+        elif weight.op != "Linear" and not guarded.issuperset(weight.nodes):
+            weight.unfit = "a fixed range could clip its input, and the file cannot test that for each sample"
+    return {weight: _fit(weight, forms) for weight, forms in found.items()}
+
+
+def round_weights(
+    forms: Mapping[Weight, Sequence[Form]], calibrator: Calibrator
+) -> tuple[dict[Weight, Candidates], dict[str, QParams]]:
+    """With the ranges of the values around convolutions. A block's statistics go before the next is run."""
+    rounded, calibration = {}, Calibration()
+    blocks = calibrator.blocks(forms) if calibrator.samples else [(list(forms), calibration)]
+    for weights, calibration in blocks:
+        for weight in counted(weights, "Rounding the weights"):
+            rounded[weight] = candidates(weight, _fit(weight, forms[weight]), calibration, calibrator.kernels)
+            calibration.moments.pop(weight, None)
+    return rounded, calibration.activations
+
+
+def _fit(weight: Weight, forms: Sequence[Form]) -> list[Form]:
+    return [form for form in forms if not (form.clips and weight.unfit)]
 
 
 def candidates(
     weight: Weight, forms: Sequence[Form], calibration: Calibration, kernels: Kernels
 ) -> Candidates:
-    if weight.op in RECURRENT:  # a state's range is only known once the loop runs, so nothing is calibrated
-        both = replace(_for_recurrence(weight.array), state=_for_recurrence(weight.state_array))
-        return {form: replace(both, form=form) for form in forms}
+    if weight.op in RECURRENT:
+        first, state = (_for_recurrence(x) for x in (weight.array, weight.state_array))
+        return {form: replace(first, form=form, state=replace(state, form=form)) for form in forms}
     moments = calibration.moments.get(weight)
-    covariance = moments.take_covariance() if moments else None
-    gptq = Gptq.from_covariance(covariance, moments.count) if moments and covariance is not None else None
+    gptq = _gptq(moments, weight.normalized) if moments and forms else []
     matrix = weight.array.reshape(len(weight.array), -1)
     paired = weight.nodes if weight.op in ("Linear", "Conv") and any(form.integer for form in forms) else []
     pairs = np.unique(np.concatenate([np.zeros((0, 2), int), *map(kernels.neighbours, paired)]), axis=0)
@@ -43,7 +89,8 @@ def candidates(
             rounded[key] = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
         values, scale = rounded[key]
         found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, None, *smoothing)
-        if moments:
+        # A correction is the same for any input, so it would drown one that is far smaller than the samples.
+        if moments and (weight.normalized or form.clips or smoothing.shift is not None):
             if scale.ndim > 1:  # one for each group
                 values, scale = values * found[form].row_scale(), np.ones(1)
             correction = _correction(matrix, values, scale, moments.mean.numpy(), smoothing, weight.groups)
@@ -51,40 +98,44 @@ def candidates(
     return found
 
 
-def possible_forms(weight: Weight, calibration: Calibration, kernels: Kernels) -> list[Form]:
-    """Without calibration, only forms that fix no activation range in advance are safe."""
-    transposed = weight.op == "ConvTranspose" and kernels.transposed and bool(calibration.activations)
-    has_ranges = weight in calibration.moments or transposed
-    return [
-        form
-        for form in kernels.forms
-        if weight.op in form.ops
-        and (has_ranges or not form.clips)
-        and (form.readable or not weight.lookups)
-        and all(kernels.suits(node, form) for node in weight.nodes)
-    ]
+def _gptq(moments: Moments, normalized: bool) -> list[Gptq]:
+    """An input that is not normalized may be quite unlike the samples, so its weights move by at most a step.
+
+    It may also go without a bias correction, so its mean counts too.
+    """
+    if normalized:
+        return [Gptq.from_covariance(block, moments.count) for block in moments.take_blocks()]
+    blocks = zip(moments.take_blocks(), moments.mean.split(moments.block or len(moments.mean)), strict=False)
+    return [Gptq.from_covariance(block.addr_(mean, mean), moments.count, reach=1) for block, mean in blocks]
 
 
 def _for_recurrence(weight: np.ndarray) -> QuantizedWeight:
     """Each direction is a plain integer product, so the kernel adds columns 2k and 2k + 1 first."""
     columns = weight.shape[-1]
-    values, scale = round_weight(weight.reshape(-1, columns), np.arange(columns // 2 * 2).reshape(-1, 2))
-    return QuantizedWeight(DYNAMIC, values.reshape(weight.shape), scale.reshape(weight.shape[:-1]))
+    matrix, pairs = weight.reshape(-1, columns), np.arange(columns // 2 * 2).reshape(-1, 2)
+    smoothing = with_even_columns(matrix, _PLAIN).scale
+    values, scale = round_weight(matrix, pairs, smoothing=smoothing)
+    return QuantizedWeight(
+        DYNAMIC, values.reshape(weight.shape), scale.reshape(weight.shape[:-1]), None, smoothing
+    )
 
 
 def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Kernels) -> Smoothing:
-    if weight.op != "Linear" or not form.smoothed or weight not in calibration.moments:
-        return Smoothing(None, None, CENTRED)
-    return choose_smoothing(
-        weight.array,
-        calibration.ranges[weight],
-        calibration.moments[weight],
-        per_row=not form.clips,
-        free=all(map(feeding_norm, weight.nodes)),
-        signed=kernels.signed,
-        centred=form.centred,
-        levels=form.weight_format.largest,
-    )
+    if weight.op != "Linear":
+        return _PLAIN
+    found = _PLAIN
+    if form.smoothed and weight in calibration.moments:
+        found = choose_smoothing(
+            weight.array,
+            calibration.ranges[weight],
+            calibration.moments[weight],
+            per_row=not form.clips,
+            free=all(map(feeding_norm, weight.nodes)),
+            signed=kernels.signed,
+            centred=form.centred,
+            levels=form.weight_format.largest,
+        )
+    return found if weight.normalized else with_even_columns(weight.array, found)
 
 
 def _scaled_bias(weight: Weight, calibration: Calibration) -> np.ndarray:

@@ -30,9 +30,8 @@ def activation_nodes(model: ir.Model) -> list[ir.Node]:
     for node in model.graph:
         weight = node.inputs[_WEIGHT_AT[node.op_type]] if node.op_type in _WEIGHT_AT else None
         results = [value for value in node.outputs if value.dtype == _FLOAT]
-        if node.op_type in QDQ or (
-            results and (array(weight) is not None or active.intersection(node.inputs))
-        ):
+        read = (x for reader in (node, *_body(node)) for x in reader.inputs)
+        if node.op_type in QDQ or (results and (array(weight) is not None or active.intersection(read))):
             active.update(results)
             found += [node] * (node.op_type not in _ANY_TYPE)
     return found

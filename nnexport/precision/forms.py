@@ -37,12 +37,23 @@ class WeightFormat(NamedTuple):
 INT8, INT4 = WeightFormat(bits=8), WeightFormat(bits=4, group_size=64)
 
 
+class RangeTest(NamedTuple):
+    """What a sample's values have to meet to stay on the integer path."""
+
+    low: float
+    high: float
+    least_spread: float  # with less between the greatest and the least of them, the steps are too coarse
+    most_clipped: float = 0.0  # the share that may lie outside the two ends
+    stride: int = 1  # only every so many positions along each axis are read
+
+
 class QParams(NamedTuple):
     """Of an activation: `real = (integer - zero_point) * scale`, in uint8 or, if `signed`, in int8."""
 
     scale: float
     zero_point: int
     signed: bool = False
+    test: RangeTest | None = None
 
     @classmethod
     def spanning(cls, low: float, high: float, signed: bool = False) -> "QParams":
@@ -98,6 +109,8 @@ class QuantizedWeight:
         if self not in editor.shared:
             floats = editor.op("Cast", self.values, to=ir.DataType.FLOAT)
             editor.shared[self] = editor.op("Mul", floats, self.row_scale())
+            if self.smoothing is not None:
+                editor.shared[self] = editor.op("Div", editor.shared[self], self.smoothing)
         return editor.shared[self]
 
     def expand_in(self, editor: Editor, node: ir.Node) -> None:

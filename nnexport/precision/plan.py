@@ -40,6 +40,8 @@ class Kernels:
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
     transposed: bool = False  # it runs transposed convolutions in int8 too
+    recurrences: bool = True  # it has forms for the layers inside a loop
+    needs_data: bool = False  # without calibration it rounds nothing
     fp16: bool = False  # what lies between its int8 layers is faster in fp16
     suits: Callable[[ir.Node, Form], bool] = lambda *_: True  # whether that layer may take that form
 

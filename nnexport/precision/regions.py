@@ -1,6 +1,6 @@
 """The stretches of a convolutional network that can stay in int8 from one convolution to the next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,12 @@ Clip = tuple[float | None, float | None]
 
 IN_FLOAT = "keep_float"  # marks a node of a layer that the user keeps in float
 
+_STRETCH = "stretch"  # marks the nodes that one guard covers, with its number
+_SIZES = ("Shape", "Size")
+
 # These only move values about, so their result has their input's scale.
 SELECTING = {"MaxPool", "Pad", "Resize", "Split", "Slice"}
-_UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
+UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
 _FLAT = 7.0  # beyond it, a sigmoid is within 0.001 of its limit, and SiLU within 0.007 of zero
 
 
@@ -96,10 +99,13 @@ def integer_inputs(node: ir.Node) -> list[ir.Value]:
         return []
     if (x := silu_input(node)) is not None:
         return [x]
+    if rows_of(source(node)) != rows_of(node.outputs[0]):  # a sample's range is tested by its row
+        return []
     if node.op_type in ("Add", "Mul", "Concat"):
         inputs = [source(node, n) for n in range(len(node.inputs))]
-        return inputs if all(rank(x) == rank(node.outputs[0]) and array(x) is None for x in inputs) else []
-    return [source(node)] if node.op_type in SELECTING | _UNARY and _has_integer_form(node) else []
+        alike = len({(rank(x), rows_of(x)) for x in (*inputs, node.outputs[0])}) == 1
+        return inputs if alike and all(array(x) is None for x in inputs) else []
+    return [source(node)] if node.op_type in SELECTING | UNARY and _has_integer_form(node) else []
 
 
 def _has_integer_form(node: ir.Node) -> bool:
@@ -139,3 +145,86 @@ def integer_nodes(graph: ir.Graph, convolutions: set[ir.Node]) -> Iterator[tuple
             for values in (computed, quantized):
                 values.update(value for value, _ in results_of(node))
             yield node, inputs
+
+
+class Stretch(NamedTuple):
+    """The integer nodes that work on the same rows, with all that lies between them."""
+
+    nodes: list[ir.Node]
+    rows: int | str | None  # the size of a convolution's first axis
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        own = set(self.nodes)
+        read = (x for node in self.nodes for x in node.inputs if x is not None and array(x) is None)
+        return [x for x in dict.fromkeys(read) if x.producer() not in own]
+
+    @property
+    def results(self) -> dict[ir.Value, int | None]:
+        """Each with its axis of rows, or None if that is unknown. Sizes, which have none, are left out."""
+        made = (y for node in self.nodes for y in node.outputs if y.is_graph_output() or self.readers(y))
+        found = {y: self._axis(y) for y in made}
+        return {y: axis for y, axis in found.items() if axis is not None or y.dtype != ir.DataType.INT64}
+
+    def readers(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
+        """Those outside the stretch."""
+        return [x for x in value.uses() if x.node not in self.nodes and x.node.op_type not in _SIZES]
+
+    def _axis(self, value: ir.Value) -> int | None:
+        if value.shape is None or value.dtype not in (ir.DataType.FLOAT, ir.DataType.INT64):
+            return None
+        axes = [n for n, size in enumerate(value.shape) if _named(size) == self.rows]
+        return 0 if self.rows == 1 or 0 in axes else axes[0] if len(axes) == 1 else None
+
+
+def rows_of(value: ir.Value) -> int | str | None:
+    return _named(value.shape[0]) if value.shape else None
+
+
+def _named(size: int | ir.SymbolicDim) -> int | str | None:
+    return size if isinstance(size, int) else size.value
+
+
+def mark_stretches(graph: ir.Graph, convolutions: set[ir.Node]) -> set[ir.Node]:
+    """Mark the stretches in which a guard can tell each row's results apart. Returns their convolutions."""
+    by_rows: dict[int | str | None, set[ir.Node]] = {}
+    for node, _ in integer_nodes(graph, convolutions):
+        ends = (value.producer() or node for value, _ in results_of(node))
+        by_rows.setdefault(rows_of(node.outputs[0]), set()).update((node, *ends))
+    covered: set[ir.Node] = set()
+    for number, (rows, members) in enumerate(by_rows.items()):
+        stretch = Stretch(_between(graph, members), rows)
+        has_body = any(x.type == ir.AttributeType.GRAPH for n in stretch.nodes for x in n.attributes.values())
+        overlaps = any(n in covered or (n in convolutions and n not in members) for n in stretch.nodes)
+        if rows is not None and not has_body and not overlaps and None not in stretch.results.values():
+            covered.update(stretch.nodes)
+            for node in stretch.nodes:
+                node.metadata_props[_STRETCH] = str(number)
+    return covered & convolutions
+
+
+def stretches(graph: ir.Graph) -> list[Stretch]:
+    """Those that `mark_stretches` has marked."""
+    found: dict[str, list[ir.Node]] = {}
+    for node in graph:
+        if _STRETCH in node.metadata_props:
+            found.setdefault(node.metadata_props[_STRETCH], []).append(node)
+    firsts = [next(node for node in nodes if node.op_type.startswith("Conv")) for nodes in found.values()]
+    return [Stretch(nodes, rows_of(x.outputs[0])) for nodes, x in zip(found.values(), firsts, strict=True)]
+
+
+def _between(graph: ir.Graph, members: set[ir.Node]) -> list[ir.Node]:
+    """`members`, and the nodes on any path from one of them to another."""
+    after, before = set(members), set(members)
+    for node in graph:
+        after.update([node] if after.intersection(_makers(node)) else ())
+    for node in reversed(graph):
+        before.update(_makers(node) if node in before else ())
+    return [node for node in graph if node in after and node in before]
+
+
+def _makers(node: ir.Node) -> Iterable[ir.Node]:
+    """The nodes whose results it reads, also inside its body."""
+    bodies = (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
+    readers = [node, *(inner for body in bodies for inner in ir.traversal.RecursiveGraphIterator(body))]
+    return [maker for reader in readers for maker in reader.predecessors()]

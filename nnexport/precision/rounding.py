@@ -1,5 +1,6 @@
 """Round a weight to integers, with a scale for each row or group, so that no kernel can overflow on it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from nnexport.precision.forms import INT8, WeightFormat
 PAIR_LIMIT = 128  # 255 * 128 still fits the 16 bits in which CPUs without VNNI add two products
 _SUM_LIMIT = 2**30  # half of the 32-bit accumulator for the products, and half for the bias
 _DAMPING = 0.05
-_BLOCK = 128
+_BLOCK = 32
 _ROWS_AT_ONCE = 8192
 _GROUP_RANGES = (0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1)  # as shares of a group's largest weight
 
@@ -26,12 +27,16 @@ class Gptq:
     order: np.ndarray
     spill: np.ndarray  # [i, j] for j > i: how much of column i's error to add to column j
     variance: np.ndarray  # of each column's input, in their own order
+    reach: float = np.inf  # by how many steps a weight may move, to make up for others
 
     @classmethod
-    def from_covariance(cls, covariance: torch.Tensor, samples: int) -> "Gptq | None":
+    def from_covariance(cls, covariance: torch.Tensor, samples: int, reach: float = np.inf) -> "Gptq":
         variance = covariance.diagonal().clamp(min=0)
+        nothing = cls(
+            np.arange(len(variance)), np.zeros_like(covariance.numpy()), np.ones(len(variance), "f")
+        )
         if not variance.max() > 0:
-            return None
+            return nothing
         order = variance.argsort(descending=True, stable=True)
         # Worked out on correlations, so that outlier channels neither set the damping nor ruin float32.
         # An input that never moved in calibration may move later, so it counts as small, not as zero.
@@ -41,9 +46,9 @@ class Gptq:
         matrix.diagonal().fill_(1 + _DAMPING + 0.25 * len(order) / samples)  # few samples: trust it less
         lower, failed = torch.linalg.cholesky_ex(matrix)
         if failed:
-            return None
+            return nothing
         factor = lower.flip(0, 1).mul_(deviation[:, None])  # upper triangular: covariance = factor @ factor.T
-        return cls(order.numpy(), factor.div_(factor.diagonal().clone()).numpy(), variance.numpy())
+        return cls(order.numpy(), factor.div_(factor.diagonal().clone()).numpy(), variance.numpy(), reach)
 
 
 def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, largest: int) -> np.ndarray:
@@ -64,12 +69,15 @@ def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, 
 def round_weight(
     weight: np.ndarray,
     pairs: np.ndarray,
-    gptq: Gptq | None = None,
+    gptq: Sequence[Gptq] = (),
     smoothing: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     weight_format: WeightFormat = INT8,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Integer values and row scales for `weight * smoothing`. Kernels add the columns in `pairs` first."""
+    """Integer values and row scales for `weight * smoothing`. Kernels add the columns in `pairs` first.
+
+    `gptq` has one entry for each of several equal runs of columns. No pair lies across two of them.
+    """
     factor = np.ones(weight.shape[1], np.float32) if smoothing is None else smoothing
     if weight_format.group_size:
         parts = (weight[start : start + _ROWS_AT_ONCE] for start in range(0, len(weight), _ROWS_AT_ONCE))
@@ -94,7 +102,7 @@ def round_weight(
 
 
 def _round_groups(
-    weight: np.ndarray, smoothing: np.ndarray, gptq: Gptq | None, size: int, largest: int
+    weight: np.ndarray, smoothing: np.ndarray, gptq: Sequence[Gptq], size: int, largest: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Few bits need every level, so a scale's sign is chosen to put a group's largest weight on the lowest.
 
@@ -102,7 +110,11 @@ def _round_groups(
     """
     columns, ends = weight.shape[1], (-largest - 1, largest)
     groups = F.pad(torch.tensor(weight), (0, -columns % size)).unflatten(1, (-1, size))
-    importance = torch.ones(columns) if gptq is None else torch.tensor(gptq.variance**0.5 / smoothing)
+    importance = (
+        torch.tensor(np.concatenate([x.variance for x in gptq]) ** 0.5 / smoothing)
+        if gptq
+        else torch.ones(columns)
+    )
     importance = F.pad(importance + 0.1 * importance.median(), (0, -columns % size)).view(-1, size)
     whole = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / ends[0]
     whole = torch.where(whole.abs() > 1e-30, whole, 1e-30)
@@ -131,25 +143,42 @@ def _round_to_nearest(steps: np.ndarray, pairs: np.ndarray, largest: int) -> np.
 
 
 def _round_gptq(
+    steps: np.ndarray, pairs: np.ndarray, ends: tuple[int, int], gptq: Sequence[Gptq], smoothing: np.ndarray
+) -> np.ndarray:
+    values, width = np.empty(steps.shape, np.int8), steps.shape[1] // len(gptq)
+    for number, own in enumerate(gptq):
+        run = slice(number * width, (number + 1) * width)
+        inside = pairs[pairs[:, 0] // width == number] - run.start
+        values[:, run] = _round_columns(steps[:, run], inside, ends, own, smoothing[run])
+    return values
+
+
+def _round_columns(
     steps: np.ndarray, pairs: np.ndarray, ends: tuple[int, int], gptq: Gptq, smoothing: np.ndarray
 ) -> np.ndarray:
     """Round column by column. Each first takes on what it can of the errors of those before it."""
-    order, spill = gptq.order, gptq.spill
-    place = np.argsort(order)
+    order, place = gptq.order, np.argsort(gptq.order)
     earlier: list[list[int]] = [[] for _ in order]
-    for first, second in np.sort(place[pairs], axis=1):
+    for first, second in np.sort(place[pairs], axis=1).tolist():
         earlier[second].append(first)
     wanted, factor = np.ascontiguousarray(steps.T[order]), np.ascontiguousarray(smoothing[order])
+    lows, highs = (np.rint(wanted + np.float32(move)).clip(*ends) for move in (-gptq.reach, gptq.reach))
     values, errors = np.empty_like(wanted), np.empty_like(wanted)  # errors are kept without the smoothing
     for start in range(0, len(order), _BLOCK):
         block = slice(start, start + _BLOCK)
-        carried = (torch.from_numpy(spill[:start, block]).T @ torch.from_numpy(errors[:start])).numpy()
-        near = np.ascontiguousarray(spill[block, block].T)
+        carried = (torch.from_numpy(gptq.spill[:start, block]).T @ torch.from_numpy(errors[:start])).numpy()
+        near = np.ascontiguousarray(gptq.spill[block, block].T)
         for n, column in enumerate(range(*block.indices(len(order)))):
-            shift = carried[n] + np.einsum("i,ij->j", near[n, :n], errors[start:column])
-            value = np.rint(wanted[column] + shift * factor[column])
+            value = values[column]
+            np.einsum("i,ij->j", near[n, :n], errors[start:column], out=value)
+            value += carried[n]
+            value *= factor[column]
+            value += wanted[column]
+            np.minimum(
+                np.maximum(np.rint(value, out=value), lows[column], out=value), highs[column], out=value
+            )
             for other in earlier[column]:
-                value = np.minimum(np.maximum(value, -PAIR_LIMIT - values[other]), PAIR_LIMIT - values[other])
-            values[column] = np.minimum(np.maximum(value, ends[0]), ends[1])
-            errors[column] = (wanted[column] - values[column]) / factor[column]
+                np.maximum(value, -PAIR_LIMIT - values[other], out=value)
+                np.minimum(value, PAIR_LIMIT - values[other], out=value)
+            errors[column] = (wanted[column] - value) / factor[column]
     return values[place].T

@@ -20,6 +20,7 @@ _STRENGTHS = ((0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25))
 _WORTH_SCALING, _WORTH_SHIFTING = 1.5, 1.5
 _COMPENSATED = 0.4  # about what GPTQ leaves of the weights' squared error
 _MOST_ROWS = 512
+_LEAST_COLUMN = 1 / 4  # of the largest column of a weight whose input may have any size
 
 
 class Smoothing(NamedTuple):
@@ -58,7 +59,7 @@ def choose_smoothing(
         for own, theirs in ((0.0, 0.0), *_STRENGTHS):
             scale = (size**own / column_size**theirs).float()
             if per_row:
-                qparams, step = _row_qparams((rows - offset) / scale)
+                qparams, step = _row_qparams((rows - offset) / scale, signed)
             else:
                 qparams = QParams.spanning(float((low / scale).min()), float((high / scale).max()), signed)
                 step = qparams.scale
@@ -76,15 +77,30 @@ def choose_smoothing(
     return best
 
 
+def with_even_columns(weight: np.ndarray, smoothing: Smoothing) -> Smoothing:
+    """Raise the scale of each column whose weights are much smaller than another's.
+
+    Small weights may mean large units, or a rare and huge value that the samples did not show. Rounding would
+    lose those weights, and that value would set the scale of its whole row. With even columns, both errors
+    stay small beside the result, whatever the input.
+    """
+    scale = np.ones(weight.shape[1], np.float32) if smoothing.scale is None else smoothing.scale
+    size = np.sqrt(np.einsum("nk,nk->k", weight, weight, dtype=np.float64)) * scale
+    if not size.min() < _LEAST_COLUMN * size.max():
+        return smoothing
+    factor = np.maximum(_LEAST_COLUMN / np.maximum(size / size.max(), 1e-9), 1)
+    return smoothing._replace(scale=(scale * factor).astype(np.float32))
+
+
 def _floored(size: torch.Tensor, share: float) -> torch.Tensor:
     """Relative to the median, and not much below it: a feature that was near zero so far may not stay so."""
     typical = max(float(size.median()), float(size.max()) * 1e-4)
     return (size / typical).clamp(min=share) if typical else torch.ones_like(size)
 
 
-def _row_qparams(rows: torch.Tensor) -> tuple[QParams, float]:
+def _row_qparams(rows: torch.Tensor, signed: bool) -> tuple[QParams, float]:
     """The zero point that makes the rows' own scales finest, and their root mean square."""
-    zeros = torch.arange(4, 253, 4)[:, None]
+    zeros = (torch.tensor([CENTRED.zero_point]) if signed else torch.arange(4, 253, 4))[:, None]
     steps = torch.maximum(rows.amax(1) / (255 - zeros), -rows.amin(1) / zeros).double()
     typical = steps.square().mean(1).sqrt()
     return QParams(1.0, int(zeros[typical.argmin()])), float(typical.min())

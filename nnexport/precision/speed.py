@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -50,6 +50,10 @@ class Speeds:
     def assume(self, forms: Mapping[Weight, Sequence[Form]]) -> None:
         """Start from the nominal times of these forms."""
         self.times = {w: {form: form.nominal_time for form in found} for w, found in forms.items()}
+
+    def keep_only(self, forms: Mapping[Weight, Container[Form]]) -> None:
+        """Calibration may have ruled some out."""
+        self.times = {w: {f: x for f, x in times.items() if f in forms[w]} for w, times in self.times.items()}
 
     def rows(self, weight: Weight) -> int:
         """How many times the timed call uses each of the weight's elements."""

@@ -1,18 +1,26 @@
 """Streamed statistics of activations. None of them grows with the number of samples."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 
 from nnexport.export.editing import attribute
-from nnexport.precision.forms import QParams
+from nnexport.precision.forms import QParams, RangeTest
 
 _BINS = 2048
 # Clipping hits the strongest responses, and always in one direction, so it costs more than its square.
 _CLIPPING_WEIGHT = 8.0
 _NARROWEST = 0.2  # the least share of the observed range that clipping leaves
 _BAND = 256  # a covariance is summed in bands of this many rows, from as many samples at once
+_MARGIN = 1.1  # the range that enters a stretch of convolutions is this much wider than its samples
+# A sample takes the float branch if it spreads over less than this share of what the calibration's did: where
+# it enters a stretch, and inside, where the greatest values are rare.
+_LEAST_SPREAD, _LEAST_INNER_SPREAD = 1 / 5, 1 / 16
+_MOST_CLIPPED = 1 / 400  # or if more of an inner value is clipped, beyond three times the calibration's share
+_TESTED_VALUES, _FEWEST_VALUES = 4096, 32  # about so many are read of an inner value; fewer have no spread
 
 
 def headroom(rows: int) -> float:
@@ -53,14 +61,19 @@ class ClippingHistogram:
         self.low, self.high = max(min(low, 0.0), bounds[0]), min(max(high, 0.0), bounds[1])
         self.bounds = bounds
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
-        self.rows = self.rounded = 0
+        self.rows = self.rounded = self.values = 0
+        self.shape: tuple[int, ...] = ()  # of the first sample
 
     def add(self, x: torch.Tensor) -> None:
         self.rows += x.numel() // max(x.shape[1], 1)
+        self.values += x.numel()
+        self.shape = self.shape or tuple(x.shape[1:])
         if self.high > self.low:
             values = x.numpy().ravel()
-            self.rounded += int(np.count_nonzero(values != 0))  # zero is always exact
-            tails = values.compress((values < _NARROWEST * self.low) | (values > _NARROWEST * self.high))
+            some = values[::7]
+            self.rounded += np.count_nonzero(some) * len(values) // max(len(some), 1)  # zero is always exact
+            far = values > _NARROWEST * self.high
+            tails = values.compress(far | (values < _NARROWEST * self.low) if self.low else far)
             self.counts += torch.histc(
                 torch.from_numpy(tails).clamp(*self.bounds), _BINS, self.low, self.high
             )
@@ -80,15 +93,63 @@ class ClippingHistogram:
             max(float(ends[0]), self.bounds[0]), min(float(ends[1]), self.bounds[1]), signed
         )
 
+    def tested(self, qparams: QParams) -> QParams:
+        """With the test of an inner value. An end that an activation sets clips nothing."""
+        scale, zero = qparams.scale, qparams.zero_point
+        low, high = (
+            (-126.5 * scale, 126.5 * scale)
+            if qparams.signed
+            else ((0.5 - zero) * scale, (254.5 - zero) * scale)
+        )
+        low = low if self.bounds[0] + 2 * scale < low < 0 else -np.inf
+        high = high if 0 < high < self.bounds[1] - 2 * scale else np.inf
+        centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
+        clipped = float(self.counts.numpy()[(centres < low) | (centres > high)].sum()) / max(self.values, 1)
+        size, axes = int(np.prod(self.shape)), len(self.shape) - 1
+        stride = max(1, round((size / _TESTED_VALUES) ** (1 / axes))) if axes else 1
+        spread = min(self.high - self.low, 255 * scale) * _LEAST_INNER_SPREAD * (size >= _FEWEST_VALUES)
+        return qparams._replace(test=RangeTest(low, high, spread, _MOST_CLIPPED + 3 * clipped, stride))
+
+
+class EntryRange:
+    """Of a value that enters a stretch of convolutions. It is never clipped, since samples are tested."""
+
+    def __init__(self) -> None:
+        self.ends = torch.empty(0, 2)  # of each sample
+        self.size = 0
+
+    def add(self, x: torch.Tensor) -> None:
+        if x.numel():
+            rows = x.reshape(len(x), -1)
+            self.ends = torch.cat([self.ends, torch.stack([rows.amin(1), rows.amax(1)], 1)])
+            self.size = rows.shape[1]
+
+    @property
+    def least_spread(self) -> float:
+        return float(self.ends.max() - self.ends.min()) * _LEAST_SPREAD * (self.size >= _FEWEST_VALUES)
+
+    @property
+    def share_outside(self) -> float:
+        return float((self.ends.diff() < self.least_spread).float().mean())
+
+    def qparams(self, signed: bool) -> QParams:
+        found = QParams.spanning(float(self.ends.min()) * _MARGIN, float(self.ends.max()) * _MARGIN, signed)
+        low, high = (-127.5, 127.5) if signed else (-0.5 - found.zero_point, 255.5 - found.zero_point)
+        return found._replace(test=RangeTest(low * found.scale, high * found.scale, self.least_spread))
+
 
 class Moments:
-    """Mean, variance and (if `full`) covariance of the rows that a weight multiplies, and a few such rows."""
+    """Mean, variance and (if `full`) covariance of the rows that a weight multiplies, and a few such rows.
 
-    def __init__(self, full: bool, kept_per_batch: int = 0) -> None:
-        self.full, self.kept_per_batch = full, kept_per_batch
+    With `block`, the covariance is kept only within each run of so many columns.
+    """
+
+    def __init__(self, full: bool, kept_per_batch: int = 0, block: int | None = None) -> None:
+        self.full, self.kept_per_batch, self.block = full, kept_per_batch, block
         self.count = 0
         self.rows = torch.empty(0)  # one tensor, since many small ones would fragment the heap
-        self._bands: list[torch.Tensor] = []  # of the sum of products, which is symmetric: its upper half
+        # For each block, the upper half of its sum of products, which is symmetric.
+        self._bands: list[list[torch.Tensor]] = []
         self._waiting = 0  # rows in the buffer: a product of a few alone would only wait for memory
         self._random = torch.Generator().manual_seed(0)
 
@@ -98,8 +159,9 @@ class Moments:
         if not self.count:  # sums are taken around the first mean, or float32 would lose a small variance
             width = rows.shape[1]
             self._origin, self._sum, self._squares = rows.mean(0), torch.zeros(width), torch.zeros(width)
-            sizes = range(width, 0, -_BAND) if self.full else ()
-            self._bands = [torch.zeros(min(size, _BAND), size) for size in sizes]
+            block = self.block or width
+            sizes, count = range(block, 0, -_BAND), width // block * self.full
+            self._bands = [[torch.zeros(min(size, _BAND), size) for size in sizes] for _ in range(count)]
             self._buffer = torch.empty(_BAND if self.full else 0, width)
         centred = rows - self._origin
         self.count += len(rows)
@@ -120,18 +182,23 @@ class Moments:
         return (self._squares / self.count - (self._sum / self.count).square()).clamp(min=0)
 
     def take_covariance(self) -> torch.Tensor | None:
-        """Hands the matrix over, so that its memory is freed as soon as it has served."""
+        """Where there is a single block."""
+        return next(self.take_blocks(), None)
+
+    def take_blocks(self) -> Iterator[torch.Tensor]:
+        """Hands each block's covariance over, so that its memory is freed as soon as it has served."""
         if not self._bands:
-            return None
+            return
         self._multiply(self._buffer[: self._waiting])
         self._buffer = self._buffer[:0].clone()
-        products, offset = torch.empty([len(self._sum)] * 2), self._sum / self.count
-        while self._bands:
-            band = self._bands.pop()
-            start = len(products) - band.shape[1]
-            own = slice(start, start + len(band))
-            products[start:, own], products[own, start:] = band.T, band
-        return products.div_(self.count).addr_(offset, offset, alpha=-1)
+        for offset in (self._sum / self.count).chunk(len(self._bands)):
+            products, bands = torch.empty([len(offset)] * 2), self._bands.pop(0)
+            while bands:
+                band = bands.pop()
+                start = len(products) - band.shape[1]
+                own = slice(start, start + len(band))
+                products[start:, own], products[own, start:] = band.T, band
+            yield products.div_(self.count).addr_(offset, offset, alpha=-1)
 
     def _add_products(self, rows: torch.Tensor) -> None:
         if self._waiting + len(rows) > len(self._buffer):
@@ -142,12 +209,19 @@ class Moments:
 
     def _multiply(self, rows: torch.Tensor) -> None:
         self._waiting = 0
-        for band in self._bands:
-            later = rows[:, -band.shape[1] :]
-            band.addmm_(later[:, : len(band)].T, later)
+        for bands, columns in zip(self._bands, rows.chunk(len(self._bands), 1), strict=True):
+            for band in bands:
+                later = columns[:, -band.shape[1] :]
+                band.addmm_(later[:, : len(band)].T, later)
 
 
-def patches(x: torch.Tensor, node: ir.Node, kernel: tuple[int, ...], most: int) -> torch.Tensor:
+def some_of(count: int, most: int, random: np.random.Generator) -> np.ndarray:
+    return np.sort(random.choice(count, min(most, count), replace=False))
+
+
+def patches(
+    x: torch.Tensor, node: ir.Node, kernel: tuple[int, ...], most: int, random: np.random.Generator
+) -> torch.Tensor:
     """Up to `most` of the windows that a convolution reads, as rows ordered like its weight's columns."""
     pads = attribute(node, "pads")[: len(kernel)]
     windows = F.pad(x, [size for pad in pads[::-1] for size in (pad, pad)]) if any(pads) else x
@@ -156,6 +230,5 @@ def patches(x: torch.Tensor, node: ir.Node, kernel: tuple[int, ...], most: int) 
         windows = windows.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
     windows = windows.movedim(1, 1 + len(kernel))  # (batch, *positions, channels, *kernel)
     positions = windows.shape[: 1 + len(kernel)]
-    chosen = torch.randperm(positions.numel(), generator=torch.Generator().manual_seed(0))[:most]
-    places = np.unravel_index(np.sort(chosen.numpy()), positions)
+    places = np.unravel_index(some_of(positions.numel(), most, random), positions)
     return torch.from_numpy(windows.numpy()[places]).flatten(1)

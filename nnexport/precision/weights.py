@@ -10,8 +10,10 @@ from nnexport.export.editing import RECURRENT, WEIGHTED, array, attribute, is_lo
 from nnexport.export.exporter import Exported
 from nnexport.graph.layers import Call, lineage, matches
 from nnexport.graph.outcome import Refused
-from nnexport.precision.forms import DYNAMIC
+from nnexport.precision.bounds import normalized_values, raw_values
 from nnexport.precision.plan import Kernels
+
+_UNEQUAL = 8  # by this factor, the weights of one input channel may be smaller than those of another
 
 
 @dataclass(eq=False)
@@ -23,6 +25,8 @@ class Weight:
     lookups: list[ir.Node] = field(default_factory=list)
     owners: tuple[Call, ...] = ()
     recurrent: bool = False  # it is used in every step of a loop
+    normalized: bool = False  # the size of its input does not depend on what the model is fed
+    unfit: str | None = None  # why it can have no fixed range
 
     @property
     def name(self) -> str:
@@ -56,15 +60,34 @@ def _contents(value: ir.Value) -> np.ndarray:
 
 
 def find_weights(
-    exported: Exported, keep_float: Sequence[str], kernels: Kernels
+    exported: Exported, keep_float: Sequence[str], kernels: Kernels, *, calibrated: bool = True
 ) -> Iterator[Weight | Refused]:
+    graph = exported.model.graph
+    raw, normalized = raw_values(graph), normalized_values(graph)
+    for node in graph:  # a step reads what its loop is given
+        if node.op_type == "Scan":
+            body = node.attributes["body"].as_graph()
+            raw |= raw_values(body, (y for x, y in zip(node.inputs, body.inputs, strict=True) if x in raw))
     for found in (*_outside_loops(exported), *_inside_loops(exported)):
-        if isinstance(found, Weight) and (
-            reason := kept_float(exported, found.owners, keep_float) or _obstacle(found, kernels)
-        ):
-            yield Refused(found.layers, reason)
-        else:
+        if isinstance(found, Refused):
             yield found
+            continue
+        inputs = [source(node) for node in found.nodes]
+        found.normalized = normalized.issuperset(inputs)
+        reason = kept_float(exported, found.owners, keep_float) or _obstacle(found, kernels)
+        reason = reason or (_unsafe_on_raw_input(found, calibrated) if raw.intersection(inputs) else None)
+        yield Refused(found.layers, reason) if reason else found
+
+
+def _unsafe_on_raw_input(weight: Weight, calibrated: bool) -> str | None:
+    """A linear layer can even out its columns by smoothing. A convolution's small ones would be lost."""
+    if not calibrated:
+        return "it reads the raw input, whose units are unknown without --data"
+    if weight.op == "Conv":
+        sizes = np.sqrt(np.square(weight.array).swapaxes(0, 1).reshape(weight.array.shape[1], -1).mean(1))
+        if _UNEQUAL * sizes[sizes > 0].min(initial=np.inf) < sizes.max():
+            return "it reads the raw input, and its weights show that the channels have very different units"
+    return None
 
 
 def kept_float(exported: Exported, owners: Sequence[Call], patterns: Sequence[str]) -> str | None:
@@ -116,7 +139,7 @@ def _obstacle(weight: Weight, kernels: Kernels) -> str | None:
         return "different kinds of layer share its weight"
     if not weight.array.size or not np.isfinite(weight.array).all():
         return "its weight is empty or not finite"
-    if weight.recurrent and DYNAMIC not in kernels.forms:
+    if weight.recurrent and not kernels.recurrences:
         return "this target has no integer form of a recurrence"
     if weight.op in RECURRENT and len({source(node, 2) for node in weight.nodes}) > 1:
         return "recurrences that differ share its input weights"

@@ -76,31 +76,59 @@ def test_extreme_but_legal_weights_and_biases(tmp_path):
 
 
 def test_smoothing_rescues_a_linear_layer_with_outlier_channels(tmp_path):
-    model = nn.Linear(64, 32)
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 32))
     outliers = torch.ones(64).index_fill(0, torch.tensor([3, 40]), 100)
-    with torch.no_grad():
-        model.weight /= outliers
-    result = optimize(model, (torch.randn(64, 20, 64) + 2) * outliers, tmp_path, skip=ALL_INT8)
-    assert result.report.layers[0].lowering == "static"
+    model[1].weight.data, model[1].bias.data = outliers, 2 * outliers
+    model[2].weight.data /= outliers
+    result = optimize(model, torch.randn(64, 20, 64), tmp_path, skip=ALL_INT8)
+    assert layers(result.report)["2"].lowering == "static"
     assert result.report.outputs[0].error < 0.03
 
 
-@pytest.mark.parametrize("calibrated", [True, False])
-def test_no_row_depends_on_the_others_of_its_batch(tmp_path, calibrated):
-    result = optimize(mlp(32, 64, 8), torch.randn(64, 32) if calibrated else None, tmp_path, skip=ALL_INT8)
-    assert layers(result.report)["0"].lowering == ("static" if calibrated else "dynamic")
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    """The last four columns hold rare amounts in the thousands, and the samples show none of them."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 64, bias=False), nn.ReLU(), nn.Linear(64, 8, bias=False))
+    model[0].weight.data[:, -4:] /= 1000
+    x = F.pad(torch.randn(64, 28), (0, 4))
+    return model, optimize(model, x, tmp_path_factory.mktemp("table"), skip=ALL_INT8)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1, 1e3])
+def test_a_linear_layer_without_a_norm_takes_rows_of_any_size(table, size):
+    model, result = table
+    assert [layer.lowering for layer in result.report.layers if layer.lowering] == ["dynamic"] * 2
+    x = size * F.pad(torch.randn(16, 28), (0, 4))
+    assert error(model(x), run_plain(result, input=x)[0]) < 0.03
+
+
+def test_columns_that_the_samples_never_showed_keep_their_weights(table):
+    model, result = table
+    x = torch.cat([torch.randn(16, 28), 5000 * torch.rand(16, 4)], 1)
+    assert error(model(x), run_plain(result, input=x)[0]) < 0.05
+
+
+def test_no_row_depends_on_the_others_of_its_batch(table):
     x = torch.randn(3, 32)
     x[2] *= 1000
-    np.testing.assert_allclose(
-        run_plain(result, input=x)[0][:1], run_plain(result, input=x[:1])[0], atol=1e-6
-    )
+    np.testing.assert_allclose(run_plain(table[1], input=x)[0][:1], run_plain(table[1], input=x[:1])[0], atol=1e-6)
+
+
+def test_a_convolution_on_channels_of_very_different_units_is_not_rounded(tmp_path):
+    model = nn.Sequential(nn.Conv1d(4, 16, 3), nn.ReLU(), nn.Conv1d(16, 4, 3))
+    model[0].weight.data[:, 0] /= 1000
+    result = optimize(model, F.pad(torch.randn(32, 3, 20), (0, 0, 1, 0)), tmp_path, skip=ALL_INT8)
+    assert [layers(result.report)[name].precision for name in "02"] == ["fp32", "int8"]
+    x = torch.randn(4, 4, 20) * torch.tensor([[3000], [1], [1], [1]])
+    assert error(model(x), run_plain(result, input=x)[0]) < 0.03
 
 
 def test_without_data_no_activation_range_is_fixed(tmp_path):
     model = Residual()
     result = optimize(model, None, tmp_path)
     assert result.report.data.synthetic and any("synthetic" in text for text in result.report.warnings)
-    assert layers(result.report)["stem.0"].lowering == "weight-only"
+    assert [layers(result.report)[name].lowering for name in ("stem.0", "block.conv1")] == [None, "weight-only"]
     x = torch.randn(2, 3, 32, 32) * 200  # far outside anything that the synthetic inputs showed
     assert error(model(x), run_plain(result, x=x)[0]) < 0.03
 

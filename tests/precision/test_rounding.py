@@ -24,8 +24,8 @@ def correlated(rows, columns, random):
     )
 
 
-def gptq_for(x):
-    return Gptq.from_covariance(torch.tensor(np.cov(x.T), dtype=torch.float32), len(x))
+def gptq_for(x, reach=np.inf):
+    return [Gptq.from_covariance(torch.tensor(np.cov(x.T), dtype=torch.float32), len(x), reach)]
 
 
 def test_the_model_of_an_older_cpu_does_saturate_on_plain_int8():
@@ -38,7 +38,7 @@ def test_the_model_of_an_older_cpu_does_saturate_on_plain_int8():
 def test_no_activation_can_saturate(seed, columns, offset, compensated):
     random = np.random.default_rng(seed)
     weight = random.uniform(-1, 1, (7, columns)).astype(np.float32) + np.float32(offset)
-    gptq = gptq_for(correlated(300, columns, random)) if compensated else None
+    gptq = gptq_for(correlated(300, columns, random)) if compensated else ()
     values, _ = round_weight(weight, adjacent(columns), gptq)
     x = np.vstack([np.full(columns, 255), random.choice([0, 255], (20, columns))]).astype(np.uint8)
     np.testing.assert_array_equal(without_vnni(x, values), x.astype(np.int64) @ values.T)
@@ -59,11 +59,29 @@ def test_gptq_lowers_the_error_on_new_inputs(smoothed):
     weight, x = random.standard_normal((32, 200), np.float32), correlated(4000, 200, random)
     smoothing = random.uniform(0.3, 3, 200).astype(np.float32) if smoothed else None
     errors = []
-    for gptq in (None, gptq_for(x[:2000])):
+    for gptq in ((), gptq_for(x[:2000])):
         values, scale = round_weight(weight, adjacent(200), gptq, smoothing)
         restored = values * scale[:, None] / (smoothing if smoothed else 1)
         errors.append(np.linalg.norm(x[2000:] @ (restored - weight).T))
     assert errors[1] < 0.5 * errors[0]
+
+
+def test_a_column_that_hardly_moved_takes_no_more_than_its_reach():
+    random = np.random.default_rng(0)
+    weight, x = random.standard_normal((32, 200), np.float32), correlated(2000, 200, random)
+    x[:, :4] /= 8
+    moved = []
+    for reach in (np.inf, 1):
+        values, scale = round_weight(weight, adjacent(0), gptq_for(x, reach))
+        moved.append(np.abs(values - weight / scale[:, None]).max())
+    assert moved[1] <= 1.5 < moved[0]
+
+
+def test_runs_of_columns_are_rounded_each_by_itself():
+    random = np.random.default_rng(0)
+    weight, x = random.uniform(0, 1, (8, 64)).astype(np.float32), correlated(500, 64, random)
+    values, _ = round_weight(np.tile(weight, 2), adjacent(128), gptq_for(x) * 2)
+    np.testing.assert_array_equal(values, np.tile(round_weight(weight, adjacent(64), gptq_for(x))[0], 2))
 
 
 def test_an_all_zero_row_gets_a_usable_scale():

@@ -17,6 +17,14 @@ def test_the_streamed_covariance_is_that_of_all_rows(width, rows_at_once):
     assert moments.take_covariance() is None
 
 
+def test_blocks_of_the_covariance_lie_on_its_diagonal():
+    x, moments = torch.randn(400, 900).cumsum(1) / 10, Moments(full=True, block=300)
+    for rows in x.split(70):
+        moments.add(rows)
+    expected = [torch.cov(part.T, correction=0) for part in x.split(300, 1)]
+    torch.testing.assert_close(list(moments.take_blocks()), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_rare_outlier_is_clipped_and_a_full_range_is_not():
     bulk = torch.tensor(np.random.default_rng(0).uniform(0, 1, (1, 1, 10_000_000)), dtype=torch.float32)
     ends = []

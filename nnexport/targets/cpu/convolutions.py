@@ -13,15 +13,32 @@ from nnexport.precision import regions
 from nnexport.precision.forms import STATIC, QParams
 from nnexport.precision.plan import Plan
 from nnexport.targets.cpu import layouts
+from nnexport.targets.guard import guarded
 
 _MS = "com.microsoft."
 
 
 def lower_convolutions(editor: Editor, plan: Plan, scaled: dict[str, Encoding], *, fast_stem: bool) -> Moved:
+    def float_weight(node: ir.Node) -> ir.Value:
+        """Expanded only when the float branch runs, so that it takes no memory otherwise."""
+        weight = plan.weights[str(source(node, 1).name)]
+        return editor.op("DequantizeLinear", weight.values, weight.scale, axis=0)
+
+    integer = _IntegerRegions(editor, plan, fast_stem)
+    with guarded(editor, plan, float_weight, picks_rows=True) as rounded:
+        return _lower_regions(editor, plan, scaled, integer, rounded)
+
+
+def _lower_regions(
+    editor: Editor,
+    plan: Plan,
+    scaled: dict[str, Encoding],
+    integer: "_IntegerRegions",
+    rounded: dict[str, ir.Value],
+) -> Moved:
     """Each int8 result is also turned back into float; where nobody reads that, it is removed later."""
     graph = editor.model.graph
     static = {node for node in graph if node.op_type == "Conv" and plan.form_of(node) is STATIC}
-    integer = _IntegerRegions(editor, plan, fast_stem)
     moved: Moved = {}
     results = []
     for node, inputs in regions.integer_nodes(graph, static):
@@ -36,6 +53,7 @@ def lower_convolutions(editor: Editor, plan: Plan, scaled: dict[str, Encoding], 
             update = {"step": qparams.scale, "zero": qparams.zero_point, "clip": clip}
             encoding = scaled.get(str(value.name), Encoding()).model_copy(update=update)
             moved[str(value.name)] = moved[str(output.name)] = (stored.name, encoding)
+    rounded |= {str(value.name): stored for value, stored in integer.integers.items()}
     for value, real in results:
         editor.replace(value, real)
     return moved
@@ -51,6 +69,7 @@ class _IntegerRegions:
         qparams = self.plan.activations[str(value.name)].operands()
         if value not in self.integers:
             self.integers[value] = self.op("QuantizeLinear", value, *qparams)
+            self.integers[value].dtype = ir.DataType.UINT8
         return self.integers[value], *qparams
 
     def split(self, node: ir.Node) -> Sequence[ir.Value]:

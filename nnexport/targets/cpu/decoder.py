@@ -70,7 +70,10 @@ class CpuDecoder(Cpu):
 
         def suits(node: ir.Node, form: Form) -> bool:
             in_a_step = node.op_type == "Linear" and runs_each_step(node)
-            return form is WEIGHT_ONLY or (form in own) == in_a_step
+            in_float = (
+                form is WEIGHT_ONLY
+            )  # as convolutions are: a guard's branches would not split in two files
+            return in_float or (node.op_type != "Conv" and (form in own) == in_a_step)
 
         usual = super().kernels
         return replace(usual, forms=(*own, *usual.forms), neighbours=_neighbours, timed=False, suits=suits)

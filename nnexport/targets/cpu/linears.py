@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from nnexport.export.editing import Editor, is_lookup, source
+from nnexport.export.editing import RECURRENT, Editor, is_lookup, source
 from nnexport.export.layer_map import Moved
 from nnexport.export.needs import EIGHT_BIT_BLOCKS
 from nnexport.precision.forms import (
@@ -31,7 +31,7 @@ class Blockwise(Form):
     """The kernel finds a scale for each block of a row of the input."""
 
     name, nominal_time = "blockwise", 0.7
-    block = 128
+    ops, block = ("Linear", *RECURRENT), 128
     readable = False
 
     def round_input(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
@@ -54,6 +54,7 @@ class Blockwise(Form):
 class Decoding8Bit(Blockwise):
     """For one token at a time. Shorter blocks take longer, and an outlier spoils fewer inputs in them."""
 
+    ops = ("Linear",)
     readable, smoothed, centred = True, True, False  # a product alone fuses with the RMSNorm before it
 
     def __init__(self, block: int, nominal_time: float) -> None:
@@ -70,7 +71,7 @@ class Decoding4Bit(Blockwise):
     """Two weights to a byte, with a scale for each block of them."""
 
     name, nominal_time, weight_format, block = "4-bit blockwise", 0.18, INT4, 64
-    precision = "int4"
+    precision, ops = "int4", ("Linear",)
     readable, smoothed, centred = True, True, False
 
     def blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:

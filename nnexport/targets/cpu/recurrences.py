@@ -1,10 +1,12 @@
 """Recurrent layers on ONNX Runtime's integer kernels.
 
-An LSTM has a kernel of its own. A GRU or an RNN has none, so it becomes a Scan over integer products; the
-quantizer times that against the float node. These kernels find one range for a step's whole batch.
+Its own kernel for an int8 LSTM finds one range for a whole call, so a row's result would depend on the other
+rows and on its padding. A recurrence therefore becomes a Scan over products that scale each row by itself.
+The quantizer times that against the float node.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import onnx_ir as ir
 from nnexport.export.editing import RECURRENT, Editor, array, attribute, operand, source
 from nnexport.precision.forms import QuantizedWeight
 from nnexport.precision.plan import Plan
+from nnexport.targets.cpu import linears
 
 
 def lower_recurrences(editor: Editor, plan: Plan) -> None:
@@ -24,7 +27,7 @@ def lower_recurrences(editor: Editor, plan: Plan) -> None:
             for place, part in ((1, weight), (2, weight.state)):
                 node.replace_input_with(place, part.expanded(editor))
             continue
-        results = (_lstm if node.op_type == "LSTM" else _scans)(editor, node, weight, weight.state)
+        results = _scans(editor, node, weight, weight.state)
         for old, new in zip(node.outputs, results, strict=False):
             if old.name:
                 editor.replace(old, new)
@@ -32,7 +35,7 @@ def lower_recurrences(editor: Editor, plan: Plan) -> None:
 
 def drop_zero_states(editor: Editor) -> None:
     """The kernels start from zeros by default, so the nodes that build them for each batch size can go."""
-    for node in editor.each(*RECURRENT, "DynamicQuantizeLSTM"):
+    for node in editor.each(*RECURRENT):
         for place, state in enumerate(node.inputs[5:7], 5):
             if state is not None and _is_zeros(state):
                 node.replace_input_with(place, None)
@@ -45,15 +48,6 @@ def _is_zeros(value: ir.Value) -> bool:
     return fill is not None and not fill.any()
 
 
-def _lstm(editor: Editor, node: ir.Node, inputs: QuantizedWeight, state: QuantizedWeight) -> list[ir.Value]:
-    weights = [np.ascontiguousarray(part.values.swapaxes(1, 2)) for part in (inputs, state)]
-    qparams = [x for part in (inputs, state) for x in (part.scale, np.zeros(part.scale.shape, np.int8))]
-    others = [operand(node, place) for place in range(3, 8)]
-    settings = {name: attribute(node, name) for name in ("direction", "hidden_size")}
-    lstm = "com.microsoft.DynamicQuantizeLSTM"
-    return list(editor.node(lstm, source(node), *weights, *others, *qparams, outputs=3, **settings).outputs)
-
-
 def _scans(editor: Editor, node: ir.Node, inputs: QuantizedWeight, state: QuantizedWeight) -> list[ir.Value]:
     op, biases, lengths = editor.op, array(source(node, 3)), operand(node, 4)
     assert biases is not None
@@ -62,26 +56,26 @@ def _scans(editor: Editor, node: ir.Node, inputs: QuantizedWeight, state: Quanti
         steps = op("Cast", op("Squeeze", op("Shape", source(node), end=1), [0]), to=ir.DataType.INT32)
         positions = op("Unsqueeze", op("Range", np.int32(0), steps, np.int32(1)), [1, 2])
         live = [op("Less", positions, op("Unsqueeze", lengths, [1]))]
-    outputs, finals = [], []
+    outputs, finals, states = [], [], [source(node, 5 + n) for n in range(1 + (node.op_type == "LSTM"))]
     for side, both in enumerate(biases):
         reverse = int(side == 1 or attribute(node, "direction") == "reverse")
         input_bias, state_bias = np.split(both, 2)
         from_x = _product(editor, inputs, side, input_bias)(source(node), slice(None))
-        body = _step(editor, node, _product(editor, state, side, state_bias), masked=bool(live))
-        h, y = editor.node(
+        body = _step(editor, node, _product(editor, state, side, state_bias), len(states), masked=bool(live))
+        *ends, y = editor.node(
             "Scan",
-            op("Gather", source(node, 5), np.int64(side)),
+            *(op("Gather", start, np.int64(side)) for start in states),
             from_x,
             *live,
-            outputs=2,
+            outputs=len(states) + 1,
             body=body,
             num_scan_inputs=1 + len(live),
             scan_input_directions=[reverse] * (1 + len(live)),
             scan_output_directions=[reverse],
         ).outputs
         outputs.append(op("Unsqueeze", op("Where", *live, y, np.float32(0)) if live else y, [1]))
-        finals.append(op("Unsqueeze", h, [0]))
-    return [op("Concat", *outputs, axis=1), op("Concat", *finals, axis=0)]
+        finals.append([op("Unsqueeze", end, [0]) for end in ends])
+    return [op("Concat", *outputs, axis=1), *(op("Concat", *x, axis=0) for x in zip(*finals, strict=True))]
 
 
 Product = Callable[[ir.Value, slice], ir.Value]  # of a value with some of a weight's rows
@@ -89,32 +83,46 @@ Product = Callable[[ir.Value, slice], ir.Value]  # of a value with some of a wei
 
 def _product(editor: Editor, weight: QuantizedWeight, side: int, bias: np.ndarray) -> Product:
     def product(x: ir.Value, rows: slice) -> ir.Value:
-        matrix = np.ascontiguousarray(weight.values[side, rows].T)
-        return editor.op(
-            "com.microsoft.DynamicQuantizeMatMul", x, matrix, weight.scale[side, rows], None, bias[rows]
-        )
+        part = replace(weight, values=weight.values[side, rows], scale=weight.scale[side, rows])
+        x = x if weight.smoothing is None else editor.op("Mul", x, 1 / weight.smoothing)
+        return linears.product(editor, x, part, bias[rows])
 
     return product
 
 
-def _step(editor: Editor, node: ir.Node, product: Product, masked: bool) -> ir.Graph:
-    """(h, the input's share of the gates[, whether each row is still live]) -> (h', h')"""
-    kinds = [ir.DataType.FLOAT] * 2 + [ir.DataType.BOOL] * masked
-    h, from_x, *live = inputs = [ir.val(editor.fresh("t"), kind, [None, None]) for kind in kinds]
-    end = ir.node("Identity", [h], outputs=[ir.val(editor.fresh("t"), ir.DataType.FLOAT, [None, None])])
+def _step(editor: Editor, node: ir.Node, product: Product, states: int, masked: bool) -> ir.Graph:
+    """(h[, c], the input's share of the gates[, whether each row is still live]) -> (h'[, c'], h')"""
+    kinds = [ir.DataType.FLOAT] * (states + 1) + [ir.DataType.BOOL] * masked
+    inputs = [ir.val(editor.fresh("t"), kind, [None, None]) for kind in kinds]
+    old, (from_x, *live) = inputs[:states], inputs[states:]
+    end = ir.node("Identity", old[:1], outputs=[ir.val(editor.fresh("t"), ir.DataType.FLOAT, [None, None])])
     end.name = f"{node.name}.step"
     body = ir.Graph(inputs, [], nodes=[end], name=editor.fresh("step"))
     editor.anchor = end
     if node.op_type == "GRU":
-        new = _gru(editor, node, product, h, from_x)
+        new = [_gru(editor, node, product, old[0], from_x)]
     else:
-        new = editor.op(attribute(node, "activations")[0], editor.op("Add", from_x, product(h, slice(None))))
-    new = editor.op("Where", *live, new, h) if masked else new
-    new.type, new.shape = h.type, h.shape
-    end.replace_input_with(0, new)
-    body.outputs.extend([new, end.outputs[0]])
+        gates = editor.op("Add", from_x, product(old[0], slice(None)))
+        new = (
+            _lstm(editor, node, gates, old[1])
+            if old[1:]
+            else [editor.op(attribute(node, "activations")[0], gates)]
+        )
+    for before, after in zip(old, new, strict=True):
+        body.outputs.append(editor.op("Where", *live, after, before) if masked else after)
+        body.outputs[-1].type, body.outputs[-1].shape = before.type, before.shape
+    end.replace_input_with(0, body.outputs[0])
+    body.outputs.append(end.outputs[0])
     editor.anchor = node
     return body
+
+
+def _lstm(editor: Editor, node: ir.Node, gates: ir.Value, c: ir.Value) -> list[ir.Value]:
+    op, size = editor.op, attribute(node, "hidden_size")
+    three, candidate = editor.node("Split", gates, [3 * size, size], axis=1, outputs=2).outputs
+    enter, leave, keep = editor.node("Split", op("Sigmoid", three), [size] * 3, axis=1, outputs=3).outputs
+    c = op("Add", op("Mul", keep, c), op("Mul", enter, op("Tanh", candidate)))
+    return [op("Mul", leave, op("Tanh", c)), c]
 
 
 def _gru(editor: Editor, node: ir.Node, product: Product, h: ir.Value, from_x: ir.Value) -> ir.Value:

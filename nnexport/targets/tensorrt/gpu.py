@@ -18,7 +18,7 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part, Split
 from nnexport.loading.messages import NeedsTrust
-from nnexport.precision.forms import STATIC
+from nnexport.precision.forms import DYNAMIC, STATIC
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.simulation import Simulator
 from nnexport.progress import announce
@@ -45,7 +45,17 @@ class GpuTarget(Target):
     @property
     def kernels(self) -> Kernels:
         """A plain ONNX Runtime session fuses Q/DQ into its integer kernels, so their limits hold here too."""
-        return Kernels(lower, (STATIC,), neighbours, signed=True, timed=False, transposed=True, fp16=True)
+        return Kernels(
+            lower,
+            (STATIC, DYNAMIC),
+            neighbours,
+            recurrences=False,
+            needs_data=True,
+            signed=True,
+            timed=False,
+            transposed=True,
+            fp16=True,
+        )
 
     def emulated(self, scratch: Scratch) -> Scratch:
         return Simulator.inside(scratch)

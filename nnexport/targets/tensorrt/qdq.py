@@ -14,22 +14,27 @@ from nnexport.export import standard
 from nnexport.export.editing import WEIGHTED, Editor, array, attribute, operand, rank, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import Moved, attach_layer_map
-from nnexport.precision.forms import INT8, QParams, QuantizedWeight
+from nnexport.precision.forms import INT8, STATIC, QParams, QuantizedWeight
 from nnexport.precision.plan import Plan
+from nnexport.targets.guard import guarded
+
+_UNIT = QParams.spanning(-1, 1, signed=True)
 
 
 def lower(exported: Exported, plan: Plan) -> ir.Model:
     """A runnable copy of the model, in which the weights of `plan` and their layers' inputs are int8."""
     editor = Editor(exported.model.clone())
-    static = {node for node in editor.model.graph if plan.weight_of(node)}
     placement = _Placement(editor, plan)
-    for node in editor.each("Add", *WEIGHTED):
-        if node.op_type == "Add":
-            placement.residual(node, static)
-        elif node in static:
-            quantized = plan.weights[str(source(node, 1).name)]
-            by_op = {"Linear": placement.linear, "Conv": placement.convolution}
-            by_op.get(node.op_type, placement.transposed)(node, quantized)
+    with guarded(editor, plan, placement.float_weight, picks_rows=False) as rounded:
+        static = {node for node in editor.each(*WEIGHTED) if plan.weight_of(node)}
+        for node in editor.each("Add", *WEIGHTED):
+            if node.op_type == "Add":
+                placement.residual(node, static)
+            elif node in static:
+                quantized = plan.weights[str(source(node, 1).name)]
+                by_op = {"Linear": placement.linear, "Conv": placement.convolution}
+                by_op.get(node.op_type, placement.transposed)(node, quantized)
+        rounded |= placement.by_name
     standard.lower_remaining(editor)
     attach_layer_map(exported, editor.model, placement.moved)
     return editor.model
@@ -39,30 +44,56 @@ class _Placement:
     def __init__(self, editor: Editor, plan: Plan) -> None:
         self.editor, self.op, self.plan = editor, editor.op, plan
         self.moved: Moved = {}
+        self.by_name: dict[str, ir.Value] = {}  # the rounded values around convolutions
         self._rounded: dict[tuple[ir.Value, QParams], ir.Value] = {}
         self._per_output: dict[QuantizedWeight, tuple[np.ndarray, np.ndarray]] = {}
 
     def rounded(self, x: ir.Value, qparams: QParams | None = None) -> ir.Value:
         """One Q/DQ pair for all of a value's int8 readers. Float layers still read the value itself."""
-        qparams = qparams or self.plan.activations[str(x.name)]
-        if (x, qparams) not in self._rounded:
-            integers = self.op("QuantizeLinear", x, *qparams.operands())
-            self._rounded[x, qparams] = self.op("DequantizeLinear", integers, *qparams.operands())
-        return self._rounded[x, qparams]
+        used = qparams or self.plan.activations[str(x.name)]
+        if (x, used) not in self._rounded:
+            integers = self.op("QuantizeLinear", x, *used.operands())
+            self._rounded[x, used] = self.op("DequantizeLinear", integers, *used.operands())
+        if qparams is None:
+            self.by_name[str(x.name)] = self._rounded[x, used]
+        return self._rounded[x, used]
+
+    def float_weight(self, node: ir.Node) -> ir.Value:
+        """For the guard's float branch. The builder folds it."""
+        quantized = self.plan.weights[str(source(node, 1).name)]
+        values, scale = quantized.values, quantized.row_scale()
+        if node.op_type == "ConvTranspose":
+            groups, (values, scale) = attribute(node, "group", 1), self.per_output(node, quantized)
+            scale = scale.reshape(groups, -1, *[1] * (values.ndim - 2)).repeat(len(values) // groups, 0)
+        return self.op("Mul", self.op("Cast", values, to=ir.DataType.FLOAT), scale)
+
+    def per_output(self, node: ir.Node, quantized: QuantizedWeight) -> tuple[np.ndarray, np.ndarray]:
+        if quantized not in self._per_output:
+            weight = array(node.inputs[1])
+            assert weight is not None
+            self._per_output[quantized] = _round_per_output(weight, attribute(node, "group", 1))
+        return self._per_output[quantized]
 
     def weight(self, values: np.ndarray, scale: np.ndarray, axis: int | None) -> ir.Value:
         """Each layer gets a DQ node of its own to fuse with. A shared weight is still stored once."""
         return self.op("DequantizeLinear", values, scale, np.zeros(scale.shape, np.int8), axis=axis)
 
     def linear(self, node: ir.Node, quantized: QuantizedWeight) -> None:
-        x = self.rounded(quantized.smoothed_input(self.editor, node, self.moved), quantized.input)
-        bias = quantized.bias(node)
-        if rank(source(node)) == 2:
-            y = self.op("Gemm", x, self.weight(quantized.values, quantized.scale, 0), bias, transB=1)
+        """The dynamic form divides each row by its largest magnitude, and multiplies its result again."""
+        op, bias, size = self.op, quantized.bias(node), None
+        x = quantized.smoothed_input(self.editor, node, self.moved)
+        if quantized.form is STATIC:
+            x = self.rounded(x, quantized.input)
         else:
-            y = self.op("MatMul", x, self.weight(quantized.values.T, quantized.scale, 1))
-            y = y if bias is None else self.op("Add", y, bias)
-        self.editor.replace(node.outputs[0], y)
+            size = op("Max", op("ReduceMax", op("Abs", x), [-1]), np.float32(1e-30))
+            x = self.rounded(op("Div", x, size), _UNIT)
+        if rank(source(node)) == 2:
+            inside, bias = (bias, None) if size is None else (None, bias)
+            y = op("Gemm", x, self.weight(quantized.values, quantized.scale, 0), inside, transB=1)
+        else:
+            y = op("MatMul", x, self.weight(quantized.values.T, quantized.scale, 1))
+        y = y if size is None else op("Mul", y, size)
+        self.editor.replace(node.outputs[0], y if bias is None else op("Add", y, bias))
 
     def convolution(self, node: ir.Node, quantized: QuantizedWeight) -> None:
         node.replace_input_with(0, self.rounded(source(node)))
@@ -78,12 +109,8 @@ class _Placement:
         either without a word. So no axis does, and the channels' scales follow the layer. That is as exact,
         and it also serves grouped layers, whose output channels lie along no single axis.
         """
-        weight, bias = array(node.inputs[1]), array(operand(node, 2))
-        assert weight is not None
-        if quantized not in self._per_output:
-            self._per_output[quantized] = _round_per_output(weight, attribute(node, "group", 1))
-        values, scale = self._per_output[quantized]
-        per_channel = (-1, *[1] * (weight.ndim - 2))
+        bias, (values, scale) = array(operand(node, 2)), self.per_output(node, quantized)
+        per_channel = (-1, *[1] * (values.ndim - 2))
         inputs = self.rounded(source(node)), self.weight(values, np.array(scale.max()), None)
         y = self.op("ConvTranspose", *inputs, **node.attributes)
         y = self.op("Mul", y, (scale / scale.max()).reshape(per_channel))

@@ -17,6 +17,7 @@ from nnexport.precision.plan import Plan
 from nnexport.precision.weights import find_weights
 from nnexport.results.records import Settings
 from nnexport.targets import cpu
+from nnexport.targets.cpu.linears import BLOCKWISE
 from tests.graph.rolling.support import TIME, Net2, packed
 from tests.jobs import error, optimize
 
@@ -35,12 +36,14 @@ def test_no_two_neighbouring_products_of_an_lstm_overflow_16_bits():
         model.weight_ih_l0.abs_()  # the worst case: neighbours never cancel
         model.weight_hh_l0[5] = 0
     graph, _ = packed(model, input=torch.randn(TIME, 2, 65))
-    (node,) = (n for n in lowered(export(graph), DYNAMIC).graph if n.op_type == "DynamicQuantizeLSTM")
-    for weight, scale in ((1, 8), (2, 10)):
-        values = array(node.inputs[weight]).astype(np.int64)  # (direction, input, output)
-        assert np.abs(255 * (values[:, 0:64:2] + values[:, 1:64:2])).max() <= np.iinfo(np.int16).max
-        assert np.median(np.abs(values).max(1)) > 64, "seven bits would have done as much"
-        assert array(node.inputs[scale]).shape == (2, 256) and (array(node.inputs[scale]) > 0).all()
+    nodes = ir.traversal.RecursiveGraphIterator(lowered(export(graph), DYNAMIC).graph)
+    products = [node for node in nodes if node.op_type == "MatMulIntegerToFloat"]
+    assert len(products) == 4
+    for node in products:
+        values = array(node.inputs[1]).astype(np.int64)  # (input, output)
+        assert np.abs(255 * (values[0:64:2] + values[1:64:2])).max() <= np.iinfo(np.int16).max
+        assert np.median(np.abs(values).max(0)) > 64, "seven bits would have done as much"
+        assert array(node.inputs[3]).shape == (256,) and (array(node.inputs[3]) > 0).all()
 
 
 def _mixed(self, x, lengths):
@@ -49,17 +52,36 @@ def _mixed(self, x, lengths):
     return pad_packed_sequence(y, total_length=x.shape[0])[0], state
 
 
-def test_every_integer_form_stays_close_to_the_original():
+@pytest.fixture(scope="module")
+def mixed():
+    torch.manual_seed(0)
     parts = {"lstm": nn.LSTM(8, 8), "rnn": nn.RNN(8, 8), "gru": nn.GRU(8, 8, bidirectional=True)}
     model = Net2(_mixed, first=models.TextbookGRU(3, 8), **parts)
     graph, _ = packed(model, x=torch.randn(TIME, 2, 3), y=torch.tensor([4, 2]))
-    exported, batch = export(graph), {"x": torch.randn(20, 3, 3).numpy(), "y": np.array([20, 1, 7])}
-    for form in (DYNAMIC, WEIGHT_ONLY):
-        file = lowered(exported, form)
-        assert sum(node.op_type == "Scan" for node in file.graph) == (4 if form is DYNAMIC else 0)
-        outputs = onnxruntime.InferenceSession(ir.to_proto(file).SerializeToString()).run(None, batch)
-        for expected, actual in zip(graph.original(batch).values(), outputs, strict=True):
-            assert 1e-5 < error(expected, actual) < 0.02
+    return graph, export(graph), {"x": torch.randn(20, 3, 3).numpy(), "y": np.array([20, 1, 7])}
+
+
+def run(file, batch):
+    return onnxruntime.InferenceSession(ir.to_proto(file).SerializeToString()).run(None, batch)
+
+
+@pytest.mark.parametrize("form", [DYNAMIC, BLOCKWISE, WEIGHT_ONLY], ids=str)
+def test_every_form_stays_close_to_the_original(mixed, form):
+    graph, exported, batch = mixed
+    file = lowered(exported, form)
+    assert sum(node.op_type == "Scan" for node in file.graph) == (5 if form.integer else 0)
+    for expected, actual in zip(graph.original(batch).values(), run(file, batch), strict=True):
+        assert 1e-5 < error(expected, actual) < 0.02
+
+
+@pytest.mark.parametrize("form", [DYNAMIC, BLOCKWISE], ids=str)
+def test_a_row_depends_neither_on_the_others_nor_on_its_padding(mixed, form):
+    _, exported, batch = mixed
+    file, x = lowered(exported, form), batch["x"].copy()
+    x[:, :2] *= 1000
+    x[7:, 2] = -999
+    for before, after in zip(run(file, batch), run(file, batch | {"x": x}), strict=True):
+        np.testing.assert_array_equal(before[:, 2], after[:, 2])
 
 
 @pytest.mark.parametrize("start", [0.0, 0.5])

@@ -1,0 +1,220 @@
+"""Let a file protect its integer convolutions, whose ranges are fixed, from samples that do not fit them.
+
+    x -> int8 convolutions -> y -------------------------------------> If -> y, chosen row by row
+    |          '-> is each sample inside the calibrated ranges? -------'|
+    '-> only if one is not: the same layers in float, on the same int8 weights
+
+All of it is standard ONNX, so it serves any target. `regions.mark_stretches` has said where it goes.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from nnexport.export.editing import SEEN, Editor, extracted, rank
+from nnexport.precision import regions
+from nnexport.precision.forms import STATIC, QParams
+from nnexport.precision.plan import Plan
+from nnexport.runtimes.scratch import Scratch
+from nnexport.tensors import Batch
+
+_FLAGS = "outside_ranges."  # begins the name of each tensor that says which rows take the float branch
+_INNER_TESTS = 8  # for one stretch; each takes about ten microseconds
+_ROW_BY_ROW = {
+    *(
+        "Conv",
+        "ConvTranspose",
+        "Linear",
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Concat",
+        "Gelu",
+        "Tanh",
+        "Erf",
+        "PRelu",
+    ),
+    *("Elu", "Mish", "Softplus", "InstanceNormalization", "BatchNormalization", "DepthToSpace"),
+    *regions.SELECTING,
+    *regions.UNARY,
+}
+_FLOAT, _ZERO = ir.DataType.FLOAT, np.float32(0)
+
+FloatWeight = Callable[[ir.Node], ir.Value]  # of a convolution, from its stored integers
+
+
+@contextmanager
+def guarded(
+    editor: Editor, plan: Plan, float_weight: FloatWeight, *, picks_rows: bool
+) -> Iterator[dict[str, ir.Value]]:
+    """Lower the convolutions inside this block, and note each value that is rounded, by its name.
+
+    A value may be noted as its integers, or turned back into float. If the target `picks_rows`, the float
+    branch computes only the rows that need it, which takes tensors whose size depends on the data.
+    """
+    graph = editor.model.graph
+    wanted = (x for x in regions.stretches(graph) if any(_is_static(node, plan) for node in x.nodes))
+    guards = [_Guard(editor, plan, stretch, float_weight, picks_rows) for stretch in wanted]
+    if guards:
+        graph.sort()
+    rounded: dict[str, ir.Value] = {}
+    yield rounded
+    for guard in guards:
+        guard.finish(rounded)
+    if guards:
+        graph.sort()
+
+
+def rows_outside(file: Path, batches: Iterable[Batch], scratch: Scratch) -> list[bool] | None:
+    """For each batch, whether any of it takes a float branch. None if the file has none."""
+    model = ir.load(file)
+    names = [str(y.name) for node in model.graph for y in node.outputs if str(y.name).startswith(_FLAGS)]
+    if not names:
+        return None
+    run = scratch.open(extracted(model, names))
+    return [any(seen[name + SEEN].any() for name in names) for seen in map(run, batches)]
+
+
+def _is_static(node: ir.Node, plan: Plan) -> bool:
+    return node.op_type.startswith("Conv") and plan.form_of(node) is STATIC
+
+
+class _Guard:
+    """The `If` is added while the graph is still in float. Its tests follow, since they read int8 values."""
+
+    def __init__(
+        self,
+        editor: Editor,
+        plan: Plan,
+        stretch: regions.Stretch,
+        float_weight: FloatWeight,
+        picks_rows: bool,
+    ) -> None:
+        self.editor, self.plan, self.stretch = editor, plan, stretch
+        self.inner = [str(y.name) for node in stretch.nodes for y in node.outputs]
+        self.inputs = [str(x.name) for x in stretch.inputs]
+        self.outputs = {str(y.name): n for n, y in enumerate(stretch.results) if y.is_graph_output()}
+        self.flags = ir.Value(name=editor.fresh("t"))
+        readers = [stretch.readers(y) for y in stretch.results]
+        with self._branch() as in_float:
+            in_float.outputs.extend(self._in_float(float_weight, picks_rows and _is_row_by_row(stretch)))
+        with self._branch() as unchanged:
+            unchanged.outputs.extend(_like(y, editor.op("Identity", y)) for y in stretch.results)
+        editor.anchor = stretch.nodes[-1]
+        any_outside = editor.op("Greater", editor.op("ReduceMax", self.flags, keepdims=0), _ZERO)
+        self.choice = editor.node(
+            "If", any_outside, outputs=len(readers), then_branch=in_float, else_branch=unchanged
+        )
+        self.choice.metadata_props.clear()  # it belongs to no layer
+        for y, chosen, uses in zip(stretch.results, self.choice.outputs, readers, strict=True):
+            for node, index in uses:
+                node.replace_input_with(index, _like(y, chosen))
+
+    def finish(self, rounded: Mapping[str, ir.Value]) -> None:
+        """Every input is tested. The inner values that are tested lie evenly apart, and include the last."""
+        editor, graph, op = self.editor, self.editor.model.graph, self.editor.op
+        editor.anchor = self.choice
+        values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+        known = {name: qparams for name, qparams in self.plan.activations.items() if qparams.test}
+        inner = [name for name in self.inner if name in known and name in rounded]
+        picks = np.linspace(len(inner) - 1, 0, min(len(inner), _INNER_TESTS)).round().astype(int)
+        tested = [(name, values[name]) for name in self.inputs if name in known]
+        tested += [(inner[n], rounded[inner[n]]) for n in picks]
+        figures = [
+            x for name, value in tested for x in _figures(editor, value, known[name], rank(values[name]) or 0)
+        ]
+        limits, signs = np.array([x[1:] for x in figures], np.float32).T
+        failed = op(
+            "Greater", op("Mul", op("Concat", *(x[0] for x in figures), axis=1), signs), limits * signs
+        )
+        flags = op("ReduceMax", op("Cast", failed, to=_FLOAT), [1], keepdims=0)
+        flags.name, flags.type = editor.fresh(_FLAGS), ir.TensorType(_FLOAT)
+        self.flags.replace_all_uses_with(flags)
+        for name, number in self.outputs.items():
+            y, chosen = values[name], self.choice.outputs[number]
+            y.name, chosen.name = editor.fresh("t"), name
+            graph.outputs[graph.outputs.index(y)] = _like(y, chosen)
+
+    @contextmanager
+    def _branch(self) -> Iterator[ir.Graph]:
+        end = self.editor.anchor = ir.node("Identity", [], name="/float branch/end")
+        graph = ir.Graph([], [], nodes=[end], name=self.editor.fresh("branch"))
+        yield graph
+        graph.remove(end)
+
+    def _in_float(self, float_weight: FloatWeight, picks_rows: bool) -> Iterator[ir.Value]:
+        editor, op, stretch = self.editor, self.editor.op, self.stretch
+        outside = op("Greater", self.flags, _ZERO)
+        copies: dict[ir.Value | None, ir.Value] = {}
+        if picks_rows:
+            rows = op("Transpose", op("NonZero", outside), perm=[1, 0])
+            copies = {x: _like(x, op("GatherND", x, rows), any_rows=True) for x in stretch.inputs}
+        for node in stretch.nodes:
+            inputs = [copies.get(x, x) for x in node.inputs]
+            if _is_static(node, self.plan):
+                inputs[1] = float_weight(node)
+            copy = editor.node(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
+            copy.domain = node.domain
+            copies |= {
+                y: _like(y, new, picks_rows) for y, new in zip(node.outputs, copy.outputs, strict=True)
+            }
+        for y, axis in stretch.results.items():
+            if picks_rows:
+                yield _like(y, op("ScatterND", y, rows, copies[y]))
+            else:
+                shape = [-1 if n == axis else 1 for n in range(rank(y) or 0)]
+                yield _like(y, op("Where", op("Reshape", outside, shape), copies[y], y))
+
+
+def _figures(
+    editor: Editor, x: ir.Value, qparams: QParams, axes: int
+) -> Iterator[tuple[ir.Value, float, int]]:
+    """Figures of each row of `x`, each with its limit, and 1 if that is an upper limit or else -1."""
+    op, test = editor.op, qparams.test
+    assert test is not None
+    is_integer = x.dtype in (ir.DataType.UINT8, ir.DataType.INT8)
+    step, zero = (qparams.scale, qparams.zero_point) if is_integer else (1.0, 0)
+    low, high = test.low / step + zero, test.high / step + zero
+    if test.stride > 1:
+        count = axes - 2
+        x = op(
+            "Slice",
+            x,
+            [0] * count,
+            [np.iinfo(np.int32).max] * count,
+            list(range(2, axes)),
+            [test.stride] * count,
+        )
+    if is_integer and axes > 2:  # the kernels keep the channels last, so this cancels a Transpose of theirs
+        x = op("Transpose", x, perm=[0, *range(2, axes), 1])
+    x = op("Cast", op("Flatten", x), to=_FLOAT) if is_integer else op("Flatten", x)
+    greatest, least = op("ReduceMax", x, [1]), op("ReduceMin", x, [1])
+    yield op("Sub", greatest, least), test.least_spread / step, -1
+    if not test.most_clipped:
+        yield from ((greatest, high, 1), (least, low, -1))
+        return
+    for compare, end in (("Greater", high), ("Less", low)):
+        if math.isfinite(end):
+            clipped = op("Cast", op(compare, x, np.float32(end)), to=_FLOAT)
+            yield op("ReduceMean", clipped, [1]), test.most_clipped, 1
+
+
+def _is_row_by_row(stretch: regions.Stretch) -> bool:
+    """Whether the stretch gives the same rows when it is fed only some of them."""
+    values = [*stretch.inputs, *(y for node in stretch.nodes for y in node.outputs)]
+    return (
+        not isinstance(stretch.rows, int)
+        and all(node.op_type in _ROW_BY_ROW for node in stretch.nodes)
+        and all(regions.rows_of(x) == stretch.rows for x in values)
+    )
+
+
+def _like(value: ir.Value, new: ir.Value, any_rows: bool = False) -> ir.Value:
+    new.type = value.type
+    new.shape = ir.Shape([None, *value.shape[1:]]) if any_rows and value.shape else value.shape
+    return new

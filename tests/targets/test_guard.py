@@ -1,0 +1,91 @@
+"""A file with integer convolutions stays right for samples unlike those that it was calibrated on."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from tests.jobs import ALL_INT8, error, layers, op_types, optimize, run_plain
+from tests.support import Net, mostly_slow
+
+
+def filters():
+    """The first layer's first channel answers to a wave that noise of the same size hardly holds."""
+    torch.manual_seed(0)
+    first, *others = (nn.Conv1d(a, b, size, bias=False) for a, b, size in ((1, 16, 256), (16, 16, 3), (16, 4, 3)))
+    first.weight.data[0, 0] = wave(256) / 24
+    return nn.Sequential(first, nn.ReLU(), others[0], nn.ReLU(), others[1]).eval()
+
+
+def wave(length):
+    return torch.sin(torch.arange(length) * 0.7)
+
+
+def noise(count):
+    return 2 * torch.rand(count, 1, 400) - 1
+
+
+@pytest.fixture(scope="module", params=mostly_slow(["cpu", "tensorrt"], ["cpu"]))
+def guarded(request, tmp_path_factory):
+    model, folder = filters(), tmp_path_factory.mktemp("guarded")
+    return model, optimize(model, noise(64), folder, skip=ALL_INT8, target=request.param)
+
+
+@pytest.fixture
+def unusual():
+    spike = noise(1)
+    spike[0, 0, 200] = 50
+    return torch.cat([30 * noise(1), noise(1) / 300, noise(1) + 1, spike, wave(400)[None, None]])
+
+
+def test_samples_outside_the_ranges_are_computed_in_float(guarded, unusual):
+    """Too large, too small, shifted, with one outlier, and too large only inside the model."""
+    model, result = guarded
+    for x in unusual.split(1):
+        assert error(model(x), run_plain(result, input=x)[0]) < 0.03
+
+
+def test_each_row_of_a_batch_takes_the_branch_that_it_would_take_alone(guarded, unusual):
+    x = torch.cat([noise(2), unusual, noise(1)])
+    (together,) = run_plain(guarded[1], input=x)
+    for row, y in zip(x, together, strict=True):
+        assert error(run_plain(guarded[1], input=row[None])[0][0], y) < 1e-3
+
+
+def test_ordinary_samples_stay_in_int8_and_the_weights_are_stored_once(guarded):
+    _, result = guarded
+    assert result.report.data.float_branch == 0
+    assert layers(result.report)["2"].lowering == "static" and 0.002 < layers(result.report)["2"].error < 0.05
+    stored = [x for x in onnx.load(result.path / "model.onnx").graph.initializer if np.prod(x.dims) >= 4096]
+    assert [x.data_type for x in stored] == [onnx.TensorProto.INT8]
+    onnx.checker.check_model(result.path / "model.onnx", full_check=True)
+
+
+def test_the_report_counts_the_samples_that_leave_the_integer_path(tmp_path):
+    x = noise(200)
+    x[::25] /= 100
+    report = optimize(filters(), x, tmp_path, skip=ALL_INT8).report
+    assert 0 < report.data.float_branch < 0.15 and layers(report)["0"].lowering == "static"
+
+
+def test_samples_of_very_different_size_get_no_fixed_range(tmp_path):
+    model, x = filters(), noise(64) * torch.logspace(0, 3, 64)[:, None, None]
+    result = optimize(model, x, tmp_path, skip=ALL_INT8)
+    assert "QLinearConv" not in op_types(result) and "differ" in layers(result.report)["0"].precision_reason
+    assert error(model(x[:1]), run_plain(result, input=x[:1])[0]) < 0.03
+
+
+def test_other_layers_between_convolutions_and_results_whose_rows_are_not_first(tmp_path):
+    def forward(m, x):
+        steps = m.mix(m.first(x).relu().permute(2, 0, 1)).cumsum(0)
+        return m.last(steps.permute(1, 2, 0)), steps
+
+    model = Net(forward, first=nn.Conv1d(4, 16, 3), mix=nn.Linear(16, 16), last=nn.Conv1d(16, 4, 3))
+    result = optimize(model, torch.randn(48, 4, 20), tmp_path, skip=ALL_INT8)
+    assert op_types(result).count("QLinearConv") == 2
+    x = torch.randn(3, 4, 20) * torch.tensor([1, 40, 1])[:, None, None]
+    longer = torch.rand(1, 4, 400)  # the running sum outgrows its range
+    for batch in (x, longer):
+        for expected, actual in zip(model(batch), run_plain(result, x=batch), strict=True):
+            assert error(expected, actual) < 0.03
