@@ -63,8 +63,8 @@ class Calibrator:
         run = self.scratch.open(standard.lowered(instrumented(self.exported.model, names, cut=False)))
         parts = [self.samples, *([self.samples.larger] if self.samples.larger else [])]
         batches = (batch for part in parts for batch in part)
-        for _ in counted(range(sum(1 for part in parts for _ in part.groups())), stage):
-            seen = run(next(batches))
+        for batch in counted(batches, stage, total=sum(1 for part in parts for _ in part.groups())):
+            seen = run(batch)
             yield {name: torch.from_numpy(seen[name + SEEN]) for name in names}
 
     def _prepare_convolutions(

@@ -9,15 +9,14 @@ from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
 from nnexport.optional import optional
 from nnexport.precision import regions
-from nnexport.precision.calibrate import Calibration, calibrate
-from nnexport.precision.candidates import candidates, possible_forms
+from nnexport.precision.calibrate import Calibrator
+from nnexport.precision.candidates import possible_forms, round_weights
 from nnexport.precision.forms import STATIC
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.precision.speed import Speeds
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight, find_weights, kept_float
-from nnexport.progress import announce
 from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.verdict.budget import Budget
@@ -40,7 +39,7 @@ def quantize(
         Refused(x.layers, IN_THE_LOOP)
         if isinstance(x, Weight) and exact.intersection(x.nodes + x.lookups)
         else x
-        for x in find_weights(equalized, settings.keep_float, kernels)
+        for x in find_weights(equalized, settings.keep_float, kernels, calibrated=bool(split.calibration))
     ]
     for node in equalized.model.graph:
         last = regions.result_of(node).value.producer() or node
@@ -51,24 +50,19 @@ def quantize(
     weights = [weight for weight in found if isinstance(weight, Weight)]
     refused = [outcome for outcome in found if isinstance(outcome, Refused)]
     speeds = Speeds(graph, equalized, kernels, Stopwatch(scratch, split.served))
-    calibration = Calibration()
-    if split.calibration:
-        announce(f"Calibrating on {len(split.calibration)} samples")
-        outside_loops = [weight for weight in weights if not weight.recurrent]
-        calibration = calibrate(equalized, outside_loops, split.calibration, kernels, scratch)
-    speeds.assume({weight: possible_forms(weight, calibration, kernels) for weight in weights})
+    speeds.assume(possible_forms(equalized.model.graph, weights, kernels, calibrated=bool(split.calibration)))
     if kernels.timed and "tune_speed" not in settings.skip:
         with optional("the timing of integer kernels"):
             speeds.measure()
-
-    announce("Rounding the weights")
-    rounded = {w: candidates(w, list(speeds.times[w]), calibration, kernels) for w in weights}
+    forms = {weight: list(times) for weight, times in speeds.times.items()}
+    rounded, activations = round_weights(forms, Calibrator(equalized, split.calibration, kernels, scratch))
+    speeds.keep_only(rounded)
     mix = Mix(
         graph,
         equalized,
         kernels,
         rounded,
-        calibration.activations,
+        activations,
         speeds,
         split.calibration or split.search,
         budget,
@@ -116,18 +110,14 @@ def _reason(mix: Mix, weight: Weight, calibrated: bool) -> str:
         return "a faster form spends too much of the drift budget for the time that it saves"
     if weight in mix.speeds.reasons:
         return mix.speeds.reasons[weight]
-    not_finite = "its activations are not finite"
-    if not mix.candidates[weight]:
-        if not weight.nodes:
-            return "this target keeps tables in float"
-        return not_finite if calibrated else "int8 needs calibration on --data here"
     if not weight.nodes:
-        return "a table is stored in int8, and only the rows that are read are expanded"
+        stored = "a table is stored in int8, and only the rows that are read are expanded"
+        return stored if mix.candidates[weight] else "this target keeps tables in float"
+    if not mix.candidates[weight] and not calibrated:
+        return "int8 needs calibration on --data here"
     if weight.op == "ConvTranspose" and not mix.kernels.transposed:
         return "there is no integer kernel for a transposed convolution"
-    if weight.op == "Conv" and STATIC not in mix.candidates[weight]:
-        return not_finite if calibrated else "integer convolutions need calibration on --data"
-    return "the fastest form" if calibrated else "the fastest form that needs no calibration"
+    return weight.unfit or "the fastest form"
 
 
 def _outcomes(mix: Mix, layers: dict[Call, LayerPrecision]) -> list[Outcome]:

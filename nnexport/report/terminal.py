@@ -72,7 +72,7 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
     return [
         ("Problem", "red", _capped([plain(text) for text in report.problems], "problem")),
         ("Task", "", _task(report)),
-        ("Speed", "", _speed(report)),
+        ("Speed", "", [*_speed(report), *(plain(text, "dim") for text in wording.float_branch(report))]),
         ("Decode", "", [plain(text) for text in wording.generation(report)]),
         ("Size", "", _size(report)),
         ("Inputs", "", _inputs(report)),

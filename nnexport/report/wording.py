@@ -24,6 +24,12 @@ def speed_setting(speed: Speed, threads: int) -> str:
     return f"{count(threads, 'thread')}, {shapes(speed.shapes)}"
 
 
+def float_branch(report: Report) -> list[str]:
+    if (outside := report.data.float_branch) is None:
+        return []
+    return [f"{share(outside)} of held-out samples lie outside int8's ranges and run in float"]
+
+
 def speed_spread(speed: Speed) -> list[str]:
     """One line, or none for a report that did not store it."""
     if speed.low is None or speed.high is None:

@@ -69,6 +69,7 @@ class Data(Record):
     search: int
     held_out: int
     layers: int
+    float_branch: float | None = None  # the share of `held_out` that left the integer convolutions
 
 
 class Input(Record):

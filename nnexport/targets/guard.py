@@ -8,14 +8,14 @@ All of it is standard ONNX, so it serves any target. `regions.mark_stretches` ha
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import SEEN, Editor, extracted, rank
+from nnexport.export.editing import Editor, extracted, rank
 from nnexport.precision import regions
 from nnexport.precision.forms import STATIC, QParams
 from nnexport.precision.plan import Plan
@@ -70,14 +70,14 @@ def guarded(
         graph.sort()
 
 
-def rows_outside(file: Path, batches: Iterable[Batch], scratch: Scratch) -> list[bool] | None:
-    """For each batch, whether any of it takes a float branch. None if the file has none."""
+def open_range_test(file: Path, scratch: Scratch) -> Callable[[Batch], bool] | None:
+    """Tells whether any of a batch takes a float branch. None if the file has none."""
     model = ir.load(file)
     names = [str(y.name) for node in model.graph for y in node.outputs if str(y.name).startswith(_FLAGS)]
     if not names:
         return None
     run = scratch.open(extracted(model, names))
-    return [any(seen[name + SEEN].any() for name in names) for seen in map(run, batches)]
+    return lambda batch: any(flags.any() for flags in run(batch).values())
 
 
 def _is_static(node: ir.Node, plan: Plan) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnexport.drift.baseline import Comparison
@@ -17,6 +17,7 @@ from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Generation, Gpu, Pass, Range, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
+from nnexport.targets.guard import open_range_test
 from nnexport.tensors import Runner, TensorSpec
 from nnexport.verdict.budget import Budget
 
@@ -97,7 +98,17 @@ class Target(ABC):
     def measure(
         self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
     ) -> Measurement:
-        """A target with checks of its own extends this."""
-        scratch = self.emulated(scratch)
+        """A target with checks of its own extends this.
+
+        The layers' figures are those of the integer path, so they come from samples that stay on it.
+        """
+        scratch, layers = self.emulated(scratch), split.layers
+        if is_outside := open_range_test(shipped.file, scratch):
+            inside = [n for n in layers.indices if not is_outside(replace(layers, indices=[n]).sample())]
+            split = replace(split, layers=replace(layers, indices=inside or layers.indices))
         run = self.open(shipped, scratch)
-        return verify(original, run, shipped.file, shipped.inputs, split, budget, scratch)
+        found = verify(original, run, shipped.file, shipped.inputs, split, budget, scratch)
+        if is_outside:
+            judged = split.held_out.first(found.data.held_out, batch_size=1)
+            found.data.float_branch = sum(map(is_outside, judged)) / len(judged)
+        return found

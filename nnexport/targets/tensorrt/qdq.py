@@ -59,13 +59,13 @@ class _Placement:
         return self._rounded[x, used]
 
     def float_weight(self, node: ir.Node) -> ir.Value:
-        """For the guard's float branch. The builder folds it."""
+        """For the guard's float branch. TensorRT lets only a DQ node read an int8 constant."""
         quantized = self.plan.weights[str(source(node, 1).name)]
-        values, scale = quantized.values, quantized.row_scale()
-        if node.op_type == "ConvTranspose":
-            groups, (values, scale) = attribute(node, "group", 1), self.per_output(node, quantized)
-            scale = scale.reshape(groups, -1, *[1] * (values.ndim - 2)).repeat(len(values) // groups, 0)
-        return self.op("Mul", self.op("Cast", values, to=ir.DataType.FLOAT), scale)
+        if node.op_type == "Conv":
+            return self.weight(quantized.values, quantized.scale, 0)
+        groups, (values, scale) = attribute(node, "group", 1), self.per_output(node, quantized)
+        factors = scale.reshape(groups, -1, *[1] * (values.ndim - 2)).repeat(len(values) // groups, 0)
+        return self.op("Mul", self.weight(values, np.array(scale.max()), None), factors / scale.max())
 
     def per_output(self, node: ir.Node, quantized: QuantizedWeight) -> tuple[np.ndarray, np.ndarray]:
         if quantized not in self._per_output:
