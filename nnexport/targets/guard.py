@@ -45,7 +45,9 @@ _ROW_BY_ROW = {
 }
 _FLOAT, _ZERO = ir.DataType.FLOAT, np.float32(0)
 
-FloatWeight = Callable[[ir.Node], ir.Value]  # of a convolution, from its stored integers
+FloatWeight = Callable[
+    [ir.Node], ir.Value
+]  # of a convolution, from its stored integers; it may move the anchor
 
 
 @contextmanager
@@ -149,7 +151,7 @@ class _Guard:
 
     def _in_float(self, float_weight: FloatWeight, picks_rows: bool) -> Iterator[ir.Value]:
         editor, op, stretch = self.editor, self.editor.op, self.stretch
-        outside = op("Greater", self.flags, _ZERO)
+        outside, end = op("Greater", self.flags, _ZERO), editor.anchor
         copies: dict[ir.Value | None, ir.Value] = {}
         if picks_rows:
             rows = op("Transpose", op("NonZero", outside), perm=[1, 0])
@@ -157,7 +159,7 @@ class _Guard:
         for node in stretch.nodes:
             inputs = [copies.get(x, x) for x in node.inputs]
             if _is_static(node, self.plan):
-                inputs[1] = float_weight(node)
+                inputs[1], editor.anchor = float_weight(node), end
             copy = editor.node(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
             copy.domain = node.domain
             copies |= {

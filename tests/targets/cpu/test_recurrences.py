@@ -121,7 +121,7 @@ def tagger(tmp_path_factory):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("tagger")
     data = [
-        {"x": torch.randn(4, 12, 16), "state": (torch.randn(4, 64), torch.randn(4, 64))} for _ in range(4)
+        {"x": torch.randn(4, 12, 16), "state": (torch.randn(4, 64), torch.randn(4, 64))} for _ in range(32)
     ]
     return optimize(Tagger().eval(), data, folder).report, folder / "result"
 

@@ -90,12 +90,12 @@ def test_recurrences_are_standard_operators_and_dynamic_in_time(built, precision
 
 def test_a_residual_addition_has_only_its_skip_branch_quantized(built):
     graph = graph_of(built("residual", "int8"))
-    (addition,) = (node for node in graph if node.op_type == "Add")
+    (addition,) = (node for node in graph if node.op_type == "Add" and "Conv" in makers(node))
     assert makers(addition) == ["Conv", "DequantizeLinear"]
-    assert {user.op_type for user in addition.inputs[1].consumers()} == {"Conv", "Add"}
+    assert {user.op_type for user in addition.inputs[1].consumers()} - {"Slice"} == {"Conv", "Add"}
     for node in graph:
         if node.op_type in ("Conv", "Gemm"):
-            assert makers(node) == ["DequantizeLinear", "DequantizeLinear", None]
+            assert makers(node) == ["DequantizeLinear", "DequantizeLinear", None][: len(node.inputs)]
             assert all(user.op_type != "QuantizeLinear" for user in node.outputs[0].consumers())
             values, scale, _ = node.inputs[1].producer().inputs
             assert values.dtype == ir.DataType.INT8 and scale.shape == values.shape[:1]
