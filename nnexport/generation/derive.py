@@ -270,7 +270,7 @@ def _mixes_positions(line: Timeline, node: fx.Node) -> bool:
         formula.destination(labels[axis]) is None
         for arg, labels in zip(node.args, formula.operands, strict=False)
         for x in (arg if isinstance(arg, list | tuple) else [arg])
-        if labels and x in line.stream
+        if labels and isinstance(x, fx.Node) and x in line.stream
         for axis in line.time_axes(x)
     )
 
