@@ -167,6 +167,7 @@ NAMES = ["tench, Tinca tinca", "great white shark, white shark", "HEN"]
     [
         (["hen", "Tench", "great_white_shark"], NAMES),
         (["2", "000", "1.0"], NAMES),
+        (["2.00e+00", "0E+00", "10e-1"], None),
         (["n03", "n01", "n02"], None),
         (["n01514859", "n01440764", "n01484850"], NAMES),
         (["3", "1", "2"], ["1", "2", "3"]),

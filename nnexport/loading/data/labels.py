@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from nnexport.loading.data.batches import KeyPath, Label, arrays_in, flat_name, 
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import listed, shown
 
-_NUMBER = re.compile(r"(?:label_)?(\d{1,9})(?:[.,]0*)?")
+_NUMBER = re.compile(r"(?:label_)?(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?)")
 _WORDNET_ID = re.compile(r"n\d{8}")
 _NOT_LABELS = re.compile(r"idx|index|indices|.*mask.*", re.IGNORECASE)
 
@@ -121,7 +122,7 @@ def _value(text: str) -> Any:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 def _by_name(names: Sequence[str]) -> dict[str, int]:
@@ -135,8 +136,7 @@ def _by_name(names: Sequence[str]) -> dict[str, int]:
 
 
 def _number(text: str, classes: int) -> int | None:
+    words = {"false": 0, "true": 1} if classes == 2 else {}
     digits = _NUMBER.fullmatch(text.casefold())
-    number = (
-        int(digits[1]) if digits else {"false": 0, "true": 1}.get(text.casefold()) if classes == 2 else None
-    )
-    return number if number is not None and number < classes else None
+    number = float(digits[1].replace(",", ".")) if digits else words.get(text.casefold(), -1)
+    return int(number) if 0 <= number < classes and number == int(number) else None

@@ -58,8 +58,11 @@ def given_columns(
     return Columns([name.strip() for name in names], label, stored)
 
 
-def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool) -> ColumnChoice:
-    """The user's choice, or else the result's, or else by the columns' names."""
+def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool | None) -> ColumnChoice:
+    """The user's choice, or else the result's, or else by the columns' names.
+
+    `takes_text` says whether the model has a tokenizer. It is None if the user's function prepares the rows.
+    """
     names = table.header or [str(n + 1) for n in range(len(table.columns))]
     keys = {n: _key(name) or name for n, name in enumerate(names) if name and table.columns[n]}
     words = [n for n in keys if not all(map(is_number, table.columns[n]))]
@@ -81,7 +84,9 @@ def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool) -
         return found[0] if found else None
 
     stored = given.stored or Settings()
-    recalled = stored.columns and (None not in map(find, stored.columns) or (table.header and not takes_text))
+    recalled = stored.columns and (
+        None not in map(find, stored.columns) or (table.header and takes_text is False)
+    )
     fed = [require(name) for name in given.fed or (stored.columns if recalled else ())]
     label = require(given.label) if given.label else find(stored.label) if stored.label else None
     if label in fed:
@@ -89,23 +94,27 @@ def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool) -
             f"The column {shown(names[label or 0])} of {path} is both fed and the label. {REMEDY}"
         )
     free = {n: key for n, key in keys.items() if n not in fed and n != label}
-    has_text = "text" in keys.values() or any(takes_text or keys[n] in _TEXTS for n in words)
+    is_text = takes_text or any(
+        keys.get(n) == "text" or (n in words and (takes_text is None or keys[n] in _TEXTS))
+        for n in fed or free
+    )
     if label is None and table.header:
-        usual = _TEXT_LABELS if has_text else _LABELS - ({"y"} if "z" in keys.values() else set())
+        usual = _TEXT_LABELS if is_text else _LABELS - ({"y"} if "z" in keys.values() else set())
         named = [n for n in free if free[n] == "label"] or [n for n in free if free[n] in usual]
         label = only(named, "hold the labels")
-    elif label is None and has_text and len(keys) == 2:
+    elif label is None and is_text and len(keys) == 2:
         label = only([n for n in free if _like_labels(table.columns[n], table.like_prose)], "hold the labels")
     free.pop(-1 if label is None else label, None)
-    if not fed and has_text:
+    if not fed and is_text:
         by_key = {key: n for n, key in free.items()}
         pairs = ([by_key[x], by_key[y]] for x, y in _PAIRS if x in by_key and y in by_key)
-        texts = [n for n in free if n in words or not table.header]
+        texts = [n for n in free if n in words]
         named = [n for n in free if free[n] == "text"] or [n for n in texts if free[n] in _TEXTS] or texts
         fed = next(pairs, None) or [n for n in [only(named, "hold the text")] if n is not None]
-    is_text = has_text and any(n in words or keys.get(n, "text") in _TEXTS for n in fed)
-    if not (fed := fed or list(free)) or (is_text and len(fed) > 2):
-        raise InputError(f"A sample of {path} is one text, a pair of texts or a row of numbers. {REMEDY}")
+    if not (fed := fed if fed or is_text else list(free)):
+        raise InputError(f"{path} has no column of {'text' if is_text else 'numbers'} to feed. {REMEDY}")
+    if is_text and len(fed) > 2:
+        raise InputError(f"The model takes one text or a pair, and not {len(fed)} columns. {REMEDY}")
     return ColumnChoice(names, fed, label, is_text)
 
 

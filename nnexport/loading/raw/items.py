@@ -20,7 +20,7 @@ Kind = Literal["picture", "recording", "text", "row"]
 _PICTURES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 KINDS: dict[str, Kind] = {**dict.fromkeys(_PICTURES, "picture"), ".wav": "recording"}
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)([eE].*)?")  # unlike 1,234
-_WORDS = {"": "nan", "na": "nan", "true": "1", "false": "0"}
+_WORDS = {"": "nan", "na": "nan", "n/a": "nan", "true": "1", "false": "0"}
 
 
 class Item(NamedTuple):
@@ -43,7 +43,7 @@ class Items:
 
 
 def find_items(
-    path: Path, columns: Columns = BY_NAME, takes_text: Callable[[], bool] = lambda: True
+    path: Path, columns: Columns = BY_NAME, takes_text: Callable[[], bool | None] = lambda: None
 ) -> Items | None:
     """None if `path` holds arrays, or nothing that we know."""
     if path.is_dir():
@@ -55,7 +55,7 @@ def find_items(
     return None
 
 
-def _in_table(path: Path, columns: Columns, takes_text: bool) -> Items:
+def _in_table(path: Path, columns: Columns, takes_text: bool | None) -> Items:
     table = read_table(path, columns.is_name)
     if not any(table.columns):
         raise InputError(f"{path} holds no text and no numbers. Give one sample on each line or row.")

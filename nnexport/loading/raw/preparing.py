@@ -187,7 +187,7 @@ def find_preparer(
     path = checked_path("--data", data) if isinstance(data, str | os.PathLike) else None
     if (columns.fed or columns.label) and not (path and path.suffix.lower() in TABLE_SUFFIXES):
         raise InputError("--columns and --label choose from a .csv, .tsv or .jsonl file. Give one as --data.")
-    items = path and find_items(path, columns, lambda: bool(preprocess or Processors(files()).text))
+    items = path and find_items(path, columns, lambda: None if preprocess else bool(Processors(files()).text))
     if items and preprocess is not None:
         return Preparer(items, import_function("--preprocess", preprocess), None)
     if preprocess is not None and (path is None or path.exists()):

@@ -17,7 +17,7 @@ Line = tuple[int, str]
 Row = tuple[int, list[str]]  # its line's number, and its cells
 
 _HEAD = 1000  # the lines that decide how a file is read
-_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?|nan?|[-+]?inf|true|false", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?|nan|n/?a|[-+]?inf|true|false", re.IGNORECASE)
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
 
 
@@ -130,8 +130,9 @@ def _header_row(rows: Sequence[list[str]], is_name: Callable[[str], bool]) -> in
     if named := [n for n in places if any(map(is_name, rows[n]))]:
         return named[-1]
     for n in places[-1:]:
-        columns = (column for column in zip(*rows[n:], strict=False) if column[0] and any(column[1:]))
-        if any(not is_number(top) and all(map(is_number, filter(None, rest))) for top, *rest in columns):
+        columns = [column for column in zip(*rows[n:], strict=False) if column[0] and any(column[1:])]
+        numeric = [top for top, *rest in columns if all(map(is_number, filter(None, rest)))]
+        if not all(map(is_number, numeric)) and all(x[0] in numeric or " " not in x[0] for x in columns):
             return n
         if widths[n] > 2 and list(filter(None, rows[n])) == list(map(str, range(widths[n]))):
             return n  # pandas numbers the columns that have no name

@@ -133,10 +133,12 @@ def test_two_sentences_are_a_pair(tmp_path):
     [
         ("title,summary,label\na b,c d,1\n", ".csv", "title, summary of .* could each hold the text"),
         ("text,class,sentiment\na b,x,1\n", ".csv", "class, sentiment of .* could each hold the label"),
-        ("a b\t1\tx\nc d\t0\tx\ne f\t0\ty\n", ".tsv", "columns 1, 2, 3 of .* could each .*--columns"),
+        ("a b\t1\tx\nc d\t0\tx\ne f\t0\ty\n", ".tsv", "columns 1, 3 of .* could each .*--columns"),
         ("date,评论,label\n2024-05-01 10:00,很好,1\n", ".csv", "date, 评论 of .*--columns"),
         ("Good, really good\nBad, really bad\n" * 4, ".csv", "could each hold the text.*--columns"),
         ("Satz,Klasse\n" + "a b,x\nc d,z\n" * 4, ".csv", "could each hold the text.*--columns"),
+        ("id,label\n1,0\n", ".csv", "no column of text"),
+        ("a b\tunsure\nc d\t0\ne f\t1\n", ".tsv", "could each hold the text.*--columns"),
         ("a b\t1\nc d\t0\n", ".txt", "Every line .* holds a tab"),
         ('text,label\n"no end,1\nb,0\n', ".csv", "Line 2 .* opens a quote"),
         ("text,label\nfine, I think,1\n", ".csv", "Line 2 .* has 3 columns"),
