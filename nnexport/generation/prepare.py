@@ -23,6 +23,7 @@ from nnexport.prepare import Faults, Prepared, rewrite, varying_axes
 from nnexport.progress import announce
 from nnexport.results.records import Generation, Settings
 from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TARGET, Decoder
+from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, resized
 from nnexport.verdict.agreement import FLOAT_NOISE, difference
@@ -116,7 +117,9 @@ class _ProvenDecoder:
         )
         announce("Comparing the cache with whole sequences")
         try:
-            decoder = Decoder(self.scratch.open(standard.lowered(self.exported.model)), generation)
+            decoder = Decoder(
+                cast(OrtRunner, self.scratch.open(standard.lowered(self.exported.model))), generation
+            )
         except OSError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class

@@ -116,6 +116,7 @@ def test_rows_are_found_in_reshaped_outputs(finish):
     ("forward", "rows"),
     [
         (lambda self, x: self.fc(x - x.mean(0)), 4),
+        (lambda self, x: self.fc(x - x.mean(0)).masked_fill(torch.tensor([True, False]), -1e9), 4),
         (lambda self, x: self.fc(x.view(1, 6)), 1),
         (lambda self, x: self.fc(x.view(8, 6)), 8),
     ],
