@@ -8,15 +8,16 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.formatting import count
-from nnexport.loading.data.files import read_batches
 from nnexport.loading.data.specs import fits
+from nnexport.loading.raw.columns import Columns
+from nnexport.loading.raw.preparing import find_preparer
 from nnexport.progress import Progress, announce, announcing_to
 from nnexport.results.folder import read_report
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Benchmark, Report, Timing
-from nnexport.runtimes.inference import batch_size
+from nnexport.runtimes.inference import batch_size, batches_to_run
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.session import Runtime, open_runner, refuse_decoder, run_checked
+from nnexport.runtimes.session import Runtime, Session, open_runner, refuse_decoder, run_checked
 from nnexport.runtimes.timing import checked_threads, default_threads, latencies
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
@@ -42,7 +43,8 @@ def bench(
     with announcing_to(progress):
         for thread_count in dict.fromkeys(map(checked_threads, threads)) or [default_threads()]:
             runner = open_runner(folder, report, threads=thread_count, provider=provider)
-            example = _first_batch(data, runner.inputs, report) if data else _synthetic(runner.inputs, report)
+            session = Session(runner, report, folder)
+            example = _first_batch(data, session, folder) if data else _synthetic(runner.inputs, report)
             for size in _batch_sizes(batches, example, runner.inputs, report):
                 batch = _resized(example, runner.inputs, size)
                 announce(f"Timing batch {size} on {count(thread_count, 'thread')}")
@@ -84,8 +86,9 @@ def _batch_sizes(asked: Sequence[int], example: Batch, specs: list[TensorSpec], 
     return [fixed]
 
 
-def _first_batch(data: Path, specs: list[TensorSpec], report: Report) -> Batch:
-    for batch in read_batches(data, specs, incomplete=report.incomplete_inputs):
+def _first_batch(data: Path, session: Session, folder: Path) -> Batch:
+    preparer = find_preparer(data, None, lambda: folder, Columns(stored=session.report.settings))
+    for batch in batches_to_run(session, data, preparer):
         return batch
     raise InputError(f"{data} holds no samples.")
 

@@ -183,7 +183,10 @@ class Predictor:
                     raise InputError(
                         f"A prompt is one text, and {item.origin} is a pair. Use --columns NAME."
                     )
-                yield item, {"text": self.session.generate(item.source, max_new_tokens=count)}
+                try:
+                    yield item, {"text": self.session.generate(item.source, max_new_tokens=count)}
+                except InputError as error:
+                    raise InputError(f"Cannot answer {item.origin}. {error}") from error
             return
         if count is None and generation.start and generation.context:  # a transcript has to be whole
             count = generation.context + 1 - len(generation.start)

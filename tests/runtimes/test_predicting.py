@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,14 @@ def test_each_text_gets_its_own_outputs_in_order_and_without_padding(tmp_path, s
     assert [x["logits"].tolist() for x in answers] == [[5, 3], [0, 1], [0, 4], [2, 1], [3, 3]]
     assert [x["label"] for x in answers] == ["=sum", "few", "few", "=sum", "=sum"]
     assert [x["score"] for x in answers] == pytest.approx(1 / (1 + np.exp([-2, -1, -4, -1, 0])))
+
+
+def test_a_dict_gives_its_text_and_not_its_label(tmp_path):
+    items = [{"label": "c", "text": "b"}, {"text_pair": "c", "text": "b"}]
+    assert [x["tokens"].tolist() for x in nnexport.load(text_result(tmp_path)).predict(items)] == [
+        [[1]],
+        [[1], [2]],
+    ]
 
 
 def test_texts_of_one_length_share_a_call(tmp_path, monkeypatch):
@@ -168,6 +177,17 @@ def test_run_replaces_only_its_own_rows_and_only_whole(tmp_path, suffix, capfd):
     data.write_text("1\t2\t3\n" * 50 + "1\t2\tx\n")
     assert run(*words, out) == 2 and "line 51" in capfd.readouterr().err and out.read_bytes() == before
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_the_manuals_server_answers(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/deploying.md").read_text("utf-8")
+    text_result(tmp_path / "model.nnexport")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(import flask.*?)```", page, re.DOTALL)[1], names := {"__name__": "serve"})
+    client = names["app"].test_client()
+    answers = client.post("/predict", json=["b c c", ["a", "a"]]).json
+    assert [(x["label"], x["logits"]) for x in answers] == [("=sum", [5, 3]), ("few", [0, 2])]
+    assert [client.post("/predict", json=x).status_code for x in ({"a": 1}, [3], [{}], [[]], 7)] == [400] * 5
 
 
 def test_a_failed_result_loads_with_a_warning(tmp_path):

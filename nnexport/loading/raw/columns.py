@@ -89,7 +89,9 @@ def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool | 
     )
     fed = [require(name) for name in given.fed or (stored.columns if recalled else ())]
     label = require(given.label) if given.label else find(stored.label) if stored.label else None
-    if label in fed:
+    if label in fed and not given.label:
+        label = None
+    elif label in fed:
         raise InputError(
             f"The column {shown(names[label or 0])} of {path} is both fed and the label. {REMEDY}"
         )

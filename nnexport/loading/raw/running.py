@@ -42,7 +42,8 @@ def python_preparer(values: list[Any], preprocess: Any, own: Processors, report:
     for number, value in enumerate(values):
         origin = str(value) if kind != "text" and isinstance(value, str | PathLike) else f"item {number}"
         if kind == "row" and _holds_inputs(value, report):
-            items.append(Item(origin, {name: np.asarray(x)[None] for name, x in value.items()}))
+            with explained(f"The inputs of {origin} are not arrays", "Give rows of equal length."):
+                items.append(Item(origin, {name: np.asarray(x)[None] for name, x in value.items()}))
         else:
             items.append(Item(origin, _source(value, kind, origin, report.settings.columns)))
     found = Items(Path("The list"), kind, items)
@@ -51,8 +52,8 @@ def python_preparer(values: list[Any], preprocess: Any, own: Processors, report:
 
 
 def _holds_inputs(value: Any, report: Report) -> bool:
-    names = {x.name for x in report.inputs}
-    return isinstance(value, Mapping) and value.keys() >= names and all(np.ndim(value[x]) for x in names)
+    given = [value.get(x.name) for x in report.inputs] if isinstance(value, Mapping) else [None]
+    return all(isinstance(x, list) or getattr(x, "ndim", 0) for x in given)
 
 
 def _kind(value: Any, preprocess: Any, own: Processors, report: Report) -> Kind:
@@ -63,7 +64,8 @@ def _kind(value: Any, preprocess: Any, own: Processors, report: Report) -> Kind:
         return own.kinds[0]
     if report.data.sample_rate:
         return "recording"
-    if isinstance(value, str | PathLike) and Path(value).suffix.lower() in KINDS and os.path.isfile(value):
+    is_path = isinstance(value, PathLike) or (preprocess and isinstance(value, str) and os.path.isfile(value))
+    if is_path and Path(value).suffix.lower() in KINDS:
         return KINDS[Path(value).suffix.lower()]
     is_pixels = preprocess and isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
     if is_pixels or isinstance(value, bytes | PathLike) or hasattr(value, "getbands"):
@@ -76,10 +78,11 @@ def _source(value: Any, kind: Kind, origin: str, columns: Sequence[str]) -> Any:
     if kind in ("picture", "recording"):
         return Path(value) if isinstance(value, str | PathLike) else value
     if isinstance(value, Mapping):  # a row of a table, or a pair as transformers' pipelines take it
-        names = columns if columns and set(columns) <= value.keys() else list(value)
-        if (kind == "row" and columns and names is not columns) or (kind == "text" and len(names) > 2):
-            raise InputError(f"The keys of {origin} are {listed(value)}, not {listed(columns) or 'text'}.")
-        names = sorted(names) if value.keys() == {"text", "text_pair"} else names
+        names = columns or (list(value) if kind == "row" else ["text"])
+        if kind == "text" and "text" in value and ("text_pair" in value or not set(names) <= value.keys()):
+            names = [name for name in ("text", "text_pair") if name in value]
+        if missing := [name for name in names if name not in value]:
+            raise InputError(f"There is no {listed(missing)} in {origin}, which holds {listed(value)}.")
         value = [value[name] for name in names] if kind == "row" or names[1:] else value[names[0]]
     if kind == "row":
         with explained(f"{origin} is no row of numbers", "Give every item in the same form."):
