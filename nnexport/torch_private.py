@@ -151,6 +151,11 @@ def example_size(size: Any, fallback: int) -> int:
     return hint(size, fallback=fallback)
 
 
+def traced_tensor_class() -> Any:
+    """The class of the tensors that a model sees in a trace."""
+    return torch._subclasses.FakeTensor
+
+
 def python_kernels() -> Any:
     """A context with the kernels that tracing uses. In torch 2.11 the C++ `matmul` takes no traced size."""
     from torch._dispatch.python import enable_python_dispatcher
@@ -210,6 +215,19 @@ def watching_branches(
         yield
     finally:
         truth.__bool__, size.__hash__ = decide, hashed
+
+
+@contextmanager
+def sizes_as_text(needs_digits: Callable[[FrameType], bool]) -> Iterator[None]:
+    """A traced size prints as its symbol. Where `needs_digits(caller)`, it becomes a number first."""
+    size: Any = torch.SymInt
+    symbol = size.__repr__
+
+    def text(self: Any) -> str:
+        return str(int(self)) if needs_digits(sys._getframe(1)) else symbol(self)
+
+    with mock.patch.object(size, "__repr__", text):
+        yield
 
 
 @contextmanager
@@ -456,32 +474,25 @@ def onnx_decompositions(opset: int) -> dict[Any, Callable[..., Any]]:
     return _decomp.create_onnx_friendly_decomposition_table(set(translated))
 
 
-def needs_decomposing(graph: torch.fx.Graph, translations: Collection[Any], opset: int) -> bool:
-    """Whether the ONNX exporter has to trace `graph` before it can translate it."""
-    table = onnx_decompositions(opset)
-    return any(
-        node.op == "call_function"
-        and node.target not in translations
-        and (node.target in table or is_mutating(node.target) or isinstance(node.target, HigherOrderOperator))
-        for node in graph.nodes
-    )
+def needs_decomposing(graph: torch.fx.Graph, table: Collection[Any]) -> bool:
+    """Whether `graph` has to be traced with that table before the ONNX exporter can translate it."""
+    operators = (node.target for node in graph.nodes if node.op == "call_function")
+    return any(op in table or is_mutating(op) or isinstance(op, HigherOrderOperator) for op in operators)
 
 
 @contextmanager
-def quick_onnx_export(translations: Collection[Any], opset: int) -> Iterator[None]:
-    """`torch.onnx.export` gives the same file, but keeps its tables and does not trace without need."""
+def quick_onnx_export(table: dict[Any, Callable[..., Any]], opset: int) -> Iterator[None]:
+    """`torch.onnx.export` decomposes by `table`, keeps its translations, and does not trace without need."""
     from torch.onnx._internal.exporter import _fx_passes, _registration
     from torch.onnx._internal.fx.passes import type_promotion
 
     registry = copy.copy(_onnx_registry(opset))
     registry.functions = {name: list(functions) for name, functions in registry.functions.items()}
-    table = {op: rule for op, rule in onnx_decompositions(opset).items() if op not in translations}
     promoter: Any = type_promotion._TypePromotionInterpreter
     promote = promoter.run_node
 
     def decompose(program: torch.export.ExportedProgram, _registry: Any) -> torch.export.ExportedProgram:
-        is_needed = needs_decomposing(program.graph, translations, opset)
-        return program.run_decompositions(table) if is_needed else program
+        return program.run_decompositions(dict(table)) if needs_decomposing(program.graph, table) else program
 
     def promote_if_mixed(self: Any, node: torch.fx.Node) -> Any:
         is_known = node.op == "call_function" and "val" in node.meta

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from nnexport.errors import InputError
+from nnexport.garbage import few_full_collections
 from nnexport.optional import tolerating
 from nnexport.progress import Progress, announcing_to
 from nnexport.runtimes.scratch import Scratch
@@ -43,6 +44,7 @@ def workspace(threads: int, progress: Progress | None = None) -> Iterator[Scratc
     with ExitStack() as stack:
         stack.enter_context(announcing_to(progress))
         stack.enter_context(tolerating())
+        stack.enter_context(few_full_collections())
         stack.enter_context(ordinary_torch())
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.random.fork_rng(devices=[]))

@@ -1,10 +1,7 @@
-import functools
 import gc
 
 import pytest
 import torch
-from onnxscript._framework_apis import torch_2_11 as exporter_api
-from torch._export import utils as export_utils
 
 from nnexport import optional
 from nnexport.drift import baseline
@@ -39,10 +36,8 @@ def stages_may_fail(no_stage_may_fail, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def quick_exports():
-    """On tiny models, most of a run goes to tables that torch rebuilds on every export, and to timing."""
+def quick_timing():
+    """On tiny models, most of a run would go to timing."""
     with pytest.MonkeyPatch.context() as patch:
-        for module, name in ((exporter_api, "get_torchlib_ops"), (export_utils, "_materialize_cpp_cia_ops")):
-            patch.setattr(module, name, functools.cache(getattr(module, name)))
         patch.setattr(baseline, "_TIMING", {"seconds": 0, "min_rounds": 1})
         yield

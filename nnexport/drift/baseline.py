@@ -12,7 +12,6 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export_stock
 from nnexport.graph import axes, conditions
-from nnexport.graph.capture import plain_capture
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Split
 from nnexport.progress import announce
@@ -66,7 +65,7 @@ def compare_with_stock(
         sample, length = _as_far_as_unrolled(sample, program, graph)
         if length:
             notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
-        save(export_stock(plain_capture(graph.original, sample, graph.inputs), graph), stock)
+        save(export_stock(graph, sample), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
     except OSError:

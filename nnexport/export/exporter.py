@@ -15,15 +15,15 @@ from torch.export import ExportedProgram
 
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
-from nnexport.export import loops, translations
-from nnexport.export.doubles import narrow_doubles
+from nnexport.export import loops, stable, translations
+from nnexport.export.doubles import narrow_doubles, widen_sizes
 from nnexport.export.editing import clean_up
 from nnexport.export.probes import Encoding
 from nnexport.graph import axes, conditions, markers
-from nnexport.graph.capture import source_line
+from nnexport.graph.capture import plain_capture, source_line
 from nnexport.graph.graph import Graph, owners, taps
 from nnexport.graph.layers import Call, LayerInfo, Tap
-from nnexport.tensors import TensorSpec
+from nnexport.tensors import Batch, TensorSpec
 
 aten = torch.ops.aten
 
@@ -87,14 +87,14 @@ def _fold(graph: Graph, node: fx.Node) -> bool:
 
 def _export(graph: Graph, table: dict) -> Exported:
     marked, tapped = _marked(graph)
-    if torch_private.needs_decomposing(marked.graph, table, OPSET):
-        program = _decomposed(marked, graph, table)
-    else:
-        program = torch_private.program_of(marked)
-    result = _to_onnx(program, table, graph, optimize=False)
+    rules = _decompositions(table) | stable.STABLE
+    is_plain = not torch_private.needs_decomposing(marked.graph, rules)
+    program = torch_private.program_of(marked) if is_plain else _decomposed(marked, graph, rules)
+    result = _to_onnx(program, table, rules, graph, optimize=False)
     model = result.model
     assert result.exported_program is not None
     _record_origins(model, result.exported_program)
+    widen_sizes(model)
     outputs = _detach_marks(model)
     clean_up(model)
     for node in model.graph:
@@ -105,15 +105,20 @@ def _export(graph: Graph, table: dict) -> Exported:
     values = _remove_marks(model, outputs)
     _name_interface(model, graph.inputs, graph.outputs)
     narrow_doubles(model)
+    stable.exact_sigmoids(model)
+    stable.flush_subnormal_weights(model)
     _name_nodes(exported)
     for number, value in values:
         exported.taps.setdefault(str(value.name), []).extend(tapped[number])
     return exported
 
 
-def _decomposed(module: fx.GraphModule, graph: Graph, table: dict) -> ExportedProgram:
+def _decompositions(translated: dict) -> dict:
+    return {op: rule for op, rule in torch_private.onnx_decompositions(OPSET).items() if op not in translated}
+
+
+def _decomposed(module: fx.GraphModule, graph: Graph, rules: dict) -> ExportedProgram:
     """Trace `module` again, with the operators that ONNX lacks written in others."""
-    rules = {op: rule for op, rule in torch_private.onnx_decompositions(OPSET).items() if op not in table}
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
     with torch.no_grad(), ExitStack() as stack:
         module.register_forward_pre_hook(
@@ -123,9 +128,11 @@ def _decomposed(module: fx.GraphModule, graph: Graph, table: dict) -> ExportedPr
         return torch.export.export(module, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
 
 
-def export_stock(program: ExportedProgram, graph: Graph) -> ir.Model:
-    """What `torch.onnx.export` makes of the model before our passes: the baseline for speed and size."""
-    model = _to_onnx(program, translations.BOTH, graph, optimize=True).model
+def export_stock(graph: Graph, sample: Batch) -> ir.Model:
+    """What `torch.onnx.export` makes of the user's model at these sizes: the baseline for speed and size."""
+    rules = _decompositions(translations.BOTH)
+    program = plain_capture(graph.original, sample, graph.inputs, rules)
+    model = _to_onnx(program, translations.BOTH, rules, graph, optimize=True).model
     for value, spec in zip(model.graph.inputs, graph.inputs, strict=True):
         value.name = spec.name
     common.NameFixPass()(model)
@@ -134,11 +141,13 @@ def export_stock(program: ExportedProgram, graph: Graph) -> ir.Model:
 
 
 def _to_onnx(
-    program: ExportedProgram, table: dict, graph: Graph, *, optimize: bool
+    program: ExportedProgram, table: dict, rules: dict, graph: Graph, *, optimize: bool
 ) -> torch.onnx.ONNXProgram:
-    table = table | loops.scans(program, lambda step: _to_onnx(step, table, graph, optimize=False).model)
+    table = table | loops.scans(
+        program, lambda step: _to_onnx(step, table, rules, graph, optimize=False).model
+    )
     try:
-        with torch_private.quick_onnx_export(table, OPSET):
+        with torch_private.quick_onnx_export(rules, OPSET):
             result = torch.onnx.export(
                 program, opset_version=OPSET, custom_translation_table=table, optimize=optimize, verbose=False
             )
@@ -172,12 +181,12 @@ def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:
     tapped: list[list[Tap]] = []
     first = next(node for node in body.nodes if node.op != "placeholder")
     for source, node in zip(graph.module.graph.nodes, list(body.nodes), strict=True):
-        node.meta = {"custom": {"origin": source.name}, "val": source.meta.get("val")}
+        node.meta = {"custom": {"origin": source.name}, "val": source.meta.get("val"), "nn_module_stack": {}}
         _respell(node)
         if taps(source) and isinstance(source.meta["val"], torch.Tensor):
             with body.inserting_before(first if node.op == "placeholder" else node.next):
                 mark = body.call_function(markers.MARK, (node, len(tapped)))
-            mark.meta["val"] = source.meta["val"]
+            mark.meta.update(val=source.meta["val"], nn_module_stack={})
             node.replace_all_uses_with(mark, delete_user_cb=lambda user, mark=mark: user is not mark)
             tapped.append(taps(source))
     return fx.GraphModule(graph.module, body), tapped

@@ -1,7 +1,7 @@
 """Which input axes are dynamic, and what they are called."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from traceback import StackSummary
 from typing import Any
@@ -12,7 +12,7 @@ from torch.export import Dim
 
 from nnexport import torch_private
 from nnexport.loading.messages import is_users, users_line
-from nnexport.tensors import Axis, Batch, TensorSpec, resized
+from nnexport.tensors import Axis, Batch, TensorSpec
 
 _LAYERS = os.path.dirname(torch.nn.modules.__file__)
 
@@ -108,14 +108,6 @@ def named_axes(specs: Sequence[TensorSpec]) -> dict[str, list[Axis]]:
             if isinstance(size, str):
                 found.setdefault(size, []).append((spec.name, axis))
     return found
-
-
-def doubled(example: Batch, specs: Sequence[TensorSpec]) -> Iterator[Batch]:
-    """`example` with each named axis twice as long: alone, and with the others of its size."""
-    groups = [tuple(group) for group in named_axes(specs).values()]
-    sizes = {group: example[group[0][0]].shape[group[0][1]] for group in groups}
-    alike = {sum((other for other in groups if sizes[other] == size), ()): size for size in sizes.values()}
-    return (resized(example, group, 2 * size) for group, size in (sizes | alike).items())
 
 
 def dynamic_axes(specs: Sequence[TensorSpec]) -> set[Axis]:

@@ -20,15 +20,17 @@ from nnexport.graph import axes, conditions, markers
 from nnexport.graph.decompositions import DECOMPOSITIONS
 from nnexport.graph.functional import functional
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
+from nnexport.graph.habits import Habits, find_habits
 from nnexport.graph.layers import Call, Tap
 from nnexport.graph.normalize import normalize
 from nnexport.graph.original import Original, inference
 from nnexport.graph.recurrent.builtins import Builtins
-from nnexport.graph.size_caches import SizeCaches, find_caches
+from nnexport.graph.recurrent.lists import lengths_as_tensors
 from nnexport.graph.substitutes import Substitutes
 from nnexport.loading.messages import is_users
 from nnexport.loading.model.attributes import Snapshot
 from nnexport.tensors import Batch, TensorSpec
+from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 
@@ -59,6 +61,7 @@ class _Flat(nn.Module):
         self.decompositions = decompositions
         self.model, self.binding, self.names = original.module, original.binding, names
         self.builtins, self.export_branch = Builtins(), original.export_branch
+        self.lists_lengths = bool(original.habits and original.habits.listing)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
@@ -66,6 +69,7 @@ class _Flat(nn.Module):
             torch_private.decomposing(self.decompositions),
             Substitutes(),
             self.builtins,
+            lengths_as_tensors() if self.lists_lengths else contextlib.nullcontext(),
             torch_private.masks_taken_as_given(),
             torch_private.distributions_unchecked(),
             torch_private.in_onnx_export(self.export_branch),
@@ -100,39 +104,34 @@ def capture(
     """
     if original.export_branch:
         with contextlib.suppress(InputError):  # it may be written for the TorchScript exporter alone
-            return _past_caches(original, example, wanted)
+            return _with_habits(original, example, wanted)
         original.export_branch = False
-    return _past_caches(original, example, wanted)
+    return _with_habits(original, example, wanted)
 
 
-def _past_caches(
+def _with_habits(
     original: Original, example: Batch, wanted: Sequence[TensorSpec]
 ) -> tuple[Graph, ExportedProgram]:
-    if original.caches is None:
-        original.caches = find_caches(original.module, original.run, example, axes.doubled(example, wanted))
-    if original.caches:
+    if original.habits is None:
+        original.habits = find_habits(original.module, original.run, example, wanted)
+    if (habits := original.habits) != habits.plain():
         with contextlib.suppress(InputError):
-            graph, program = _capture(original, example, wanted, original.caches)
-            if not original.caches.names or _answers_alike(graph):
+            graph, program = _capture(original, example, wanted, habits)
+            if not (habits.caches or habits.listing) or _answers_alike(graph):
                 return graph, program
-        original.caches = SizeCaches()  # the code needs a plain number, or a miss is not like a hit
-    return _capture(original, example, wanted, original.caches)
+        original.habits = habits.plain()  # the code needs a plain number, or a miss is not like a hit
+    return _capture(original, example, wanted, original.habits)
 
 
 def _answers_alike(graph: Graph) -> bool:
     try:
-        with inference():
-            actual = graph.module(*(torch.tensor(graph.example[spec.name]) for spec in graph.inputs))
+        return same(list(graph.original(graph.example).values()), graph(graph.example))
     except Exception:  # a path that the model does not take at this size may fail in any way
         return False
-    pairs = zip(map(torch.tensor, graph.original(graph.example).values()), actual, strict=True)
-    return all(
-        a.shape == b.shape and torch.allclose(a.to(b), b, 1e-4, 1e-5, equal_nan=True) for a, b in pairs
-    )
 
 
 def _capture(
-    original: Original, example: Batch, wanted: Sequence[TensorSpec], caches: SizeCaches
+    original: Original, example: Batch, wanted: Sequence[TensorSpec], habits: Habits
 ) -> tuple[Graph, ExportedProgram]:
     outputs = list(original(example))
     if not outputs:
@@ -169,8 +168,8 @@ def _capture(
             Snapshot(original.module),
             flat.builtins.tracing(flat),
             original.watched(listen) as layers,
-            conditions.branches(caches.are_read_in) as taken,
-            caches.tracing(),
+            conditions.branches(habits.reads_cache) as taken,
+            habits.tracing(),
             torch_private.watching_fixed_sizes() as fixed,
             torch_private.recording_frames(_in_the_model),
             contextlib.redirect_stderr(io.StringIO()),  # torch prints the graph when it fails
@@ -201,39 +200,47 @@ def _capture(
     return graph, program
 
 
-def plain_capture(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> ExportedProgram:
+def plain_capture(
+    original: Original, example: Batch, wanted: Sequence[TensorSpec], decompositions: dict[Any, Any]
+) -> ExportedProgram:
     """As the user would capture the model: without hooks or marks, and for the example's sizes alone."""
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
-    flat = _Flat(original, [spec.name for spec in wanted], {})
+    flat = _Flat(original, [spec.name for spec in wanted], decompositions)
     with inference(), Snapshot(original.module), flat.builtins.tracing(flat):
-        return torch.export.export(flat, inputs)
+        with (original.habits or Habits()).tracing():
+            return functional(torch.export.export(flat, inputs), decompositions)
 
 
-def branches_past_loops(graph: Graph) -> list[conditions.Condition]:
-    """The model's branches on sizes, with those on a length that a loop has already turned into a number.
+def size_tests(
+    original: Original, example: Batch, specs: Sequence[TensorSpec]
+) -> tuple[list[conditions.Condition], bool]:
+    """Trace the model only to hear how it tests its sizes. Also tells whether that trace came to the end.
 
-    Capture cannot see these, so the model is traced once more, only to listen. That trace is cut short.
+    Unlike capture, it hears the tests of a length that a loop has already turned into a number. An axis that
+    becomes a number is among the results, as equal to it.
     """
-    names, caches = [spec.name for spec in graph.inputs], graph.original.caches or SizeCaches()
-    flat, traced = _Flat(graph.original, names, {}), dict[str, torch.Tensor]()
+    names, habits = [spec.name for spec in specs], original.habits or Habits()
+    flat, traced, ends = _Flat(original, names, {}), dict[str, torch.Tensor](), list[bool]()
 
     def stop(*_: object) -> None:
+        ends.append(True)
         raise InterruptedError
 
     flat.register_forward_pre_hook(lambda _, inputs: traced.update(zip(names, inputs, strict=True)))
     flat.register_forward_hook(stop)
-    inputs = tuple(torch.tensor(graph.example[name]) for name in names)
+    inputs = tuple(torch.tensor(example[name]) for name in names)
     with (
         inference(),
-        Snapshot(graph.original.module),
+        Snapshot(original.module),
         flat.builtins.tracing(flat),
-        conditions.branches(caches.are_read_in) as taken,
-        caches.tracing(),
+        conditions.branches(habits.reads_cache) as taken,
+        habits.tracing(),
         torch_private.symbols_kept(),
         contextlib.suppress(Exception),  # what was heard until then still holds
     ):
-        torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(graph.inputs),))
-    return [condition for condition in conditions.recorded(traced, taken) if condition.is_branch]
+        torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(specs),))
+    heard = conditions.recorded(traced, taken)
+    return [x for x in heard if x.is_branch or (x.term.name == "==" and len(x.axes) == 1)], bool(ends)
 
 
 def _in_the_model(frames: traceback.StackSummary) -> traceback.StackSummary:

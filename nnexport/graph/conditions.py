@@ -92,7 +92,7 @@ class Condition:
         names = {axis: str(shapes[axis[0]][axis[1]]) for axis in self.axes}
         if len(set(names.values())) < len(names):
             names = {axis: f"{axis[0]}.shape[{axis[1]}]" for axis in names}
-        return _text(self.term, names)
+        return f"({_text(self.term, names)})" if self.term.name == "or" else _text(self.term, names)
 
 
 def sizes_of(shapes: Mapping[str, Sequence[int]] | Batch) -> dict[Axis, int]:
@@ -290,4 +290,4 @@ def _text(term: Term, names: Mapping[Axis, str], outer: int = 0) -> str:
         return f"{term.name}({', '.join(_text(operand, names) for operand in term.operands)})"
     left, right = _text(term.operands[0], names, level), _text(term.operands[1], names, level + 1)
     text = f"{left} {term.name} {right}".replace("+ -1 * ", "- ").replace("+ -", "- ")
-    return f"({text})" if level < outer or term.name == "or" else text
+    return f"({text})" if level < outer else text

@@ -43,6 +43,10 @@ class Graph:
     _owners: tuple[Call, ...] = ()
     _attributes: dict[tuple, str] = field(default_factory=dict)
 
+    def __call__(self, batch: Batch) -> list[torch.Tensor]:
+        with torch.no_grad():
+            return list(self.module(*(torch.tensor(batch[spec.name]) for spec in self.inputs)))
+
     def nodes(self, *targets: Any) -> Iterator[fx.Node]:
         """The operations (all, or those with these targets) in order; safe to edit while iterating."""
         for node in self.module.graph.nodes:

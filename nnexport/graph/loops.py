@@ -96,13 +96,16 @@ def _subsets(groups: Sequence[tuple[Axis, ...]], sizes: range) -> Iterator[tuple
 def _that_change_the_count(
     original: Original, example: Batch, groups: list[tuple[Axis, ...]], size: int, count: int | None
 ) -> tuple[tuple[Axis, ...], ...]:
-    """The most axes of one size that can be resized together, if that changes the number of operations."""
-    lengths = (STEPS, size // 2) if size > 2 * STEPS else (2 * size + 1,)
+    """The most axes of one size that can be resized together, if a shorter input takes fewer operations.
+
+    A count that differs at a few positions but not at half the size comes from a shortcut, not from a loop.
+    """
+    lengths = (STEPS, size // 2) if size > 2 * STEPS else (size // 2 or 3, 2 * size + 1)
     for subset in _subsets(groups, range(len(groups), 0, -1)):
-        for length in lengths:
-            other = operation_count(original, resized(example, sum(subset, ()), length))
-            if other is not None:
-                return subset if other != count else ()
+        counts = (operation_count(original, resized(example, sum(subset, ()), n)) for n in lengths)
+        accepted = (other for other in counts if other is not None)
+        if (first := next(accepted, None)) is not None:
+            return subset if first != count and next(accepted, first) != count else ()
     return ()
 
 

@@ -1,11 +1,14 @@
 """The user's untouched model: the reference for every figure."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import FrameType
 from typing import Any, Literal
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,8 +17,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from nnexport.graph import structure
+from nnexport.graph.conditions import is_models
+from nnexport.graph.habits import Habits
 from nnexport.graph.layers import Call, LayerInfo
-from nnexport.graph.size_caches import SizeCaches
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.model import describe
 from nnexport.loading.model.attributes import undone
@@ -28,7 +32,7 @@ Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
 class Original:
     module: nn.Module
     binding: Binding
-    caches: SizeCaches | None = None  # the first capture finds them
+    habits: Habits | None = None  # the first capture finds them
     export_branch: bool = False  # what `torch.onnx.is_in_onnx_export()` says in a trace
     other_branch: str | None = None  # the line that asks that, if the branch behind it gives other outputs
     _read_only: set[tuple] = field(default_factory=set)  # the input shapes at which `forward` writes nothing
@@ -62,6 +66,27 @@ class Original:
         except Exception:
             return None
         return None if any(y.dtype.kind == "f" and np.isnan(y).any() for y in outputs.values()) else outputs
+
+    def instructions(self, batch: Batch) -> Counter[tuple]:
+        """How often a run executes each instruction of the model's Python code."""
+        counts: Counter[tuple] = Counter()
+
+        def count(frame: FrameType, event: str, _value: Any) -> Any:
+            if event == "call" and not is_models(frame.f_globals.get("__name__", "")):
+                return None
+            frame.f_trace_opcodes = True
+            counts[frame.f_code, frame.f_lasti] += event == "opcode"
+            return count
+
+        debugger = sys.gettrace()
+        with undone(self.module), suppress(Exception):  # it may not be meant for this size
+            sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless some frame has asked
+            sys.settrace(count)
+            try:
+                self.run(batch)
+            finally:
+                sys.settrace(debugger)
+        return counts
 
     def module_names(self) -> list[str]:
         return [describe(module, path)[0] for path, module in self.module.named_modules()]
@@ -117,11 +142,37 @@ class _WholeBags(TorchFunctionMode):
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """No gradients, and no fused Transformer path: it skips submodules and zeroes padded positions."""
-    fast = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
+    """No gradients. torch.nn's Transformers answer as their fused path does, but run their submodules."""
+    with torch.no_grad(), ExitStack() as stack:
+        if torch.backends.mha.get_fastpath_enabled():
+            torch.backends.mha.set_fastpath_enabled(False)
+            stack.callback(torch.backends.mha.set_fastpath_enabled, True)
+            stack.enter_context(mock.patch.object(nn.TransformerEncoder, "forward", _encode))
+        yield
+
+
+def _encode(
+    self: nn.TransformerEncoder,
+    src: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    src_key_padding_mask: torch.Tensor | None = None,
+    is_causal: bool | None = None,
+    *,
+    _usual: Callable[..., torch.Tensor] = nn.TransformerEncoder.forward,
+) -> torch.Tensor:
+    """The fused path drops the padding, if all rows have it at the end, and puts zeros in its place."""
+    keys, can_drop = src_key_padding_mask, getattr(self, "use_nested_tensor", False)
+    if not can_drop or keys is None or mask is not None or src.ndim != 3 or self.layers[0].training:
+        return _usual(self, src, mask, keys, is_causal)
+    padded = keys.bool()
+    dropped = torch.arange(src.shape[1], device=src.device) >= (~padded).long().sum(1, keepdim=True)
+    if not getattr(self, "mask_check", True):
+        keys = dropped
+    else:
+        dropped = padded & ((dropped != padded).long().sum() == 0)
+        keys = keys if keys.dtype == torch.bool else keys.masked_fill(dropped, -torch.inf)
+    x = src.masked_fill(dropped[..., None], 0)
+    for layer in self.layers:
+        x = layer(x, src_mask=None, is_causal=is_causal is True, src_key_padding_mask=keys)
+    x = x.masked_fill(dropped[..., None], 0)
+    return x if self.norm is None else self.norm(x)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnexport import torch_private
 from nnexport.graph.graph import same, same_shape
+from nnexport.graph.resizing import interpolate
 
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
 _GROUPED = re.compile(r"(_grouped_mm|grouped_mm_fallback)(\.default)?")  # torch's operator, and transformers'
@@ -284,6 +285,7 @@ def _istft(
 _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     F.embedding: lambda *args, **named: None if named["max_norm"] is None else _rows(*args, **named),
     F.embedding_bag: _bags,
+    F.interpolate: interpolate,
     Tensor.fill_diagonal_: _fill_diagonal,
     **{make: partial(_window, make) for make in _WINDOWS},
     torch.fake_quantize_per_tensor_affine: _fake_quantize,

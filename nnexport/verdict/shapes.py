@@ -7,16 +7,26 @@ from functools import partial
 
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
-from nnexport.graph.conditions import Condition, Sizes, broken, counterexamples, sizes_of, tightest
+from nnexport.graph.capture import size_tests
+from nnexport.graph.conditions import (
+    Condition,
+    Operation,
+    Sizes,
+    broken,
+    counterexamples,
+    simplified,
+    sizes_of,
+    tightest,
+)
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.results.records import Check
 from nnexport.runtimes.refusals import refused_conditions
-from nnexport.tensors import Batch, Runner, TensorSpec, resized
+from nnexport.tensors import Axis, Batch, Runner, TensorSpec, resized
+from nnexport.verdict.agreement import FLOAT_NOISE
 from nnexport.verdict.outputs import batch_error
 
-_FLOAT_NOISE = 1e-3
 _FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that
 _MOST_ELEMENTS = 1 << 16  # and likewise the largest input
 _INDEX_LIMIT = 2**28  # elements; a limit of torch's beyond this is that of a kernel's 32-bit indices
@@ -29,42 +39,84 @@ def necessary_conditions(graph: Graph, run: Runner, recorded: Sequence[Condition
     A branch in the model's code is needed. Most of what torch records only chose a kernel or a memory layout,
     so it is tried at sizes that break it, and is needed if the export gives a wrong answer there.
     """
-    trial = _BreakingTrial(graph, run)
-    kept = [each for each in recorded if each.is_branch and not trial.may_be_idle(each)]
-    for condition in recorded:
-        if condition not in kept and trial.needs(condition, kept):
-            kept.append(condition)
-    return tightest(kept)
+    return tightest(_BreakingTrial(graph.original, run, graph.example, graph.inputs).necessary(recorded))
 
 
 class _BreakingTrial:
     """Runs the original and the export on the example, cut or repeated to sizes that break a condition."""
 
-    def __init__(self, graph: Graph, run: Runner) -> None:
-        self._graph, self._run = graph, run
-        self._own = sizes_of(graph.example)
-        self._groups = list(axes.named_axes(graph.inputs).values())
+    def __init__(self, original: Original, run: Runner, example: Batch, specs: Sequence[TensorSpec]) -> None:
+        self._original, self._run, self._example, self._specs = original, run, example, specs
+        self._own = sizes_of(example)
+        self._groups = list(axes.named_axes(specs).values())
         self._errors: dict[tuple[int, ...], float | None] = {}
+        self._explored: set[tuple[Axis, ...]] = set()
 
-    def may_be_idle(self, branch: Condition) -> bool:
+    def necessary(self, recorded: Sequence[Condition]) -> list[Condition]:
+        kept = [each for each in recorded if each.is_branch and not self._may_be_idle(each)]
+        for condition in recorded:
+            if condition in kept:
+                continue
+            if self._is_wrong(self._cases(condition), kept):
+                kept.append(condition)
+                continue
+            shortcuts = self._shortcuts(condition)
+            kept += self._nested(condition, shortcuts, kept)
+            if condition not in kept and self._is_wrong(
+                [x for y in shortcuts for x in self._around(y)], kept
+            ):
+                kept.append(condition)
+        return kept
+
+    def _may_be_idle(self, branch: Condition) -> bool:
         """A shortcut for a size of 1 may compute the same, and a test for equal sizes may be an assertion."""
         cases = self._cases(branch)
         if branch.term.name == "==" and all(isinstance(operand, tuple) for operand in branch.term.operands):
-            return all(self._graph.original.attempt(self._batch(sizes)) is None for sizes in cases)
+            return all(self._original.attempt(self._batch(sizes)) is None for sizes in cases)
         return bool(cases) and all(any(sizes[axis] == 1 for axis in branch.axes) for sizes in cases)
 
-    def needs(self, condition: Condition, kept: Sequence[Condition]) -> bool:
-        """Where every case is too large to run, the condition stays."""
-        cases = self._cases(condition)
-        cases += [other for sizes in cases if condition.is_branch for other in self._around(sizes)]
+    def _is_wrong(self, cases: Sequence[Sizes], kept: Sequence[Condition]) -> bool:
+        """Whether the export answers wrongly in a case that `kept` lets in, or all are too large to run."""
         cases = [sizes for sizes in cases if not broken(kept, sizes)]
         if not (feasible := list(filter(self._is_feasible, cases))):
             return bool(cases)
         errors = (error for sizes in feasible if (error := self._error(sizes)) is not None)
-        return any(error > max(_FLOAT_NOISE, 10 * (self._error(self._own) or 0)) for error in errors)
+        return any(error > max(FLOAT_NOISE, 10 * (self._error(self._own) or 0)) for error in errors)
+
+    def _shortcuts(self, condition: Condition) -> list[Sizes]:
+        """The sizes on the other side of a branch that may be idle, with the axes of one name equal."""
+        cases = self._cases(condition) if condition.is_branch else []
+        return [x for x in cases if all(len({x[axis] for axis in group}) == 1 for group in self._groups)]
+
+    def _nested(
+        self, branch: Condition, shortcuts: Sequence[Sizes], kept: Sequence[Condition]
+    ) -> list[Condition]:
+        """Under `if batch == 1 and length > 1000`, the trace never came to the second test.
+
+        If the model runs further code at a size of 1, a trace at that size listens for such tests.
+        """
+        found = []
+        for sizes in shortcuts:
+            ones = tuple(axis for axis, size in sizes.items() if size == 1 != self._own[axis])
+            if not ones or ones in self._explored or broken(kept, sizes) or self._error(sizes) is None:
+                continue
+            self._explored.add(ones)
+            batch, two = self._batch(sizes), dict.fromkeys(ones, 2)
+            usual = resized(batch, ones, 2) if branch.holds({**sizes, **two}) else self._example
+            if self._original.instructions(batch) <= self._original.instructions(usual):
+                continue
+            names = [name for name, group in axes.named_axes(self._specs).items() if group[0] in ones]
+            specs = axes.pinned(self._specs, batch, names)
+            tests, is_whole = size_tests(self._original, batch, specs)
+            tests = [Condition(each.term, True) for each in simplified(tests, specs) if each not in kept]
+            if not is_whole or not all(each.is_computable for each in tests):
+                return [branch]
+            for test in _BreakingTrial(self._original, self._run, batch, specs).necessary(tests):
+                found.append(Condition(Operation("or", (branch.term, test.term)), is_branch=True))
+        return found
 
     def _around(self, sizes: Sizes) -> Iterator[Sizes]:
-        """The untraced side of a branch may test the other axes too."""
+        """The untraced side of a branch may differ only at other sizes of the other axes."""
         for group in (group for group in self._groups if sizes[group[0]] == self._own[group[0]]):
             for size in (1, _FAR * sizes[group[0]]):
                 if self._elements(other := {**sizes, **dict.fromkeys(group, size)}) <= _FEW_ELEMENTS:
@@ -75,7 +127,7 @@ class _BreakingTrial:
         return [sizes for sizes in cases if condition.is_branch or self._elements(sizes) < _INDEX_LIMIT]
 
     def _elements(self, sizes: Sizes) -> int:
-        inputs = self._graph.example.items()
+        inputs = self._example.items()
         return max(math.prod(sizes[name, axis] for axis in range(x.ndim)) for name, x in inputs)
 
     def _is_feasible(self, sizes: Sizes) -> bool:
@@ -83,7 +135,7 @@ class _BreakingTrial:
         return is_short and self._elements(sizes) <= max(_MOST_ELEMENTS, 8 * self._elements(self._own))
 
     def _batch(self, sizes: Sizes) -> Batch:
-        batch = self._graph.example
+        batch = self._example
         for axis, size in sizes.items():
             batch = batch if size == self._own[axis] else resized(batch, [axis], size)
         return batch
@@ -92,9 +144,9 @@ class _BreakingTrial:
         """None if either of the two fails."""
         if (key := tuple(sizes.values())) not in self._errors:
             self._errors[key], batch = None, self._batch(sizes)
-            if (expected := self._graph.original.attempt(batch)) is not None:
+            if (expected := self._original.attempt(batch)) is not None:
                 with contextlib.suppress(Exception):  # ONNX Runtime's errors share no base class
-                    self._errors[key] = batch_error(self._graph.original, batch, expected, self._run(batch))
+                    self._errors[key] = batch_error(self._original, batch, expected, self._run(batch))
         return self._errors[key]
 
 
@@ -113,7 +165,7 @@ def check_axes(
     faults: dict[str, str] = {}
     warnings = (
         [f"Even in fp32, the export differs from the original by {base:.2g}. {explain()}".strip()]
-        if base > _FLOAT_NOISE
+        if base > FLOAT_NOISE
         else []
     )
     for name, group in axes.named_axes(graph.inputs).items():
@@ -127,7 +179,7 @@ def check_axes(
             if broken(graph.conditions, sizes_of(batch)):
                 continue
             try:
-                if batch_error(graph.original, batch, expected, run(batch)) > max(_FLOAT_NOISE, 10 * base):
+                if batch_error(graph.original, batch, expected, run(batch)) > max(FLOAT_NOISE, 10 * base):
                     faults[name] = f"at size {size} the model computes something that the trace did not see"
             except Exception:  # not silent, so it is bearable at a size that is unlikely to be wanted
                 if name == "batch" or own / 4 < size < 2 * own:
@@ -147,7 +199,7 @@ def check_axes(
 def agrees(original: Original, run: Runner, batch: Batch) -> bool:
     """Whether the original takes `batch`, and its float export gives the same."""
     expected = original.attempt(batch)
-    return expected is not None and _check(original, run, 0, _FLOAT_NOISE, "", batch, expected).passed
+    return expected is not None and _check(original, run, 0, FLOAT_NOISE, "", batch, expected).passed
 
 
 def _sizes_to_try(own: int) -> list[int]:
@@ -182,7 +234,7 @@ def check_other_shapes(
     """
     sample = samples.sample()
     usual = batch_error(original, sample, original(sample), run(sample), max_drift)
-    check = partial(_check, original, run, max_drift, max(2 * max_drift, 2 * usual, _FLOAT_NOISE))
+    check = partial(_check, original, run, max_drift, max(2 * max_drift, 2 * usual, FLOAT_NOISE))
     for name, group in axes.named_axes(specs).items():
         own = sample[group[0][0]].shape[group[0][1]]
         if set(group) <= set(samples.samples.batch_axes.items()):

@@ -1,7 +1,9 @@
 """Branches on sizes: the file gives the module's answer, or fails and says why."""
 
 import itertools
+import logging
 import math
+import numbers
 import pickle
 
 import numpy as np
@@ -73,6 +75,32 @@ def test_the_check_agrees_with_python_at_every_size(test, text):
     for h, w in itertools.product(range(1, 22), repeat=2):
         same_path = bool(test(h, w)) == bool(test(6, 10))
         assert answers(run, np.ones((1, h, w), np.float32)) == same_path, (h, w)
+
+
+def is_large(size):
+    return isinstance(size, numbers.Integral) and size > 100
+
+
+@pytest.mark.parametrize("test", [lambda h, w: is_large(w), lambda h, w: type(w) is int and w > 100])
+def test_a_size_passes_for_an_int(test):
+    assert conditions.requirement(*conditions_of(test)) == ["x_2 <= 100"]
+
+
+def test_a_size_that_is_read_as_text_is_fixed_and_one_in_a_message_is_not():
+    def test(h, w):
+        logging.getLogger("model").debug(f"the height is {h}")
+        return len(f"{w}") > 2
+
+    assert conditions_of(test)[1][0].shape == ("batch", "x_1", 10)
+
+
+def test_a_condition_nested_under_a_size_of_one_is_checked(tmp_path):
+    model = branching(lambda batch, length: batch == 1 and length > 100_000)
+    result = optimize(model, torch.randn(4, 6, 4), tmp_path, precision="fp32")
+    for x in (torch.randn(1, 100_000, 4), torch.randn(2, 100_001, 4)):
+        assert error(model(x), *run_plain(result, x=x)) < 1e-5
+    with pytest.raises(Exception, match="captured only for"):
+        run_plain(result, x=torch.randn(1, 100_001, 4))
 
 
 def test_axes_of_one_name_are_told_apart():
@@ -167,7 +195,7 @@ def test_an_ordinary_network_gets_no_check(tmp_path):
     [
         (lambda batch, h, w: h == w, "x.shape[1] == x.shape[2]", (1, 7, 7), (1, 6, 7)),
         (lambda batch, h, w: h == 1, "x_1 != 1", (1, 2, 1), (1, 1, 6)),
-        (lambda batch, h, w: batch == 1 and h > 50, "x_1 <= 50", (1, 50, 6), (1, 60, 6)),
+        (lambda batch, h, w: batch == 1 and h > 50, "(batch != 1 or x_1 <= 50)", (2, 60, 6), (1, 60, 6)),
         (lambda batch, h, w: batch * h > 12, "batch * x_1 <= 12", (4, 3, 9), (3, 6, 6)),
     ],
 )

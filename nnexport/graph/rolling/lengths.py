@@ -8,23 +8,22 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
 from nnexport.errors import first_line
 from nnexport.graph import axes
-from nnexport.graph.capture import branches_past_loops, source_line
+from nnexport.graph.capture import size_tests, source_line
 from nnexport.graph.conditions import Condition, sizes_of
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis
 from nnexport.tensors import Batch, resized
 from nnexport.torch_private import python_kernels
+from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 
 _CHECKED_STEPS = (1, 2, 3, 12, 67)
-_TOLERANCE = 1e-4  # relative; rounding stays far below it, and a wrong step goes far above
 
 Sizes = dict[tuple[int, int], tuple[fx.Node, int]]  # a size in the two graphs -> a tensor's axis that has it
 
@@ -126,7 +125,7 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
     specs = [spec._replace(shape=tuple(shapes[spec.name])) for spec in graph.inputs]
     try:
         with torch.no_grad():
-            example = _tensors(graph, graph.example)
+            example = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
             program = torch.export.export(graph.module, example, dynamic_shapes=axes.dynamic_shapes(specs))
     except Exception as error:
         raise FixedLengthError(
@@ -139,7 +138,8 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
         raise FixedLengthError("the model's code depends on that exact length")
     with inputs[0].fake_mode, python_kernels(), torch.no_grad():
         _Retracer(graph.module).run(*inputs)
-    recorded = graph.conditions + branches_past_loops(graph)
+    tests, _ = size_tests(graph.original, graph.example, graph.inputs)
+    recorded = graph.conditions + [test for test in tests if test.is_branch]
     graph.conditions = [_after_rolling(condition, graph.example, times) for condition in recorded]
 
 
@@ -174,22 +174,10 @@ def verify(graph: Graph, times: Sequence[TimeAxis]) -> None:
         if (expected := graph.original.attempt(batch)) is None:
             continue
         try:
-            with torch.no_grad():
-                actual = [y.numpy() for y in graph.module(*_tensors(graph, batch))]
+            actual = graph(batch)
         except Exception as error:
             raise FixedLengthError(f"the rolled loop fails at {label} ({first_line(error, 120)})") from error
-        if len(actual) != len(expected) or not all(map(_agree, expected.values(), actual)):
+        if not same(list(expected.values()), actual):
             raise FixedLengthError(
                 f"at {label} the model computes something that its first steps did not show"
             )
-
-
-def _agree(expected: np.ndarray, actual: np.ndarray) -> bool:
-    if expected.shape != actual.shape or expected.dtype.kind != "f":
-        return np.array_equal(expected, actual)
-    size = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(actual, expected, rtol=0, atol=_TOLERANCE * size, equal_nan=True)
-
-
-def _tensors(graph: Graph, batch: Batch) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.tensor(batch[spec.name]) for spec in graph.inputs)

@@ -14,7 +14,7 @@ from tests.graph.rolling.support import (
     in_torch,
     packed,
 )
-from tests.support import Net
+from tests.support import Net, mostly_slow
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,32 @@ def test_packed_sequences_keep_their_lengths(make, total_length):
         for runner in (run, in_torch(graph)):
             for expected, actual in zip(graph.original(batch).values(), runner(batch), strict=True):
                 np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+
+
+def sorted_in_numpy(x, lengths):
+    lengths = lengths.numpy()
+    return x.index_select(0, torch.from_numpy(np.argsort(-lengths))), np.sort(lengths)[::-1].copy()
+
+
+UNPACKED = {
+    "list": lambda x, lengths: (x, lengths.tolist()),
+    "array": lambda x, lengths: (x, lengths.cpu().numpy()),
+    "list of an array": lambda x, lengths: (x, list((lengths.data.numpy() + 1) // 2)),
+    "list of tensors": lambda x, lengths: (x, list(lengths)),
+    "cut to the longest": lambda x, lengths: (x[:, : max(lengths.tolist())], lengths.tolist()),
+    "sorted in NumPy": sorted_in_numpy,
+}
+
+
+@pytest.mark.parametrize("name", mostly_slow(UNPACKED, quick=["list", "sorted in NumPy"]))
+def test_lengths_may_leave_torch_before_they_pack_a_sequence(name):
+    def forward(self, x, lengths):
+        return self.rnn(pack_padded_sequence(*UNPACKED[name](x, lengths), True, enforce_sorted=False))[1]
+
+    graph, _ = packed(Net2(forward, rnn=nn.GRU(3, 4)), x=torch.randn(2, TIME, 3), y=torch.tensor([4, TIME]))
+    batch = {"x": torch.randn(3, 12, 3).numpy(), "y": np.array([3, 11, 1])}
+    (expected,), (actual,) = graph.original(batch).values(), in_onnxruntime(graph)[0](batch)
+    np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize("use", [lambda y: y, lambda y: y.data.mean(0)])
