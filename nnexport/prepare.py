@@ -10,8 +10,6 @@ An axis that is fixed only because the samples fill a table is captured again, a
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torch.export import ExportedProgram
-
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.diagnosis import failing_line, why_different
@@ -44,7 +42,6 @@ Faults = dict[str, str]  # the axes that have to be fixed, by name, each with th
 @dataclass
 class Rewritten:
     graph: Graph
-    program: ExportedProgram  # as it was captured, before any pass
     passes: list[Pass]
     scores: dict[str, Scores]
 
@@ -84,7 +81,7 @@ def rewrite(
         for name, group in axes.named_axes(wanted).items():
             example = resized(example, group, moved[name]) if name in moved else example
         try:
-            graph, program = capture(original, example, wanted)
+            graph = capture(original, example, wanted)
         except InputError:
             if not moved:
                 raise
@@ -109,7 +106,7 @@ def rewrite(
             graph.fixed.update(dict.fromkeys(axes.named_axes(named).get(name, ()), reason))
         graph.inputs = named_by_role(graph, axes.named_axes(samples.specs or ()))
         if not (faults := verify(graph)):
-            return Rewritten(graph, program, [e for e in not_rolled if e not in passes] + passes, scores)
+            return Rewritten(graph, [e for e in not_rolled if e not in passes] + passes, scores)
         found: Faults = {}
         for spec, got in zip(named, graph.inputs, strict=True):  # capture may have merged the names of axes
             found |= {str(a): faults[b] for a, b in zip(spec.shape, got.shape, strict=True) if b in faults}

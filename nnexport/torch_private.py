@@ -430,7 +430,7 @@ def record_call(target: Any, x: torch.Tensor, number: int) -> None:
 
 
 def program_of(module: torch.fx.GraphModule) -> torch.export.ExportedProgram:
-    """What torch.export would make of a functional graph whose nodes all have their `val`, without a trace."""
+    """What torch.export would make of a functional graph whose nodes have their `val`, without a trace."""
     from torch.export import graph_signature as signature
 
     body, weights = torch.fx.Graph(), {}

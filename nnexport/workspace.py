@@ -1,4 +1,4 @@
-"""The surroundings of a long run: a scratch folder, a number of threads, and quiet libraries."""
+"""The surroundings of a long run: a scratch folder, a number of threads, and silenced libraries."""
 
 import errno
 import logging

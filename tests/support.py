@@ -42,7 +42,7 @@ def shaken(model):
 def captured(model, **inputs):
     example = {name: x.numpy() for name, x in inputs.items()}
     original = Original(model.eval(), Binding({name: (name,) for name in inputs}, {}))
-    return capture(original, example, axes.requested(example, dict.fromkeys(inputs, 0)))[0]
+    return capture(original, example, axes.requested(example, dict.fromkeys(inputs, 0)))
 
 
 def captured_static(model, **inputs):
@@ -50,7 +50,7 @@ def captured_static(model, **inputs):
     example = {name: x.numpy() for name, x in inputs.items()}
     original = Original(model.eval(), Binding({name: (name,) for name in inputs}, {}))
     specs = axes.requested(example, {})
-    return capture(original, example, axes.pinned(specs, example, list(axes.named_axes(specs))))[0]
+    return capture(original, example, axes.pinned(specs, example, list(axes.named_axes(specs))))
 
 
 def op_counts(graph):

@@ -6,12 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export_stock
-from nnexport.graph import axes, conditions
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Split
 from nnexport.progress import announce
@@ -47,7 +44,6 @@ class Comparison(NamedTuple):
 
 def compare_with_stock(
     result: Path,
-    program: ExportedProgram,
     graph: Graph,
     exported: Exported,
     split: Split,
@@ -55,16 +51,16 @@ def compare_with_stock(
     *,
     timed: bool,
 ) -> Comparison:
-    """The baseline has the timed sizes fixed, as by default, so it pays for none of our dynamic axes.
-
-    `program` is the model as it was captured, before any pass.
-    """
+    """The baseline has the timed sizes fixed, as by default, so it pays for none of our dynamic axes."""
     announce("Comparing with the stock fp32 export")
     sample, stock, notes = split.served, scratch.path("stock.onnx"), []
+    if longer := [
+        (name, n) for name, n in graph.rolled if sample[name].shape[n] > graph.example[name].shape[n]
+    ]:
+        for name, n in longer:
+            sample = resized(sample, [(name, n)], length := graph.example[name].shape[n])
+        notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
     try:
-        sample, length = _as_far_as_unrolled(sample, program, graph)
-        if length:
-            notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
         save(export_stock(graph, sample), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
@@ -77,17 +73,6 @@ def compare_with_stock(
     size = Size(fp32_bytes=size_on_disk(stock), result_bytes=size_on_disk(result))
     speed = _speed(baseline, OrtRunner(result, threads=scratch.threads), sample) if timed else None
     return Comparison(size, speed, notes)
-
-
-def _as_far_as_unrolled(sample: Batch, program: ExportedProgram, graph: Graph) -> tuple[Batch, int | None]:
-    """Where capture unrolled a loop over time, `sample` is cut to those few steps."""
-    traced, length = conditions.traced_inputs(program, graph.inputs), None
-    for group in axes.named_axes(graph.inputs).values():
-        sizes = (traced[name].shape[axis] for name, axis in group)
-        unrolled = next((int(size) for size in sizes if is_concrete_int(size)), None)
-        if unrolled not in (None, sample[group[0][0]].shape[group[0][1]]):
-            length = unrolled
-    return (sample if length is None else _cut_like(graph.example, sample)), length
 
 
 def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
@@ -103,11 +88,3 @@ def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
         noisy=times.noisy,
         shapes={name: list(x.shape) for name, x in sample.items()},
     )
-
-
-def _cut_like(example: Batch, sample: Batch) -> Batch:
-    for name, x in example.items():
-        for axis, size in enumerate(x.shape):
-            if sample[name].shape[axis] > size:
-                sample = resized(sample, [(name, axis)], size)
-    return sample

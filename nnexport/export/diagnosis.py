@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import fx
@@ -15,8 +14,7 @@ from nnexport.graph.capture import source_line
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import inference
 from nnexport.tensors import Runner
-
-_NOISE = 1e-3
+from nnexport.verdict.agreement import same
 
 
 def failing_line(graph: Graph, model: ir.Model, error: Exception) -> str:
@@ -31,16 +29,17 @@ def why_different(graph: Graph, exported: Exported, open_model: Callable[[ir.Mod
     interpreter = fx.Interpreter(graph.module, garbage_collect_values=False)
     with inference():
         traced = interpreter.run(*(torch.tensor(graph.sample[spec.name]) for spec in graph.inputs))
-    if any(map(_differs, traced, graph.original(graph.sample).values())):
+    if not same(list(graph.original(graph.sample).values()), list(traced)):
         return (
             "The captured graph differs already. Remove code that acts differently in a trace, such as a "
             "branch on `torch.compiler.is_exporting()`; if there is none, --skip the passes that applied."
         )
     last = {origin(node): node.outputs[0] for node in exported.model.graph if len(node.outputs) == 1}
-    nodes = [node for node in graph.nodes() if node.name in last and torch.is_tensor(interpreter.env[node])]
+    values = {node: y for node, y in interpreter.env.items() if torch.is_tensor(y) and not y.is_complex()}
+    nodes = [node for node in graph.nodes() if node.name in last and node in values]
     names = {node: str(last[node.name].name) for node in nodes}
     seen = open_model(instrumented(standard.lowered(exported.model), names.values(), cut=False))(graph.sample)
-    wrong = {node: _differs(interpreter.env[node], seen[name + SEEN]) for node, name in names.items()}
+    wrong = {node: not same(values[node], seen[name + SEEN]) for node, name in names.items()}
     if (node := _first_wrong(graph.module.graph.output_node(), wrong)).op == "output":
         return "No single operation explains that: the model may amplify float32 rounding."
     return f"ONNX Runtime gives other values than PyTorch for {node.target}{source_line(node)}. {REWRITE}"
@@ -58,9 +57,3 @@ def _first_wrong(node: fx.Node, wrong: dict[fx.Node, bool]) -> fx.Node:
         elif source not in wrong:
             pending += source.all_input_nodes
     return node
-
-
-def _differs(expected: torch.Tensor, actual: np.ndarray) -> bool:
-    expected = torch.view_as_real(expected.resolve_conj()) if expected.is_complex() else expected
-    a, b = (x.double().nan_to_num(0, 0, 0) for x in (expected, torch.tensor(actual)))
-    return a.shape != b.shape or bool((a - b).norm() > _NOISE * a.norm() + 1e-6)

@@ -44,12 +44,14 @@ def widen_sizes(model: ir.Model) -> None:
 
     for node in editor.each():
         rounding: Any = node.meta.get("node")
-        if getattr(rounding, "target", None) in _ROUNDING and (number := rounding.args[0].name) in values:
-            if node.inputs and node.inputs[0] is values[number]:
-                inexact.clear()
-                y = wide(rounding.args[0])
-                if inexact:  # else float32 is exact too, and the new nodes go unused
-                    node.replace_input_with(0, y)
+        if (
+            getattr(rounding, "target", None) in _ROUNDING
+            and values.get(rounding.args[0].name) in node.inputs
+        ):
+            inexact.clear()
+            y = wide(rounding.args[0])
+            if inexact:  # else float32 is exact too, and the new nodes go unused
+                node.replace_input_with(0, y)
 
 
 def narrow_sizes(model: ir.Model) -> None:

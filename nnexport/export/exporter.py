@@ -28,7 +28,7 @@ from nnexport.tensors import Batch, TensorSpec
 aten = torch.ops.aten
 
 OPSET = 20
-REWRITE = "Spell that step with other operations, or move it out of forward."
+REWRITE = "Write that step with other operations, or move it out of forward."
 
 
 @dataclass
@@ -182,7 +182,7 @@ def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:
     first = next(node for node in body.nodes if node.op != "placeholder")
     for source, node in zip(graph.module.graph.nodes, list(body.nodes), strict=True):
         node.meta = {"custom": {"origin": source.name}, "val": source.meta.get("val"), "nn_module_stack": {}}
-        _respell(node)
+        _to_translated_form(node)
         if taps(source) and isinstance(source.meta["val"], torch.Tensor):
             with body.inserting_before(first if node.op == "placeholder" else node.next):
                 mark = body.call_function(markers.MARK, (node, len(tapped)))
@@ -192,7 +192,7 @@ def _marked(graph: Graph) -> tuple[fx.GraphModule, list[list[Tap]]]:
     return fx.GraphModule(graph.module, body), tapped
 
 
-def _respell(node: fx.Node) -> None:
+def _to_translated_form(node: fx.Node) -> None:
     """Common operators that the exporter would trace the whole graph again to decompose."""
     if node.target in (aten.__and__.Tensor, aten.__or__.Tensor):
         node.target = (

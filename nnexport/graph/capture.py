@@ -95,13 +95,8 @@ def _assignable_weights() -> Iterator[None]:
         yield
 
 
-def capture(
-    original: Original, example: Batch, wanted: Sequence[TensorSpec]
-) -> tuple[Graph, ExportedProgram]:
-    """Capture the model, keeping those of `wanted`'s named axes dynamic that it allows.
-
-    Returns the graph that passes edit, and the untouched program.
-    """
+def capture(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> Graph:
+    """Capture the model, keeping those of `wanted`'s named axes dynamic that it allows."""
     if original.export_branch:
         with contextlib.suppress(InputError):  # it may be written for the TorchScript exporter alone
             return _with_habits(original, example, wanted)
@@ -109,16 +104,14 @@ def capture(
     return _with_habits(original, example, wanted)
 
 
-def _with_habits(
-    original: Original, example: Batch, wanted: Sequence[TensorSpec]
-) -> tuple[Graph, ExportedProgram]:
+def _with_habits(original: Original, example: Batch, wanted: Sequence[TensorSpec]) -> Graph:
     if original.habits is None:
         original.habits = find_habits(original.module, original.run, example, wanted)
     if (habits := original.habits) != habits.plain():
         with contextlib.suppress(InputError):
-            graph, program = _capture(original, example, wanted, habits)
+            graph = _capture(original, example, wanted, habits)
             if not (habits.caches or habits.listing) or _answers_alike(graph):
-                return graph, program
+                return graph
         original.habits = habits.plain()  # the code needs a plain number, or a miss is not like a hit
     return _capture(original, example, wanted, original.habits)
 
@@ -130,9 +123,7 @@ def _answers_alike(graph: Graph) -> bool:
         return False
 
 
-def _capture(
-    original: Original, example: Batch, wanted: Sequence[TensorSpec], habits: Habits
-) -> tuple[Graph, ExportedProgram]:
+def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], habits: Habits) -> Graph:
     outputs = list(original(example))
     if not outputs:
         raise InputError(
@@ -197,7 +188,7 @@ def _capture(
             layers[event.call].unmeasured = UNUSED
     _refuse_randomness(graph)
     normalize(graph)
-    return graph, program
+    return graph
 
 
 def plain_capture(
@@ -206,9 +197,9 @@ def plain_capture(
     """As the user would capture the model: without hooks or marks, and for the example's sizes alone."""
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
     flat = _Flat(original, [spec.name for spec in wanted], decompositions)
-    with inference(), Snapshot(original.module), flat.builtins.tracing(flat):
-        with (original.habits or Habits()).tracing():
-            return functional(torch.export.export(flat, inputs), decompositions)
+    habits = original.habits or Habits()
+    with inference(), Snapshot(original.module), flat.builtins.tracing(flat), habits.tracing():
+        return functional(torch.export.export(flat, inputs), decompositions)
 
 
 def size_tests(

@@ -1,6 +1,6 @@
 """ATen operations that the ONNX exporter gets wrong or lacks, written in ones that it translates well.
 
-They apply to the traced program, so they cover every spelling: in place, as a method, or from a saved graph.
+They apply to the traced program, so they cover every form: in place, as a method, or from a saved graph.
 """
 
 import math

@@ -40,6 +40,7 @@ class Graph:
     wanted: list[TensorSpec] = field(default_factory=list)  # `inputs` as they were asked for
     sample: Batch = field(default_factory=dict)  # one of the data; `example` has two, and may be shorter
     conditions: list[Condition] = field(default_factory=list)  # on sizes; `prepare` drops the needless ones
+    rolled: list[Axis] = field(default_factory=list)  # those along which a Python loop became one operation
     _owners: tuple[Call, ...] = ()
     _attributes: dict[tuple, str] = field(default_factory=dict)
 

@@ -85,7 +85,7 @@ class Habits:
 def find_habits(
     module: nn.Module, run: Callable[[Batch], Any], example: Batch, specs: Sequence[TensorSpec]
 ) -> Habits:
-    """Run the model on the example and at twice its sizes. State has been refused, so a write is a cache's."""
+    """Run the model at its own and at twice the sizes. State has been refused, so a write is a cache's."""
     calls, names = _Calls(), set[str]()
 
     def listen(batch: Batch) -> bool:
@@ -125,7 +125,7 @@ def _at_twice_the_sizes(
 
     for size in {sizes[group[0]] for group in groups.values()}:
         alike = [group for group in groups.values() if sizes[group[0]] == size]
-        if not doubles(sum(alike, [])) and alike[1:]:
+        if not doubles([axis for group in alike for axis in group]) and alike[1:]:
             for group in alike:
                 doubles(group)
 

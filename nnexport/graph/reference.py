@@ -23,6 +23,7 @@ from nnexport.loading.model import Source, floats, huggingface
 from nnexport.loading.model.attributes import Place, Snapshot, reachable, undone
 from nnexport.loading.model.private_copy import clear_training_flags, unwrap
 from nnexport.tensors import Batch
+from nnexport.verdict.agreement import difference
 
 Outputs = list[torch.Tensor] | None  # None: the call failed
 
@@ -31,7 +32,7 @@ _OTHER_KERNELS = 1e-2  # between devices, or float64 and float32
 _HALF_PRECISION = 0.25
 _COMPARED_SAMPLES = 3
 _BRANCH_SAMPLES = 8
-_CALLS, _LOUDER, _LONG_HISTORY = 4, 16, 1024
+_CALLS, _LARGER, _LONG_HISTORY = 4, 16, 1024
 _JUMPS = (720_719, 10**9 - 1)  # for a counter: one short of a multiple of 1 to 16, and of the powers of ten
 
 
@@ -117,11 +118,11 @@ def _refuse_state(original: Original, samples: Samples) -> None:
                 )
             if not writes:
                 return
-            loud = {
-                name: np.asarray(x * _LOUDER) if x.dtype.kind == "f" else x for name, x in earlier.items()
+            large = {
+                name: np.asarray(x * _LARGER) if x.dtype.kind == "f" else x for name, x in earlier.items()
             }
             # A delay line has to fill up first, and a running peak to be exceeded.
-            for history in ([earlier], [later, *[earlier] * _CALLS], [loud]):
+            for history in ([earlier], [later, *[earlier] * _CALLS], [large]):
                 _after(original, before, history)
                 if places := _read_again(original, before.changes(), later, fresh):
                     raise _has_state(places)
@@ -199,19 +200,7 @@ def _outputs(call: Callable[[], Any]) -> Outputs:
 def _differ(expected: Outputs, actual: Outputs, limit: float) -> bool:
     if expected is None or actual is None:
         return expected is not actual
-    if [y.shape for y in expected] != [y.shape for y in actual]:
-        return True
-    for a, b in zip(expected, actual, strict=True):
-        if not a.is_floating_point():
-            if not torch.equal(a, b):
-                return True
-            continue
-        a, b = (y.double().nan_to_num(0, 0, 0) for y in (a, b))
-        live = a.abs() < 1e4  # masked scores must not swell the scale
-        a, b = (a[live], b[live]) if live.any() else (a, b)
-        if (a - b).norm() > limit * max(a.norm(), 1e-3):
-            return True
-    return False
+    return difference(expected, actual, centred=False) > limit
 
 
 def _equal(a: Any, b: Any) -> bool:

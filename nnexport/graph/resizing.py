@@ -1,7 +1,8 @@
 """`interpolate`, where ONNX's `Resize` would give another length or read other positions than torch.
 
-torch multiplies the length by the factor in float64, and the positions by its inverse in float32. ONNX Runtime
-uses float32 for the first and divides for the second, so they disagree wherever a product is nearly an integer.
+torch multiplies the length by the factor in float64, and the positions by its inverse in float32.
+ONNX Runtime uses float32 for the first and divides for the second. They disagree wherever a product is nearly
+an integer.
 """
 
 import math

@@ -122,6 +122,7 @@ def _roll(graph: Graph, times: Sequence[TimeAxis]) -> tuple[Graph, list[Outcome]
             continue
         _merge_calls(result.graph, result.repeated)
         graph = result.graph
+        graph.rolled = [axis for time in attempt for axis in time.axes]
         outcomes += result.outcomes or [Applied(sorted(result.repeated), "all steps of the loop run at once")]
         times = [time for time in times if time not in attempt]
         break
@@ -171,7 +172,7 @@ def _captured(graph: Graph, example: Batch, times: Sequence[TimeAxis]) -> Graph:
         )
         for spec in graph.inputs
     ]
-    other = capture(graph.original, example, specs)[0]
+    other = capture(graph.original, example, specs)
     other.wanted, other.sample = graph.wanted, graph.sample
     other.conditions = graph.conditions + other.conditions
     list(_store_builtin_weights(other))

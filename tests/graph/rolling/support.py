@@ -39,7 +39,7 @@ def packed(model, **inputs):
     example = {name: x.numpy() for name, x in inputs.items()}
     original = Original(shaken(model), Binding({name: (name,) for name in inputs}, {}))
     wanted = axes.requested(example, {})
-    graph = capture(original, loops.shortened(original, example, wanted), wanted)[0]
+    graph = capture(original, loops.shortened(original, example, wanted), wanted)
     graph, outcomes = roll_loops(graph)
     outcomes += pack_gates(graph)
     graph.tidy()
