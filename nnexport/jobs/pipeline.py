@@ -158,7 +158,6 @@ def optimize(
             with optional("the comparison with the stock export"):
                 stock = judged.built.comparison or compare_with_stock(
                     folder / MODEL_FILE,
-                    prepared.program,
                     graph,
                     exported,
                     split,
