@@ -26,6 +26,7 @@ from typer import Argument, Option
 from nnexport import formatting
 from nnexport.errors import DriftWarning, InputError, first_line
 from nnexport.formatting import plain, visible
+from nnexport.garbage import few_full_collections
 from nnexport.paths import checked_path, files_in
 from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.terminal import print_summary
@@ -383,7 +384,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     atexit.register(gc.freeze)  # a last collection of torch's objects would take seconds
     try:
         _refuse_empty_values(arguments)
-        with announcing_to(None), _missing_packages_explained():
+        with announcing_to(None), few_full_collections(), _missing_packages_explained():
             status = app(arguments, prog_name="nnexport", standalone_mode=False)
     except (InputError, typer.TyperException) as error:
         message = str(error) if isinstance(error, InputError) else error.format_message()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.export.doubles import narrow_sizes
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.precision.plan import Precisions
@@ -26,6 +27,7 @@ class TensorRT(GpuTarget):
 
     def adapted(self, exported: Exported) -> Exported:
         exported = respelled(exported)
+        narrow_sizes(exported.model)
         refuse_unreadable(exported.model)
         return exported
 
