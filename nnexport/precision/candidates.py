@@ -90,7 +90,7 @@ def candidates(
         values, scale = rounded[key]
         found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, None, *smoothing)
         # A correction is the same for any input, so it would drown one that is far smaller than the samples.
-        if moments and (weight.normalized or form.clips or smoothing.shift is not None):
+        if moments and (weight.normalized or form.clips):
             if scale.ndim > 1:  # one for each group
                 values, scale = values * found[form].row_scale(), np.ones(1)
             correction = _correction(matrix, values, scale, moments.mean.numpy(), smoothing, weight.groups)
@@ -132,7 +132,7 @@ def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Ke
             per_row=not form.clips,
             free=all(map(feeding_norm, weight.nodes)),
             signed=kernels.signed,
-            centred=form.centred,
+            centred=form.centred and weight.normalized,  # a shift would drown a small input too
             levels=form.weight_format.largest,
         )
     return found if weight.normalized else with_even_columns(weight.array, found)

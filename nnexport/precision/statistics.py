@@ -59,7 +59,7 @@ class ClippingHistogram:
     def __init__(self, low: float, high: float, bounds: tuple[float, float]) -> None:
         """The range stays inside `bounds`, because its ends stand in for the activation that sets them."""
         self.low, self.high = max(min(low, 0.0), bounds[0]), min(max(high, 0.0), bounds[1])
-        self.bounds = bounds
+        self.bounds, self.extent = bounds, min(high, self.high) - max(low, self.low)
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
         self.rows = self.rounded = self.values = 0
         self.shape: tuple[int, ...] = ()  # of the first sample
@@ -107,7 +107,7 @@ class ClippingHistogram:
         clipped = float(self.counts.numpy()[(centres < low) | (centres > high)].sum()) / max(self.values, 1)
         size, axes = int(np.prod(self.shape)), len(self.shape) - 1
         stride = max(1, round((size / _TESTED_VALUES) ** (1 / axes))) if axes else 1
-        spread = min(self.high - self.low, 255 * scale) * _LEAST_INNER_SPREAD * (size >= _FEWEST_VALUES)
+        spread = min(self.extent, 255 * scale) * _LEAST_INNER_SPREAD * (size >= _FEWEST_VALUES)
         return qparams._replace(test=RangeTest(low, high, spread, _MOST_CLIPPED + 3 * clipped, stride))
 
 

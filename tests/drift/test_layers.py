@@ -83,7 +83,7 @@ def test_figures_equal_an_independent_computation(tmp_path):
 
 def test_the_assertion_for_test_suites(residual, tmp_path):
     model, result = residual
-    x = torch.randn(4, 3, 16, 16)
+    x = torch.randn(200, 3, 16, 16)
     assert nnexport.assert_within_budget(model, result.path, x).outputs[0].error < 0.05
     folder = shutil.copytree(result.path, tmp_path / "copy")
     damage(folder, "head", np.negative)

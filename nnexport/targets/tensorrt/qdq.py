@@ -59,7 +59,7 @@ class _Placement:
         return self._rounded[x, used]
 
     def float_weight(self, node: ir.Node) -> ir.Value:
-        """For the guard's float branch. It is made outside, since only a DQ node may read an int8 constant."""
+        """For the guard's float branch. It is made outside it: only a DQ node may read an int8 constant."""
         self.editor.anchor = node
         quantized = self.plan.weights[str(source(node, 1).name)]
         if node.op_type == "Conv":

@@ -137,7 +137,8 @@ def test_the_report_lists_each_gate_once_and_shows_the_error_at_each_step(tagger
     for name in ("rnn", "head"):
         layer = layers[name]
         assert layer.status == "measured" and 0 < layer.error < 0.05
-        assert len(layer.step_error) == 12 and min(layer.step_error) <= layer.error <= max(layer.step_error)
+        as_stored = float(f"{layer.error:.3g}")  # a step's error has three digits
+        assert len(layer.step_error) == 12 and min(layer.step_error) <= as_stored <= max(layer.step_error)
 
 
 def test_chunks_that_pass_the_state_on_equal_the_whole_sequence(tagger):
