@@ -470,8 +470,9 @@ def onnx_decompositions(opset: int) -> dict[Any, Callable[..., Any]]:
     """How the ONNX exporter rewrites the operators that it cannot translate."""
     from torch.onnx._internal.exporter import _decomp
 
-    translated = _decomp.get_onnx_implemented_overloads(_onnx_registry(opset))
-    return _decomp.create_onnx_friendly_decomposition_table(set(translated))
+    translated = set(_decomp.get_onnx_implemented_overloads(_onnx_registry(opset)))
+    aliasing = {op: rule for op, rule in aliasing_composites().items() if op not in translated}
+    return _decomp.create_onnx_friendly_decomposition_table(translated) | aliasing
 
 
 def needs_decomposing(graph: torch.fx.Graph, table: Collection[Any]) -> bool:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn, special
 
 from nnexport.export import standard
-from nnexport.export.exporter import export
+from nnexport.export.exporter import export, export_stock
 from tests.graph.rolling.support import Net2
+from tests.jobs import Residual
 from tests.support import Net, captured, captured_static, mostly_slow, shaken
 
 
@@ -114,3 +115,11 @@ def test_the_builtin_encoder_treats_padding_as_in_the_users_own_call(layer, stac
         reference = graph.original({name: x.numpy() for name, x in inputs.items()})
         for actual in (*run(**inputs), *reference.values()):
             np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_the_baseline_is_the_graph_that_torch_exports_by_itself():
+    model, x = Net(lambda m, x: m.net(x.float()).narrow(1, 0, 4), net=Residual()), torch.randn(1, 3, 16, 16)
+    graph = captured_static(model, x=x)
+    ours = export_stock(graph, graph.example)
+    theirs = torch.onnx.export(model, (x,), opset_version=20, verbose=False).model
+    assert [node.op_type for node in ours.graph] == [node.op_type for node in theirs.graph]

@@ -131,7 +131,7 @@ def _decomposed(module: fx.GraphModule, graph: Graph, rules: dict) -> ExportedPr
 def export_stock(graph: Graph, sample: Batch) -> ir.Model:
     """What `torch.onnx.export` makes of the user's model at these sizes: the baseline for speed and size."""
     rules = _decompositions(translations.BOTH)
-    program = plain_capture(graph.original, sample, graph.inputs, rules)
+    program = plain_capture(graph.original, sample, graph.inputs, rules | torch_private.aliasing_composites())
     model = _to_onnx(program, translations.BOTH, rules, graph, optimize=True).model
     for value, spec in zip(model.graph.inputs, graph.inputs, strict=True):
         value.name = spec.name
