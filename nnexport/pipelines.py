@@ -8,6 +8,7 @@ import torch
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.raw.media import library
+from nnexport.loading.raw.processors import read_settings
 from nnexport.runtimes.session import Session, load, refuse_decoder
 
 
@@ -50,8 +51,12 @@ def _without_layers(transformers: Any, kind: Any, session: Session) -> Any:
     config = kind.config_class.from_dict(session.predictor.config, attn_implementation="eager")
     transformers.PreTrainedModel.__init__(model, config)
     model.anchor = torch.nn.Parameter(torch.zeros(1), False)  # it gives the model its device and dtype
+    if settings := read_settings(session.predictor.own.folder / "generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_dict(settings | {"use_cache": False})
 
     def forward(*positional: Any, **named: Any) -> Any:
+        if named.get("past_key_values") is not None:
+            raise InputError("The result has no cache, so it needs whole sequences. Pass use_cache=False.")
         given = dict(zip([model.main_input_name], positional, strict=False)) | named
         arrays = {name: x.numpy() for name, x in given.items() if torch.is_tensor(x)}
         session.predictor.check_left_out(arrays)

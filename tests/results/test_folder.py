@@ -59,6 +59,20 @@ def test_a_result_is_replaced_whole(earlier):
     assert earlier.stat().st_mode & 0o777 == 0o750
 
 
+def test_a_layers_subfolder_is_replaced_unless_someone_added_to_it(earlier):
+    def add_layer():
+        (earlier / "1_Pooling").mkdir()
+        (earlier / "1_Pooling/config.json").write_text("{}")
+        write_report(earlier, make_report())
+
+    add_layer()
+    write(earlier)
+    add_layer()
+    (earlier / "1_Pooling/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"1_Pooling/notes\.txt"):
+        write(earlier)
+
+
 def test_a_new_folder_gets_its_parents_and_the_usual_permissions(tmp_path):
     write(tmp_path / "a" / "b")
     assert (tmp_path / "a" / "b").stat().st_mode == (tmp_path / "a").stat().st_mode

@@ -133,6 +133,8 @@ def save_processors(source: Source, folder: Path, needed: bool) -> list[str]:
             next(x.__name__ for x in type(model).__mro__ if hasattr(transformers, x.__name__))
         ]
         config.to_json_file(folder / "config.json")
+        if generation := getattr(model, "generation_config", None):
+            generation.to_json_file(folder / "generation_config.json")
         if stack := source.pretrained and _sentence_stack(name):
             stack.save(folder)
         place = f"{stack.subfolder}/" if stack and stack.subfolder else ""
