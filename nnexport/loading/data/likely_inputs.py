@@ -19,7 +19,6 @@ ShapeAndDtype = tuple[tuple[int | str, ...], str]
 _CONVS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _SIDES = (32, 28, 64, 224, 96, 128, 256, 48, 16, 8, 84, 112, 160, 192, 227, 299, 384, 512)
 _LENGTHS = (128, 64, 32, 16, 8, 256, 512, 1024, 16000, 4)
-_STATE = re.compile(r"(.*_)?(h|c|hx|cx|hidden|cell|states?|memory)_?\d*", re.IGNORECASE)
 _DEEP = 8  # convolutions, from which on a model is taken for one that reads full-size pictures
 _MAX_LAYERS = 6
 _LENGTHS_NAME = re.compile(r"(.*_)?(len|lens|length|lengths)", re.IGNORECASE)
@@ -73,9 +72,7 @@ def likely_specs(module: nn.Module, name: str) -> list[TensorSpec]:
         sequences = any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in module.modules())
         by_layer = [tuple(_by_layer(layer, sequences)) for layer in module.modules()]
         distinct = [options for options in dict.fromkeys(by_layer) if options]
-        options = _states(module) if _STATE.fullmatch(name) else []
-        options += [option for options in distinct[:_MAX_LAYERS] + distinct[-2:] for option in options]
-        options += _states(module)
+        options = [option for options in distinct[:_MAX_LAYERS] + distinct[-2:] for option in options]
         options += _by_weight(module)
         options += [(("batch", 3, "side", "side"), "float32"), (("batch", "time"), "float32")]
         options += [(("batch",), "float32"), (("batch",), "int64")]
@@ -113,18 +110,6 @@ def _by_layer(layer: nn.Module, sequences: bool) -> Iterator[ShapeAndDtype]:
         if not getattr(layer, "batch_first", True):
             yield ("time", "batch", layer.input_size), "float32"
         yield from _features(layer.input_size, sequences=True)
-
-
-def _states(module: nn.Module) -> list[ShapeAndDtype]:
-    options: list[ShapeAndDtype] = []
-    for layer in module.modules():
-        if isinstance(layer, nn.RNNCellBase):
-            options.append((("batch", layer.hidden_size), "float32"))
-        elif isinstance(layer, nn.RNNBase):
-            depth = layer.num_layers * (1 + layer.bidirectional)
-            widths = (layer.proj_size or layer.hidden_size, layer.hidden_size)
-            options += [((depth, "batch", width), "float32") for width in widths]
-    return options
 
 
 def _features(width: int, sequences: bool) -> Iterator[ShapeAndDtype]:

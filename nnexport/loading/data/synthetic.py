@@ -99,8 +99,6 @@ def _option_sets(
         return
     options = known + [likely_specs(module, name) for name in missing]
     yield options
-    if missing and len(options) > 1:  # the last argument may be a pair, as an LSTM's state is
-        yield options[:-1] + [likely_specs(module, f"{missing[-1]}_{index}") for index in (0, 1)]
     if not declared:  # the model may take one sample at a time
         yield [[_sized(spec, {"batch": 1}) for spec in specs] for specs in options]
 

@@ -106,7 +106,6 @@ def deep():
         (functional, ["x=batch,5,32,32"]),
         (two_towers, ["features=batch,7", "picture=batch,3,32,32", "user=batch:int64"]),
         (packed, ["x=batch,128,5", "lengths=batch:int64"]),
-        (stateful, ["x=128,batch,5", "state_0=3,batch,4", "state_1=3,batch,4"]),
         (time_major_loop, ["x=128,batch,5"]),
         (lambda: nn.TransformerEncoderLayer(8, 2, 16), ["src=128,batch,8"]),
         (lambda: model(lambda self, x: self.fc(x.view(1, 6)), fc=nn.Linear(6, 2)), ["x=1,6"]),
@@ -138,6 +137,13 @@ def test_inputs_that_are_not_declared_are_inferred():
     samples = load(two_towers(), None, "picture=n,3,20,30")
     assert samples.shapes(0) == {"features": (1, 7), "picture": (1, 3, 20, 30), "user": (1,)}
     assert samples.specs == [("picture", ("n", 3, 20, 30), "float32")]
+
+
+def test_a_recurrent_state_is_declared_and_not_guessed():
+    with pytest.raises(InputError, match=r"Cannot work out the input shapes of forward\(x, state\).*--input"):
+        load(stateful(), None)
+    samples = load(stateful(), None, "x=time,batch,5", "state_0=3,batch,4", "state_1=3,batch,4")
+    assert samples.shapes(0) == {"x": (128, 1, 5), "state_0": (3, 1, 4), "state_1": (3, 1, 4)}
 
 
 def test_asks_for_input_when_nothing_runs():
