@@ -22,7 +22,6 @@ _LENGTHS = (128, 64, 32, 16, 8, 256, 512, 1024, 16000, 4)
 _DEEP = 8  # convolutions, from which on a model is taken for one that reads full-size pictures
 _MAX_LAYERS = 6
 _LENGTHS_NAME = re.compile(r"(.*_)?(len|lens|length|lengths)", re.IGNORECASE)
-_POSITIONS = re.compile(r"(.*_)?(pos|positions?)(_ids)?", re.IGNORECASE)
 _MARKS_WHAT_TO_SKIP = re.compile(r".*pad.*|(src|tgt|memory|attn)_mask", re.IGNORECASE)  # as torch.nn does
 
 
@@ -135,8 +134,6 @@ def make_batch(
             values = np.full(shape, _sequence_length(specs))
         elif spec.dtype.startswith("float"):
             values = random.standard_normal(shape, np.float32)
-        elif _POSITIONS.fullmatch(spec.name) and len(shape) > 1:
-            values = np.broadcast_to(np.arange(shape[-1]) % table_sizes.get(spec.name, shape[-1]), shape)
         else:
             limit = table_sizes.get(spec.name, 256 if spec.dtype == "uint8" else 2)
             values = random.integers(

@@ -18,6 +18,7 @@ from nnexport.loading.data.arrays import Spool
 from nnexport.loading.data.batches import RawBatch, RawData
 from nnexport.loading.data.binding import Forward
 from nnexport.loading.data.likely_inputs import concrete, likely_sizes, likely_specs, make_batch
+from nnexport.loading.data.specs import named_batch_axes
 from nnexport.loading.data.trial import Trial, find_batch_axes, try_model
 from nnexport.loading.model import Source
 from nnexport.tensors import Batch, TensorSpec
@@ -28,7 +29,6 @@ Guess = tuple[Specs, dict[str, int]]  # sized on every axis but `batch`, and the
 _SAMPLES = 64
 _MIN_BATCHES = 4
 _MAX_VALUES = 32 << 20
-_BATCH_NAMES = ("batch", "batch_size", "bs", "b", "n", "B", "N")
 _BATCH = 2
 _MAX_SECONDS = 30
 _MAX_BATCH_VALUES = 1 << 28
@@ -104,10 +104,9 @@ def _option_sets(
 
 
 def _name_batch(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    """Call the batch axis `batch`, whatever the user or the file called it."""
-    axes = {axis for spec in specs for axis in spec.shape}
+    """Unless an axis is called `batch`, the first input's leading axis gets that name."""
     leading = [spec.shape[0] for spec in specs if spec.shape and isinstance(spec.shape[0], str)]
-    name = next((name for name in (*_BATCH_NAMES, *leading[:1]) if name in axes), "batch")
+    name = "batch" if named_batch_axes(specs) or not leading else leading[0]
     return [_sized(spec, {name: "batch"}) for spec in specs]
 
 
