@@ -221,22 +221,16 @@ def _refuse_other_axis_order(layout: BatchLayout) -> None:
     part = read_rows(arrays, {name: 0 for name, array in arrays.items() if array.ndim}, 2)
     for name, array in arrays.items():
         as_float = replace(layout, dtypes=layout.dtypes | {name: "float32"})
-        for changed, remedy in _other_axis_orders(part[name], whole(arrays) if len(arrays) == 1 else None):
+        for changed, remedy in _other_axis_orders(part[name]):
             if as_float.run(part | {name: changed}).ran:
                 raise InputError(f"{name} in {layout.raw.origin} has shape {array.shape}. {remedy}")
 
 
-def _other_axis_orders(
-    rows: np.ndarray, lone: Mapping[str, np.ndarray] | None
-) -> Iterator[tuple[np.ndarray, str]]:
+def _other_axis_orders(rows: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
     if rows.ndim > 2:
         yield np.moveaxis(rows, -1, 1), channels_last_remedy(rows.ndim)
-        yield np.moveaxis(rows, 1, -1), "The model takes channels last: save np.moveaxis(array, 1, -1)."
     if rows.ndim > 1:
         yield rows[:, None], "The channel axis is missing: save array[:, None]."
-    for picture in lone.values() if lone and rows.ndim == 3 and rows.shape[-1] <= 4 else ():
-        remedy = "It is one channels-last picture: save array.transpose(2, 0, 1)[None]."
-        yield picture.transpose(2, 0, 1)[None], remedy
 
 
 def _explain_failure(layout: BatchLayout, trial: Trial, likely_inputs: Sequence[str]) -> str:

@@ -228,7 +228,7 @@ def with_value(tensor, index, value):
     [
         (cnn, torch.ones(4, 8, 8, 3), r"channels-last.*transpose\(0, 3, 1, 2\)"),
         (cnn, torch.ones(4, 8, 8, 3, dtype=torch.uint8), "channels-last"),
-        (cnn, torch.ones(8, 8, 3), "one channels-last picture"),
+        (cnn, torch.ones(8, 8, 3), r"\(8, 8, 3\).*size and layout that forward takes"),
         (cnn, torch.ones(4, 5, 8, 8), r"\(4, 5, 8, 8\).*to have 3 channels"),
         (lambda: nn.Conv2d(1, 2, 3), torch.ones(4, 8, 8), "channel axis is missing"),
         (cnn, with_value(torch.ones(9, 3, 8, 8), (7, 1), np.nan), "input holds NaN in sample 7"),
