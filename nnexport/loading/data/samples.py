@@ -21,11 +21,12 @@ from nnexport.loading.data.torch_readers import read_python
 from nnexport.loading.data.trial import Trial
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
-from nnexport.tensors import Batch, TensorSpec, resized
+from nnexport.tensors import Batch, TensorSpec
 
 _Extreme = tuple[float, int]  # an input's lowest or highest value, and the sample that holds it
 
 _INCOMPLETE_TRIALS = 256  # a later sample whose NaN reaches an output fails the verdict
+_CHANNELS = {1, 3, 4}  # of a picture
 _RAW_PEAK = 100  # normalized pictures stay far below this
 _SCALED = 0.75  # the most that is left of the peak after scaling, or after subtracting a mean pixel
 _TRAINED_SPREAD = 6  # a BatchNorm's input is near 1 on the kind of data it was trained on
@@ -259,7 +260,7 @@ def _run(samples: Samples, index: int) -> Trial:
 def _check_pixels(samples: Samples, name: str, low: float, high: float, brightest: int) -> None:
     """Refuse pictures from 0 to 255, unless the model scales or normalizes them, or was trained on them."""
     shape = samples.shapes(0)[name]
-    has_channels = len(shape) in (4, 5) and bool({1, 3, 4} & {shape[1], shape[-3], shape[-1]})
+    has_channels = len(shape) in (4, 5) and bool(_CHANNELS & {shape[1], shape[-3], shape[-1]})
     is_flattened = (low, high) == (0, 255) and math.prod(shape) >= 256
     if samples.layout.dtypes[name] not in ("float32", "uint8"):
         return
@@ -277,20 +278,10 @@ def _check_pixels(samples: Samples, name: str, low: float, high: float, brightes
 
 
 def _input_flag(samples: Samples, name: str) -> str:
-    """It declares the dtype, and fixes no axis that would be dynamic without it."""
+    """It declares the dtype. Only the channels get a number, so the picture's size can stay dynamic."""
     if declared := [spec for spec in samples.specs or () if spec.name == name]:
         return f"{name}={','.join(map(str, declared[0].shape))}:{declared[0].dtype}"
-    sample = samples[0]
-
-    def can_vary(axis: int) -> bool:
-        size = sample[name].shape[axis]
-        return size > 1 and samples.layout.run(resized(sample, [(name, axis)], 2 * size)).ran
-
-    by_axis = zip(*(samples.shapes(index)[name] for index in samples.starts[:-1]), strict=True)
-    axes = [
-        f"{name}_{axis}" if len(set(sizes)) > 1 or can_vary(axis) else str(sizes[0])
-        for axis, sizes in enumerate(by_axis)
-    ]
+    axes = [str(n) if n in _CHANNELS else f"{name}_{axis}" for axis, n in enumerate(samples.shapes(0)[name])]
     if name in samples.layout.axes:
         axes[samples.layout.axes[name]] = "batch"
     return f"{name}={','.join(axes)}:{samples.layout.dtypes[name]}"
