@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,24 +19,16 @@ _TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char",
 def on_cpu() -> Iterator[None]:
     """`.cuda()`, `.to("cuda")`, `device="cuda"` and `torch.cuda.FloatTensor` all give tensors on the CPU."""
     torch_private.import_compiler()
-    stand_ins: dict[tuple[Any, str], Any] = {
-        **{(torch.cuda, f"{kind}Tensor"): getattr(torch, f"{kind}Tensor") for kind in _TYPES},
-        (torch, "set_default_device"): _nothing,
-        (torch, "set_default_tensor_type"): _nothing,
-        (torch, "load"): functools.partial(_load, torch.load),
-    }
+    cuda: dict[str, Any] = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TYPES}
     if not torch.cuda.is_available():
-        absent = {"set_device": _nothing, "synchronize": _nothing, "current_device": lambda: 0}
-        stand_ins |= {(torch.cuda, name): value for name, value in absent.items()}
-    before = {place: getattr(*place) for place in stand_ins}
-    try:
-        for place, value in stand_ins.items():
-            setattr(*place, value)
-        with _OnCpu():
-            yield
-    finally:
-        for place, value in before.items():
-            setattr(*place, value)
+        cuda |= {"set_device": _nothing, "synchronize": _nothing, "current_device": lambda: 0}
+    load = functools.partial(_load, torch.load)
+    with (
+        mock.patch.multiple(torch, load=load, set_default_device=_nothing, set_default_tensor_type=_nothing),
+        mock.patch.multiple(torch.cuda, **cuda),
+        _OnCpu(),
+    ):
+        yield
 
 
 def _nothing(*_: Any, **__: Any) -> None:
