@@ -17,7 +17,7 @@ def save_in_two(model: ir.Model, folder: Path, sample: Batch) -> None:
     """Both files read their weights from one data file, so a table that they share is stored once."""
     model = model.clone()
     ours, others = _inputs(model)
-    step = descendants(ours)
+    step = descendants(model.graph, ours)
     for x in others:  # all that the decoder gets is an output of the encoder
         passed = ir.Value(name=f"encoder.{x.name}", type=x.type, shape=x.shape)
         for node, index in [use for use in x.uses() if use.node in step]:
@@ -25,7 +25,7 @@ def save_in_two(model: ir.Model, folder: Path, sample: Batch) -> None:
         model.graph.insert_before(
             model.graph[0], ir.node("Identity", [x], outputs=[passed], name=passed.name)
         )
-    made = (y for node in descendants(others) - step for y in node.outputs)
+    made = (y for node in descendants(model.graph, others) - step for y in node.outputs)
     names = sorted(str(y.name) for y in made if step.intersection(y.consumers()))
     save_apart(model, folder / MODEL_FILE)
 

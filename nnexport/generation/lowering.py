@@ -10,6 +10,7 @@ from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, RECURRENT, Editor, array, attribute, operand, source
 from nnexport.export.exporter import origin
 from nnexport.generation.operators import HIDDEN
+from nnexport.graph.positions import dependents
 from nnexport.runtimes.decoder import KEEP, LOGITS, Names
 from nnexport.tensors import BATCH
 
@@ -34,7 +35,7 @@ def add_cache(model: ir.Model, tokens: str, recurrences: Collection[str]) -> Non
             cache.carry_state(node)
     _take_shared_sizes_from_the_encoder(cache)
     cache.finish()
-    for node in descendants([x for x in model.graph.inputs if cache.names.is_ours(str(x.name))]):
+    for node in descendants(model.graph, [x for x in model.graph.inputs if cache.names.is_ours(str(x.name))]):
         node.metadata_props[_STEP] = ""
     masks = standard.Masks(cache)
     for node in cache.each("Attention", domain=DOMAIN):
@@ -44,14 +45,9 @@ def add_cache(model: ir.Model, tokens: str, recurrences: Collection[str]) -> Non
     cache.finish()
 
 
-def descendants(values: Collection[ir.Value]) -> set[ir.Node]:
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        for node in set(pending.pop().consumers()) - found:
-            found.add(node)
-            pending += node.outputs
-    return found
+def descendants(graph: ir.Graph, values: Collection[ir.Value]) -> set[ir.Node]:
+    made = dependents(values, ((node.inputs, node.outputs) for node in graph))
+    return {node for node in graph if not made.isdisjoint(node.inputs)}
 
 
 def _take_shared_sizes_from_the_encoder(editor: "_CacheEditor") -> None:
@@ -130,7 +126,7 @@ class _CacheEditor(Editor):
         count = self._input(KEEP, _INT, [1])
         count.const_value = ir.tensor(np.ones(1, np.int64), name=KEEP)
         self.model.graph.register_initializer(count)
-        for value in (y for each in (node, *descendants(node.outputs)) for y in each.outputs):
+        for value in dependents(node.outputs, ((x.inputs, x.outputs) for x in self.model.graph)):
             if value.shape is not None:
                 sizes = [n if self._time not in str(n) else None for n in value.shape]
                 value.shape = ir.Shape([BATCH, 1, sizes[2]] if value.name == LOGITS else sizes)
