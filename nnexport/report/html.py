@@ -4,18 +4,22 @@ Everything is rendered here, through Jinja's autoescape. The page's script only 
 rows and never builds markup, so a module's name stays text.
 """
 
+import glob
 import math
 import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from nnexport import formatting
+from nnexport.formatting import duration
 from nnexport.report import charts, wording
 from nnexport.report.advice import worst_layers
-from nnexport.report.offers import offers, saved_ms
-from nnexport.report.outline import outline
 from nnexport.results.folder import PAGE_FILE, store_report
 from nnexport.results.records import Layer, Report
 from nnexport.verdict import rule
@@ -62,6 +66,82 @@ def _detailed_layers(report: Report) -> list[Layer]:
         for rank, layer in enumerate(worst_layers(report, len(report.layers)))
         if layer.local_error != 0 and (layer.histogram or layer.channel_error or rank < _WORST_SHOWN)
     ]
+
+
+@dataclass
+class Row:
+    name: str
+    depth: int
+    layer: Layer | None = None  # None: a module that holds layers but was not itself called
+    order: int | None = None  # the layer's place in the report
+    inside: int = 0  # layers below this row
+    worst_inside: float = 0.0
+
+
+def outline(layers: Sequence[Layer]) -> list[Row]:
+    """The layers as an outline that folds by module, in the order of execution.
+
+    A report lists a container after its children, and never lists one that is not called, such as a
+    ModuleList. The outline puts a row for either above its children.
+    """
+    rows: list[Row] = []
+    open_rows: list[Row] = []  # one for each leading part of the latest layer's path
+    for order, layer in enumerate(layers):
+        parts = layer.name.split(".")
+        for depth in range(len(parts)):
+            path = ".".join(parts[: depth + 1])
+            if depth >= len(open_rows) or open_rows[depth].name != path:
+                rows.append(Row(path, depth))
+                open_rows[depth:] = rows[-1:]
+        *open_rows, row = open_rows[: len(parts)]  # its call has ended, so a later call gets a new row
+        row.layer, row.order = layer, order
+        for parent in open_rows:
+            parent.inside += 1
+            if layer.status == "measured":
+                parent.worst_inside = max(parent.worst_inside, rule.severity(layer.local_error))
+    return rows
+
+
+class Offer(NamedTuple):
+    flag: str  # quoted for a shell
+    choices: list[int]  # its places in the search's `choices`
+    effect: str
+
+
+def offers(report: Report) -> dict[str, Offer]:
+    """`--keep-float` for each rounded layer and each block that holds one, with what it buys and costs."""
+    inside: dict[str, dict[int, None]] = defaultdict(dict)
+    for layer in report.layers:
+        if layer.precision != "fp32":
+            inside.update({name: {} for name in _holders(layer.name)})
+    for number, choice in enumerate(report.search.choices if report.search else ()):
+        for name in (name for layer in choice.layers for name in _holders(layer)):
+            inside[name][number] = None
+    return {
+        name: Offer(shlex.join(["--keep-float", glob.escape(name)]), list(own), _effect(report, list(own)))
+        for name, own in inside.items()
+    }
+
+
+def _holders(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[: n + 1]) for n in range(len(parts))]
+
+
+def saved_ms(report: Report) -> float | None:
+    """What the search's shares of time are shares of."""
+    return max(report.speed.fp32_ms - report.speed.result_ms, 0) if report.speed else None
+
+
+def _effect(report: Report, numbers: list[int]) -> str:
+    """The page's script says the same of several layers together."""
+    if not (report.search and numbers):
+        return ""
+    choices = [report.search.choices[number] for number in numbers]
+    less = 1 - max(1 - sum(x.drift_share for x in choices), 0) ** 0.5
+    time, saved = sum(x.time_share for x in choices), saved_ms(report)
+    cost = f"{time:.0%} of the gain in speed" if saved is None else duration(round(time * saved, 3))
+    return f"about {less:.0%} less error, for {cost}"
 
 
 def _shown(value: object) -> object:

@@ -6,8 +6,7 @@ import pytest
 
 from nnexport import formatting
 from nnexport.report import charts
-from nnexport.report.html import render
-from nnexport.report.outline import outline
+from nnexport.report.html import outline, render
 from nnexport.results.records import Advice, Check, Choice, Input, Layer, Output, Pass, Search, TradeOff
 from tests.report.browser import Browser
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
