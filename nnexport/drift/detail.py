@@ -23,13 +23,22 @@ class Detail:
         self._range = (low, high if high > low else low + max(1.0, abs(low)))
         result = np.nan_to_num(result)
         for counts, values in zip(self._counts, (reference, result), strict=True):
-            counts += np.histogram(np.clip(values.astype(np.float64), *self._range), _BINS, self._range)[0]
+            counts += np.bincount(self._bins(values), minlength=_BINS)
         axis = 1 if reference.ndim > 3 else reference.ndim - 1
         others = tuple(n for n in range(reference.ndim) if n != axis)
         parts = (result.astype(np.float64) - reference, reference)
         squares = np.stack([np.atleast_1d(np.square(x, dtype=np.float64).sum(others)) for x in parts])
         if self._squares is None or self._squares.shape == squares.shape:
             self._squares = squares if self._squares is None else self._squares + squares
+
+    def _bins(self, values: np.ndarray) -> np.ndarray:
+        assert self._range is not None
+        low, high = self._range
+        return (
+            ((values.ravel().astype(np.float64) - low) * (_BINS / (high - low)))
+            .clip(0, _BINS - 1)
+            .astype(np.intp)
+        )
 
     def histogram(self) -> Histogram | None:
         if self._range is None:

@@ -29,6 +29,8 @@ _MOVING = {  # such an operation adds no error, though it passes on the rounding
     *("MaxPool", "Pad", "Expand", "DepthToSpace", "SpaceToDepth", "DequantizeLinear"),
 }
 
+_Pair = tuple[str, np.ndarray, np.ndarray]  # a tensor's name, its reference and its value
+
 
 class LayerDrift(NamedTuple):
     layers: list[Layer]
@@ -41,6 +43,21 @@ class _Tallies:
     local: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     details: dict[str, Detail] = field(default_factory=dict)
     steps: dict[str, StepErrors] = field(default_factory=dict)
+
+    def worst(self) -> list[str]:
+        return sorted(self.local, key=lambda name: -severity(self.local[name].error))[:_DETAILED]
+
+    def add_local(self, pairs: Iterable[_Pair]) -> None:
+        """A tensor's details are gathered from the batch on in which it first is among the worst."""
+        for name, reference, result in pairs:
+            self.local[name].add(reference, result)
+        self.details = {name: Detail() for name in self.worst()} | self.details
+
+    def add_accumulated(self, pairs: Iterable[_Pair]) -> None:
+        for name, reference, result in pairs:
+            for figures in (self.accumulated[name], self.details.get(name), self.steps.get(name)):
+                if figures is not None:
+                    figures.add(reference, result)
 
 
 def measure_layers(
@@ -61,41 +78,27 @@ def measure_layers(
         if len(kept) < len(entry.probes):
             entry.probes, entry.reason = kept, "its tensor is no longer in the file"
     tensors = dict.fromkeys(probe.tensor for entry in layer_map.layers for probe in entry.probes)
-    tallies = _Tallies()
-    finder = scratch.open(extracted(model, [layer_map.kept])) if layer_map.kept in present else None
-
-    def compared(batch: Batch) -> _References:
-        kept = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
-        return _References(original, layer_map, batch, kept)
-
-    run = scratch.open(instrumented(model, tensors, cut=True))
-    for batch in batches:
-        references = compared(batch)
-        feeds = references.feeds(run.inputs)
-        if len(feeds) + len(batch) >= len(run.inputs):  # else the original took another path for this batch
-            for name, reference, result in references.pairs(run(batch | feeds)):
-                tallies.local[name].add(reference, result)
-    del run
-    for name in tallies.local:
-        if _only_moves(present[name], tensors):
-            tallies.local[name] = Tally()
-
-    worst = sorted(tallies.local, key=lambda name: -severity(tallies.local[name].error))[:_DETAILED]
-    tallies.details = {name: Detail() for name in worst}
     probes = [probe for entry in layer_map.layers for probe in entry.probes]
-    tallies.steps = {probe.tensor: StepErrors(probe.time) for probe in probes if probe.time is not None}
+    tallies = _Tallies(
+        steps={probe.tensor: StepErrors(probe.time) for probe in probes if probe.time is not None}
+    )
+    finder = scratch.open(extracted(model, [layer_map.kept])) if layer_map.kept in present else None
+    cut, whole = (scratch.open(instrumented(model, tensors, cut=x)) for x in (True, False))
+    exact = {name for name in tensors if _only_moves(present[name], tensors)}
     agreement = Tally()
-    run = scratch.open(instrumented(model, tensors, cut=False))
     for batch in batches:
-        seen = run(batch)
-        for name, reference, result in compared(batch).pairs(seen):
-            tallies.accumulated[name].add(reference, result)
-            if name in tallies.details:
-                tallies.details[name].add(reference, result)
-            if name in tallies.steps:
-                tallies.steps[name].add(reference, result)
+        kept = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
+        references = _References(original, layer_map, batch, kept)
+        feeds = references.feeds(cut.inputs)
+        if len(feeds) + len(batch) >= len(cut.inputs):  # else the original took another path for this batch
+            tallies.add_local(x for x in references.pairs(cut(batch | feeds)) if x[0] not in exact)
+        del feeds
+        seen = whole(batch)
+        tallies.add_accumulated(references.pairs(seen))
         for name, output in shipped(batch).items():
             agreement.add(output, seen[name])
+        del references, seen
+    tallies.details = {name: tallies.details[name] for name in tallies.worst()}
     return LayerDrift(_records(layer_map, tallies), agreement.error)
 
 
@@ -177,7 +180,7 @@ class _References:
                 found[spec.name] = self._encodings[name].encode(real, np.dtype(spec.dtype))
         return found
 
-    def pairs(self, seen: Batch) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    def pairs(self, seen: Batch) -> Iterator[_Pair]:
         for name, (probe, reference) in self._values.items():
             result = self._encodings[name].decode(seen[name + SEEN])
             reference = reference.reshape(result.shape) if reference.size == result.size else reference

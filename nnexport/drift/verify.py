@@ -46,9 +46,16 @@ def verify(
     split: Split,
     budget: Budget,
     scratch: Scratch,
+    *,
+    provisional: bool,
 ) -> Measurement:
-    """`run` runs `file`, and `scratch` opens copies of it in the same way."""
+    """`run` runs `file`, and `scratch` opens copies of it in the same way.
+
+    A `provisional` file that is over its budget will be replaced, so nothing more is measured on it.
+    """
     found = budget.measure(run, split.held_out, stage="Measuring drift on held-out samples")
+    if provisional and any(budget.problems(found)):
+        return Measurement(found, [], [], split.record(found.samples), [])
     max_drift = budget.max_drift
     checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
 

@@ -184,14 +184,11 @@ def _first_that_passes(
     chosen, in_doubt = chooser.fastest(), None
     while True:
         built = target.build(graph, chosen, profile, stopwatch, folder)
-        shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True)
+        provisional = chosen.precision != "fp32" and "fit_budget" not in target.settings.skip
+        shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True, provisional=provisional)
         budget = replace(budget, rounded=chosen.precision != "fp32" or is_pruned)
         measured = target.measure(graph.original, shipped, split, budget, scratch)
-        if (
-            not measured.problems(budget)
-            or chosen.precision == "fp32"
-            or "fit_budget" in target.settings.skip
-        ):
+        if not provisional or not measured.problems(budget):
             notes = [chooser.cost_of_doubt(in_doubt, chosen, stopwatch)] if in_doubt else []
             return Judged(shipped.file, chosen, built, measured, budget, notes)
         if budget.lacks_samples(measured.drift):

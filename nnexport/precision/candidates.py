@@ -9,7 +9,7 @@ import onnx_ir as ir
 from nnexport.export.editing import RECURRENT, array, operand, source
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibration, Calibrator
-from nnexport.precision.forms import CENTRED, DYNAMIC, Form, QParams, QuantizedWeight, feeding_norm
+from nnexport.precision.forms import CENTRED, DYNAMIC, STATIC, Form, QParams, QuantizedWeight, feeding_norm
 from nnexport.precision.plan import Kernels
 from nnexport.precision.rounding import Gptq, round_weight
 from nnexport.precision.smoothing import Smoothing, choose_smoothing, with_even_columns
@@ -86,7 +86,10 @@ def candidates(
         smoothing = _smoothing(weight, form, calibration, kernels)
         key = form.weight_format, b"" if smoothing.scale is None else smoothing.scale.tobytes()
         if key not in rounded:
-            rounded[key] = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
+            values, scale = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
+            # These are written transposed, in every candidate's file.
+            by_column = weight.op == "Linear" and form in (STATIC, DYNAMIC) and not weight.lookups
+            rounded[key] = np.asfortranarray(values) if by_column else values, scale
         values, scale = rounded[key]
         found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, None, *smoothing)
         # A correction is the same for any input, so it would drown one that is far smaller than the samples.

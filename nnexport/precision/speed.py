@@ -15,7 +15,7 @@ from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
 from nnexport.precision.calibrate import Calibration
 from nnexport.precision.candidates import candidates
-from nnexport.precision.forms import WEIGHT_ONLY, Form
+from nnexport.precision.forms import DYNAMIC, STATIC, WEIGHT_ONLY, Form
 from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.weights import Weight
 from nnexport.progress import counted
@@ -148,6 +148,8 @@ class Speeds:
 def _worthwhile(forms: Sequence[Form], shares: Mapping[Form, float]) -> dict[Form, float]:
     """`forms` run from the fastest to the most exact. One stays if it clearly beats every more exact one."""
     kept = {form: 1.0 for form in forms if not form.integer}
+    if STATIC in shares and DYNAMIC in shares:  # it is the same kernel, with more work around it
+        shares = {**shares, DYNAMIC: max(shares[DYNAMIC], shares[STATIC] * _CLEAR**2)}
     for form in reversed(forms):
         if form in shares and shares[form] * _CLEAR < min([1.0, *kept.values()]):
             kept[form] = shares[form]

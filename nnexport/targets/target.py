@@ -45,6 +45,7 @@ class Shipped:
     gpu: Gpu | None
     provider: str | None = None
     trusted: bool = False  # its files may run code: this run wrote them, or --trust-pickle was given
+    provisional: bool = False  # if it is over its budget, a more exact one takes its place
 
     @property
     def file(self) -> Path:
@@ -107,7 +108,16 @@ class Target(ABC):
             inside = [n for n in layers.indices if not is_outside(replace(layers, indices=[n]).sample())]
             split = replace(split, layers=replace(layers, indices=inside or layers.indices))
         run = self.open(shipped, scratch)
-        found = verify(original, run, shipped.file, shipped.inputs, split, budget, scratch)
+        found = verify(
+            original,
+            run,
+            shipped.file,
+            shipped.inputs,
+            split,
+            budget,
+            scratch,
+            provisional=shipped.provisional,
+        )
         if is_outside:
             judged = split.held_out.first(found.data.held_out, batch_size=1)
             found.data.float_branch = sum(map(is_outside, judged)) / len(judged)

@@ -1,6 +1,7 @@
 """The default target: ONNX Runtime on a CPU."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,10 @@ FUSIONS = (ATTENTION, NORMS, STEM)
 _WITH_ATTENTION = (1, 24)  # the first with all the kernels of opset 23, which that node belongs to
 
 
+@dataclass
 class Cpu(Target):
+    _gains: dict[str, float] = field(default_factory=dict)  # of each fusion that has been timed
+
     def check_available(self) -> None:
         if self.settings.shape_range:
             raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
@@ -102,13 +106,13 @@ class Cpu(Target):
         found = {
             name: x for name, x in _nodes_to_fuse(exported.model.graph, plan).items() if x and name in using
         }
-        if found and "tune_speed" not in self.settings.skip:
+        untimed = [name for name in found if name not in self._gains]
+        if untimed and "tune_speed" not in self.settings.skip:
             announce("Timing the fused kernels")
-            choices = (using, *(using - {name} for name in found))
+            choices = (using, *(using - {name} for name in untimed))
             fused, *others = stopwatch.seconds(lower(exported, plan, choice) for choice in choices)
-            for name, seconds in zip(found, others, strict=True):
-                if (speedup := clear_ratio(seconds, fused)) < 1 or (speedup == 1 and name == ATTENTION):
-                    using.remove(name)
+            self._gains |= {name: clear_ratio(x, fused) for name, x in zip(untimed, others, strict=True)}
+        using -= {name for name, gain in self._gains.items() if gain < 1 or (gain == 1 and name == ATTENTION)}
         outcomes: list[Outcome] = []
         for name, nodes in found.items():
             layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))

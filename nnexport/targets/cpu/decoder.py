@@ -131,7 +131,16 @@ class CpuDecoder(Cpu):
         run, part = self.open(shipped, scratch), split.layers
         if long := [n for n in part.indices if part.samples.shapes(n)[tokens][1] > _LAYER_TOKENS]:
             split = replace(split, layers=replace(part, indices=long, sizes={(tokens, 1): _LAYER_TOKENS}))
-        return verify(original, run, file, shipped.inputs, split, budget, self.emulated(scratch))
+        return verify(
+            original,
+            run,
+            file,
+            shipped.inputs,
+            split,
+            budget,
+            self.emulated(scratch),
+            provisional=shipped.provisional,
+        )
 
 
 def _neighbours(node: ir.Node) -> np.ndarray:

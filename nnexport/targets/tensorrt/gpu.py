@@ -80,6 +80,8 @@ class GpuTarget(Target):
     ) -> Measurement:
         """The layers' figures are always simulated, because an engine shows none of its inner tensors."""
         found, samples = super().measure(original, shipped, split, budget, scratch), split.held_out
+        if shipped.provisional and any(budget.problems(found.drift)):
+            return found
         plain = self._plain_session(shipped.file, samples.first(_PLAIN_SAMPLES), budget, found.drift.outputs)
         checks = [*found.checks, *self.file_checks(ir.load(shipped.file)), plain]
         found = replace(found, checks=checks, simulated=True)
