@@ -41,7 +41,7 @@ PLAN = covering_plan()
 
 
 class Everything(nn.Module):
-    """What the flags act on: idle neurons, padding, a state, and an operator that is rewritten for TensorRT."""
+    """What the flags act on: idle neurons, padding, a state, and an operator that a target rewrites."""
 
     def __init__(self):
         super().__init__()

@@ -76,6 +76,7 @@ def _on_data(report: Report) -> Iterator[Advice]:
 
 
 def _on_speed(report: Report) -> Iterator[Advice]:
+    yield from _on_guesses(report)
     slow = report.speed is not None and report.speed.speedup < _SMALL_GAIN
     if not (slow and report.ok and report.settings.precision != "fp32"):
         return
@@ -87,6 +88,21 @@ def _on_speed(report: Report) -> Iterator[Advice]:
         if report.settings.max_kl and wording.judges_kl(report):
             flags += ["--max-kl", f"{2 * report.settings.max_kl:g}"]
         yield Advice(text="The budget kept layers in float. If your task allows, widen it.", flags=flags)
+
+
+def _on_guesses(report: Report) -> Iterator[Advice]:
+    """An output was judged both as class scores and as values, and one of the two cost speed."""
+    trials = report.search.trials if report.search else []
+    held_back = report.precision == "fp32" or any(x.measured and x.time_saved > _SMALL_GAIN for x in trials)
+    guessed = [x for x in report.outputs if x.kl_axis is not None and not x.logits]
+    held_back &= any("budget" in (layer.precision_reason or "") for layer in report.layers)
+    if held_back and guessed and report.ok and report.settings.max_kl:
+        are_scores = guessed[0].class_axis is not None
+        yield Advice(
+            text=f"'{guessed[0].name}' was judged both as class scores and as values. If a softmax "
+            f"{'follows' if are_scores else 'does not follow'}, saying so may buy speed.",
+            flags=["--max-kl", f"{report.settings.max_kl:g}" if are_scores else "off"],
+        )
 
 
 def _on_target(report: Report) -> Iterator[Advice]:

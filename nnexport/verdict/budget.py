@@ -169,6 +169,14 @@ def make_budget(
     original, reference = program.original, Reference(program.original, settings.max_drift, keep_in)
     classes = class_names(original.module) or classes
     task = find_task(settings, metric, samples.samples, program.first_outputs, scores, classes)
+    if task and task.output and task.labels and task.axis is not None and not task.function:
+        reason = "the labels give each sample one of its classes"
+        scores = {
+            **scores,
+            task.output: scores[task.output]._replace(
+                reason=reason, axis=task.axis, kl_axis=task.axis, certain=True
+            ),
+        }
     state = None if settings.generate else find_state(settings.state, program, samples)
     if task and task.function:  # so that a mistake in it shows before the long work
         tally = task.tally(few := samples.first(_SAMPLES_TO_TRY))

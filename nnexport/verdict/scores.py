@@ -25,20 +25,18 @@ _WEIGHTED = {"linear", "convolution", "matmul", "mm", "bmm", "embedding"}
 
 
 def find_scores(graph: Graph, forced: bool) -> dict[str, Scores]:
-    """`forced` (the user gave --max-kl) holds every float output to KL."""
-    config, computed = getattr(graph.original.module, "config", None), set[fx.Node]()
+    """`forced` (the user gave --max-kl) holds every float output to KL, and confirms likely scores."""
+    computed: set[fx.Node] = set()
     for node in graph.nodes():
         value = node.meta.get("val")
         is_float = isinstance(value, tuple) or (isinstance(value, torch.Tensor) and value.is_floating_point())
         if _kind(node) in _WEIGHTED or (is_float and computed.intersection(node.all_input_nodes)):
             computed.add(node)
     results = zip(graph.outputs, graph.results(), strict=True)
-    return {name: _judge(graph, name, node, computed, config, forced) for name, node in results}
+    return {name: _judge(graph, name, node, computed, forced) for name, node in results}
 
 
-def _judge(
-    graph: Graph, name: str, node: fx.Node, computed: set[fx.Node], config: Any, forced: bool
-) -> Scores:
+def _judge(graph: Graph, name: str, node: fx.Node, computed: set[fx.Node], forced: bool) -> Scores:
     sizes = shape(node)
     if not node.meta["val"].is_floating_point() or not sizes:
         return Scores("it is not a tensor of floats")
@@ -59,14 +57,24 @@ def _judge(
     if kind in _SOFTMAX:
         return classes("it comes from a softmax", certain=alone)
     is_named = bool(re.search("logit|score", name, re.IGNORECASE))
+    is_features = bool(re.search("embed|hidden|feature|state|box", name, re.IGNORECASE))
+    is_head = (kind == "linear" or (spatial and len(sizes) == 2)) and len(sizes) > 1 and not is_features
+    is_head &= isinstance(sizes[axis], int)
     # transformers names its outputs itself, and its configurations say what a head was trained for.
+    config = getattr(graph.original.module, "config", None)
     problem = getattr(config, "problem_type", None)
+    if (
+        is_named
+        and not problem
+        and getattr(graph.original.module, "loss_type", None) == "ForImageClassification"
+    ):
+        return classes("transformers puts a softmax behind such an image classifier", certain=True)
     if is_named and problem == "single_label_classification":
         return classes(f"the configuration's problem_type is {problem}", certain=True)
     if is_named and same(sizes[axis], getattr(config, "vocab_size", -1)):
         return classes("it scores the configuration's vocabulary", certain=True)
     if forced:
-        return classes("--max-kl was given")
+        return classes("--max-kl was given", certain=(is_named or is_head) and not problem)
     if is_named and problem:
         return known._replace(reason=f"the configuration's problem_type is {problem}")
     if is_named:
@@ -75,9 +83,7 @@ def _judge(
         return known._replace(reason="transformers does not call it logits")
     if alone and kind in _NORMS:
         return known._replace(reason="it comes from a normalization")
-    is_features = re.search("embed|hidden|feature|state|box", name, re.IGNORECASE)
-    is_head = kind == "linear" or (spatial and len(sizes) == 2)
-    if is_head and not is_features and len(sizes) > 1 and isinstance(sizes[axis], int):
+    if is_head:
         return classes("it comes from a final linear layer")
     return known._replace(reason="nothing rules out that a softmax follows", kl_axis=axis)
 

@@ -59,7 +59,9 @@ def exported():
         return [getattr(m, f"on_{name}")(read(x, h, m.norm(h))) for name, read in READS.items()]
 
     heads = {f"on_{name}": nn.Linear(8, 4) for name in READS}
-    return export(captured(Net(forward, first=nn.Linear(8, 8), norm=nn.LayerNorm(8), **heads), x=torch.randn(2, 5, 8)))
+    return export(
+        captured(Net(forward, first=nn.Linear(8, 8), norm=nn.LayerNorm(8), **heads), x=torch.randn(2, 5, 8))
+    )
 
 
 def found(exported, calibrated):

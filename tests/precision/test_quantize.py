@@ -112,7 +112,9 @@ def test_columns_that_the_samples_never_showed_keep_their_weights(table):
 def test_no_row_depends_on_the_others_of_its_batch(table):
     x = torch.randn(3, 32)
     x[2] *= 1000
-    np.testing.assert_allclose(run_plain(table[1], input=x)[0][:1], run_plain(table[1], input=x[:1])[0], atol=1e-6)
+    np.testing.assert_allclose(
+        run_plain(table[1], input=x)[0][:1], run_plain(table[1], input=x[:1])[0], atol=1e-6
+    )
 
 
 def test_a_convolution_on_channels_of_very_different_units_is_not_rounded(tmp_path):
@@ -128,7 +130,10 @@ def test_without_data_no_activation_range_is_fixed(tmp_path):
     model = Residual()
     result = optimize(model, None, tmp_path)
     assert result.report.data.synthetic and any("synthetic" in text for text in result.report.warnings)
-    assert [layers(result.report)[name].lowering for name in ("stem.0", "block.conv1")] == [None, "weight-only"]
+    assert [layers(result.report)[name].lowering for name in ("stem.0", "block.conv1")] == [
+        None,
+        "weight-only",
+    ]
     x = torch.randn(2, 3, 32, 32) * 200  # far outside anything that the synthetic inputs showed
     assert error(model(x), run_plain(result, x=x)[0]) < 0.03
 

@@ -13,7 +13,9 @@ from tests.support import Net, mostly_slow
 def filters():
     """The first layer's first channel answers to a wave that noise of the same size hardly holds."""
     torch.manual_seed(0)
-    first, *others = (nn.Conv1d(a, b, size, bias=False) for a, b, size in ((1, 16, 256), (16, 16, 3), (16, 4, 3)))
+    first, *others = (
+        nn.Conv1d(a, b, size, bias=False) for a, b, size in ((1, 16, 256), (16, 16, 3), (16, 4, 3))
+    )
     first.weight.data[0, 0] = wave(256) / 24
     return nn.Sequential(first, nn.ReLU(), others[0], nn.ReLU(), others[1]).eval()
 

@@ -4,6 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+from nnexport.graph.program import probe
+from nnexport.loading.data.samples import load_samples
+from nnexport.loading.data.split import Part
+from nnexport.loading.model import load_model
+from nnexport.results.records import Settings
+from nnexport.verdict.budget import make_budget
+from nnexport.verdict.outputs import Scores
 from nnexport.verdict.scores import find_scores
 from tests.support import Net, captured, captured_static
 
@@ -73,3 +80,14 @@ def test_without_a_fact_a_softmax_may_follow_and_may_not(function):
 def test_the_graph_and_the_configuration_give_facts(function, config, kl_axis, certain):
     found = scores_of(function, config and SimpleNamespace(**config))
     assert (found.kl_axis, found.certain) == (kl_axis, certain)
+
+
+def test_class_labels_are_the_users_word_that_a_softmax_follows():
+    source, x = load_model(nn.Linear(4, 7)), torch.randn(20, 4)
+    for data, certain in ((x, False), ({"input": x, "labels": torch.arange(20) % 7}, True)):
+        samples = load_samples(source, data)
+        guessed, part = {"output": Scores("", 1, kl_axis=1)}, Part(samples, range(20))
+        assert (
+            make_budget(Settings(), probe(source, samples), guessed, [], part).scores["output"].certain
+            == certain
+        )

@@ -48,10 +48,8 @@ class Part:
         for group in self.groups():
             batch = self.samples.stack(group)
             for name, x in self.states.get(group[0], {}).items():
-                axis = self.samples.batch_axes.get(name)
-                batch[name] = (
-                    x if axis is None else np.concatenate([self.states[n][name] for n in group], axis)
-                )
+                rows, along = [self.states[n][name] for n in group], self.samples.batch_axes.get(name)
+                batch[name] = x if along is None else np.concatenate(rows, along)
             for axis, size in self.sizes.items():
                 batch = resized(batch, [axis], size)
             yield batch
