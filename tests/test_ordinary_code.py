@@ -213,7 +213,7 @@ def test_an_export_branch_that_agrees_is_taken(tmp_path):
 def test_an_export_branch_that_differs_is_left_out(tmp_path):
     model = net(lambda m, x: m.a(x).relu() if torch.onnx.is_in_onnx_export() else m.a(x))
     result = check(model, torch.randn(8, 16), {"x": torch.randn(7, 16)}, tmp_path)
-    assert any("is_in_onnx_export()` at " + __file__ in note for note in result.report.notes)
+    assert any("is_in_onnx_export()` at test_ordinary_code.py:" in note for note in result.report.notes)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Each refusal names the user's line and a step. Here that step is taken, and gives a right result."""
 
 import math
+import os
 import re
 
 import numpy as np
@@ -17,7 +18,7 @@ from nnexport.graph import decompositions
 from tests.jobs import ALL_INT8, error, optimize, run_plain
 from tests.support import Net, mostly_slow
 
-HERE = re.escape(__file__) + r":\d+"
+HERE = r"test_remedies\.py:\d+"
 
 
 def net(forward):
@@ -96,6 +97,14 @@ def test_refused_code_exports_after_the_advised_change(name, tmp_path, capsys):
     assert re.search(HERE, str(refusal.value)) and "sample" not in str(refusal.value).split("\n")[-1].split()
     assert "def forward" not in capsys.readouterr().err
     succeeds(net(changed), data, tmp_path)
+
+
+def test_a_fixed_axis_names_the_file_but_not_its_folder(tmp_path):
+    model = net(lambda m, x: m.fc(x[:, :4]) * int(x.shape[1]))
+    result = optimize(model, torch.randn(8, 8), tmp_path, input="x=batch,width", precision="fp32")
+    assert re.search(f" at {HERE} ", result.report.inputs[0].fixed[1])
+    for file in ("report.json", "report.html"):
+        assert os.path.dirname(__file__) not in (result.path / file).read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from nnexport.graph.original import Original, inference
 from nnexport.graph.recurrent.builtins import Builtins
 from nnexport.graph.recurrent.lists import lengths_as_tensors
 from nnexport.graph.substitutes import Substitutes
-from nnexport.loading.messages import is_users
+from nnexport.loading.messages import is_users, users_line
 from nnexport.loading.model.attributes import Snapshot
 from nnexport.tensors import Batch, TensorSpec
 from nnexport.verdict.agreement import same
@@ -320,7 +320,6 @@ def _cannot_capture(error: Exception, original: Original) -> InputError:
 
 
 def source_line(node: fx.Node) -> str:
-    """Where the user's code made this node, as ` at file:line: code`; empty if unknown."""
+    """Where the user's code made this node, as `users_line` writes it; empty if unknown."""
     frames = re.findall(r'File "(.+)", line (\d+), in .*\n(.*)', node.meta.get("stack_trace") or "")
-    users = [f" at {file}:{line} (`{code.strip()}`)" for file, line, code in frames if is_users(file)]
-    return users[-1] if users else ""
+    return users_line(traceback.FrameSummary(file, int(n), "", line=code.strip()) for file, n, code in frames)

@@ -41,11 +41,14 @@ def is_users(filename: str) -> bool:
 
 
 def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
-    """The innermost of `frames` in the user's code, as ` at file:line (`code`)`; empty if there is none."""
+    """The innermost of `frames` in the user's code, as ` at net.py:7 (`code`)`; empty if there is none.
+
+    The file's folder is left out, since this text goes into reports, which people pass on.
+    """
     lines = [
-        f" at {frame.filename}:{frame.lineno}" + (f" (`{shown(frame.line)}`)" if frame.line else "")
-        for frame in frames
-        if is_users(frame.filename)
+        f" at {os.path.basename(x.filename)}:{x.lineno}" + (f" (`{shown(x.line)}`)" if x.line else "")
+        for x in frames
+        if is_users(x.filename)
     ]
     return lines[-1] if lines else ""
 
