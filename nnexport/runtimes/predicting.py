@@ -1,5 +1,6 @@
 """From raw items to one answer for each: its outputs, a classifier's label and score, or generated text."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -188,19 +189,26 @@ class Predictor:
                 except InputError as error:
                     raise InputError(f"Cannot answer {item.origin}. {error}") from error
             return
-        if count is None and generation.start and generation.context:  # a transcript has to be whole
-            count = generation.context + 1 - len(generation.start)
         for item, content in preparer.singly(preparer.items.items):
             if preparer.cut:
                 raise InputError(
                     f"{item.origin} is longer than the model takes, so its text would cover only the "
                     "beginning. Split it into shorter recordings."
                 )
-            specs = self.inputs or self.session.inputs
-            (ids,) = self.session.generate(
-                **matched_inputs(RawBatch(item.origin, content), specs), max_new_tokens=count
-            )
-            yield (
-                item,
-                {"text": self.own.tokenizer.decode([x for x in ids.tolist() if x not in generation.stop])},
-            )
+            inputs: Any = matched_inputs(RawBatch(item.origin, content), self.inputs or self.session.inputs)
+            most = count
+            if generation.start:
+                inputs[generation.tokens] = [start := self._start(inputs)]
+                if count is None and generation.context:  # a transcript has to be whole
+                    most = generation.context + 1 - len(start)
+            (ids,) = self.session.generate(**inputs, max_new_tokens=most).tolist()
+            yield item, {"text": self.own.tokenizer.decode([x for x in ids if x not in generation.stop])}
+
+    def _start(self, inputs: Batch) -> list[int]:
+        """As transformers does, tell a speech model to transcribe the language it hears, without timestamps."""
+        start, tokenizer = self.report.generation.start, self.own.tokenizer
+        if (plain := tokenizer.token_to_id("<|notimestamps|>")) is None or start[1:]:
+            return start
+        heard = int(self.session.generate(**inputs, max_new_tokens=1)[0, 0])
+        is_language = re.fullmatch(r"<\|[a-z]{2,3}\|>", tokenizer.id_to_token(heard))
+        return [*start, *([heard, tokenizer.token_to_id("<|transcribe|>")] if is_language else []), plain]
