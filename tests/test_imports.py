@@ -13,7 +13,8 @@ from nnexport.results.records import TargetName
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "nnexport").rglob("*.py"))
-FOR_ALL = ("nnexport.verdict.agreement", "nnexport.verdict.informative")  # they import no other part
+# They import no other part.
+FOR_ALL = ("nnexport.verdict.agreement", "nnexport.verdict.informative", "nnexport.graph.structure")
 
 
 def imported(file):

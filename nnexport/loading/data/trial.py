@@ -9,7 +9,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nnexport.errors import InputError, first_line
+from nnexport.graph import structure
 from nnexport.loading.data.arrays import MAX_TRIAL_BYTES, Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
@@ -85,7 +86,7 @@ def _try_once(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
             trial.error = first_line(error, 200).rstrip(".") + raised_at(error)
             trial.own_fault = _own_fault(error, trial.error)
         else:
-            trial.outputs = list(_tensors_in(result))
+            trial.outputs = structure.tensors(result)
     return trial
 
 
@@ -100,16 +101,6 @@ def _own_fault(error: Exception, text: str) -> str | None:
     )
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif is_dataclass(value):
-        yield from _tensors_in([getattr(value, member.name, None) for member in fields(value)])
-
-
 class _Watcher(TorchFunctionMode):
     """Follows each input through torch's functions, so it also sees inside an exported program."""
 
@@ -119,7 +110,7 @@ class _Watcher(TorchFunctionMode):
         self.first_outputs = WeakIdKeyDictionary()  # of the first layer, and their rearrangements
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = list(_tensors_in([args, kwargs]))
+        operands = structure.tensors([args, kwargs])
         names = frozenset().union(*(self.sources.get(tensor, ()) for tensor in operands))
         operation = getattr(func, "__name__", "").partition(".")[0]
         self.trial.other_floats = any(x.dtype in floats.OTHER_FLOATS for x in operands)
@@ -144,7 +135,7 @@ class _Watcher(TorchFunctionMode):
         if names:
             self.trial.steps += 1
             self.trial.passed_a_layer |= any(isinstance(x, torch.nn.Parameter) for x in operands)
-            for tensor in _tensors_in(result):
+            for tensor in structure.tensors(result):
                 if tensor.dtype != torch.bool:  # what follows a comparison no longer holds the input's values
                     self.sources[tensor] = names
                 if is_first or (follows_first and operation.rstrip("_") in _REARRANGING):
