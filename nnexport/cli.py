@@ -29,7 +29,7 @@ from nnexport.formatting import plain, visible
 from nnexport.garbage import few_full_collections
 from nnexport.paths import checked_path, files_in
 from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
-from nnexport.report.terminal import print_summary
+from nnexport.report.terminal import print_benchmark, print_summary
 from nnexport.results.records import Precision, Report, TargetName
 from nnexport.settings import limit
 from nnexport.tensors import TensorSpec
@@ -339,7 +339,6 @@ def bench(
     if not 0 < seconds <= _MAX_SECONDS:
         raise InputError(f"--seconds must be a positive number up to {_MAX_SECONDS}, not {seconds:g}.")
     with working() as progress:
-        from nnexport.report.benchmark import print_benchmark
         from nnexport.runtimes import bench as benchmarking
 
         benchmark = benchmarking.bench(

@@ -1,4 +1,4 @@
-"""The summary that ends a run: one screen, however many layers the model has.
+"""The summary that ends a run, on one screen however many layers there are, and the table of `bench`.
 
 Everything is printed as `Text`, never as markup, because names come from the user's model.
 """
@@ -16,12 +16,13 @@ from nnexport.formatting import plain
 from nnexport.report import wording
 from nnexport.report.advice import worst_layers
 from nnexport.results.folder import ENGINE_FILE, MODEL_FILE, PAGE_FILE
-from nnexport.results.records import Report
+from nnexport.results.records import Benchmark, Report
 from nnexport.verdict import rule
 
 _SCREEN_LINES = 23  # and one for the prompt
 _GUTTER = len("Problem ")
 _LISTED = 3  # inputs, outputs or problems that get a line each
+_CALLS_FOR_P99 = 100
 
 Section = tuple[str, str, Sequence[RenderableType]]  # heading, its style, rows
 
@@ -41,6 +42,22 @@ def print_summary(console: Console, report: Report, path: str | Path | None = No
         console.print(line)
     for line in footer:
         console.print(line, soft_wrap=True)  # flags and paths are copied, so no newline goes inside them
+
+
+def print_benchmark(console: Console, benchmark: Benchmark) -> None:
+    console.print(plain(f"{benchmark.model} on {benchmark.provider} ({benchmark.machine.cpu})", "bold"))
+    source = "synthetic inputs" if benchmark.synthetic else "your data"
+    console.print(plain(f"{source}, the first shaped {wording.shapes(benchmark.timings[0].shapes)}", "dim"))
+    table = Table(box=None, pad_edge=False)
+    for heading in ("batch", "threads", "p50", "p90", "p99", "samples/s", "calls"):
+        table.add_column(heading, justify="right")
+    for timing in benchmark.timings:
+        percentiles = map(formatting.duration, (timing.p50_ms, timing.p90_ms, timing.p99_ms))
+        rate = f"{timing.samples_per_second:,.{1 if timing.samples_per_second >= 10 else 3}f}"
+        table.add_row(str(timing.batch), str(timing.threads), *percentiles, rate, f"{timing.calls:,}")
+    console.print(table)
+    if any(timing.calls < _CALLS_FOR_P99 for timing in benchmark.timings):
+        console.print(plain(f"With under {_CALLS_FOR_P99} calls, p99 is rough. Raise --seconds.", "dim"))
 
 
 def _one_line(text: str, style: str = "") -> Text:
