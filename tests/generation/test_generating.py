@@ -143,6 +143,16 @@ def test_the_command_prints_the_text_without_torch(model, folder):
     assert printed == text(greedy(model, [5, 6], 4)) + "\n"
 
 
+def test_run_writes_each_prompts_text(model, folder, tmp_path):
+    (data := tmp_path / "prompts.txt").write_text("w5 w6\nw9\n")
+    out = tmp_path / "out.jsonl"
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["run", str(folder), "--data", str(data), "-o", str(out), "--max-new-tokens", "3"])
+    assert list(map(json.loads, out.read_text().splitlines())) == [
+        {"item": n, "text": text(greedy(model, ids, 3))} for n, ids in enumerate([[5, 6], [9]])
+    ]
+
+
 def test_the_command_prints_json(model, folder, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(
