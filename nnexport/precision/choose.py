@@ -75,8 +75,12 @@ class Chooser:
     def _search(self, validation: Validation) -> Precisions:
         if self.settings.lowest_precision == "fp16":
             return convert_to_fp16(self.exported, self.split, validation, self.settings)
-        own = for_int8(validation) if self.kernels.fp16 else validation
-        chosen = self._search_int8(None if "fit_budget" in self.settings.skip else own)
+        chosen = Precisions(self.exported)
+        if self.settings.lowest_precision != "bf16":
+            own = for_int8(validation) if self.kernels.fp16 or self.kernels.bf16 else validation
+            chosen = self._search_int8(None if "fit_budget" in self.settings.skip else own)
+        if self.kernels.bf16:
+            chosen = self.kernels.bf16(chosen, validation, Stopwatch(self.scratch, self.split.served))
         if self.kernels.fp16 and chosen.plan.weights:
             chosen = fp16_between_layers(chosen, self.kernels, self.split, validation, self.settings)
         if not (larger := self.split.calibration.larger) or chosen.precision != "int8":

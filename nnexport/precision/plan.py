@@ -11,7 +11,9 @@ from nnexport.export.editing import WEIGHTED
 from nnexport.export.exporter import Exported
 from nnexport.graph.layers import Call
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
+from nnexport.precision.validation import Validation
 from nnexport.results.records import Layer, Pass, Precision, Search
+from nnexport.runtimes.scratch import Stopwatch
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Plan:
 
     weights: dict[str, QuantizedWeight] = field(default_factory=dict)  # by name; absent means float
     activations: dict[str, QParams] = field(default_factory=dict)  # the values around convolutions, by name
+    bf16: bool = False  # what is not int8 computes in bf16
 
     def weight_of(self, node: ir.Node) -> QuantizedWeight | None:
         """Of a linear layer or a convolution; None for float, and for any other node."""
@@ -43,6 +46,8 @@ class Kernels:
     recurrences: bool = True  # it has forms for the layers inside a loop
     needs_data: bool = False  # without calibration it rounds nothing
     fp16: bool = False  # what lies between its int8 layers is faster in fp16
+    # Given a choice, returns it with the rest in bf16 if that is faster and inside the budget.
+    bf16: Callable[["Precisions", Validation, Stopwatch], "Precisions"] | None = None
     suits: Callable[[ir.Node, Form], bool] = lambda *_: True  # whether that layer may take that form
 
 

@@ -11,6 +11,7 @@ from nnexport.verdict import rule
 
 _FEW_SAMPLES = 16  # below this, drift moves a lot with the choice of samples
 _NEAR_BUDGET = 0.8
+_FASTER_WITH_AMX = {"cpu": "openvino"}
 _SMALL_GAIN = 1.1
 _ROUNDING = 1e-5  # float32 noise: no layer is to blame for less
 
@@ -106,6 +107,11 @@ def _on_guesses(report: Report) -> Iterator[Advice]:
 
 
 def _on_target(report: Report) -> Iterator[Advice]:
+    settings = report.settings
+    other = _FASTER_WITH_AMX.get(settings.target)
+    if other and report.machine.amx and settings.precision == "int8" and not settings.generate:
+        text = f"This CPU has AMX, on which another target is often faster. It needs the extra `{other}`."
+        yield Advice(text=text, flags=["--target", other])
     if report.simulated:
         yield Advice(
             text="Drift was simulated on the CPU. Run `nnexport drift` on the GPU that will serve it."

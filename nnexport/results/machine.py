@@ -15,6 +15,7 @@ _PACKAGES = (
     "onnxscript",
     "onnxruntime",
     "onnxruntime-gpu",
+    "openvino",
     "numpy",
     "transformers",
     "tensorrt",
@@ -29,7 +30,8 @@ def describe_machine() -> Machine:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    return Machine(cpu=name or platform.machine(), vnni="vnni" in flags, versions=versions)
+    vnni, amx = "vnni" in flags, "amx_int8" in flags
+    return Machine(cpu=name or platform.machine(), vnni=vnni, amx=amx, versions=versions)
 
 
 @cache

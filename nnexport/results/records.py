@@ -8,8 +8,8 @@ from nnexport.tensors import TensorSpec
 
 FORMAT = 1
 
-TargetName = Literal["cpu", "tensorrt", "torch-tensorrt"]
-Precision = Literal["int4", "int8", "fp16", "fp32"]
+TargetName = Literal["cpu", "openvino", "tensorrt", "torch-tensorrt"]
+Precision = Literal["int4", "int8", "bf16", "fp16", "fp32"]
 Metric = Literal["error", "KL", "mismatch"]
 Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
@@ -55,6 +55,7 @@ class Settings(Record):
 class Machine(Record):
     cpu: str
     vnni: bool
+    amx: bool = False
     versions: dict[str, str]
 
 

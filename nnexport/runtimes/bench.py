@@ -21,6 +21,7 @@ from nnexport.runtimes.session import Runtime, Session, open_runner, refuse_deco
 from nnexport.runtimes.timing import checked_threads, default_threads, latencies
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
+_RUNTIMES = {"openvino": "OpenVINO", "tensorrt": "a TensorRT engine"}
 _DEFAULT_BATCHES = (1, 8)
 _DEFAULT_LENGTH = 32  # of a dynamic axis of which the report has no example
 _MAX_INPUT_BYTES = 4 << 30
@@ -52,7 +53,7 @@ def bench(
                 timings.append(_time(runner, batch, thread_count, seconds))
     return Benchmark(
         model=str(folder),
-        provider=(provider or "cpu") if isinstance(runner, OrtRunner) else "a TensorRT engine",
+        provider=(provider or "cpu") if isinstance(runner, OrtRunner) else _RUNTIMES[report.settings.target],
         synthetic=data is None,
         machine=describe_machine(),
         timings=timings,

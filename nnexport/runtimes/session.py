@@ -17,6 +17,7 @@ from nnexport.runtimes.decoder import TOKENS, Decoder
 from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
 from nnexport.runtimes.generating import Sampling, TextPrompts, checked_stops, new_tokens, split_inputs
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
+from nnexport.runtimes.openvino import open_file, openvino_obstacle
 from nnexport.runtimes.predicting import Predictor
 from nnexport.runtimes.ranges import outside_range
 from nnexport.runtimes.refusals import refused_conditions
@@ -33,9 +34,10 @@ class Runtime(Protocol):
     def __call__(self, batch: Batch) -> Batch: ...
 
 
-# For each target that ships more than the ONNX file: why that cannot run here, and how to open it.
+# For each target that has a runtime of its own: why that cannot run here, and how to open it.
 _OPENERS: dict[str, tuple[Callable[[], str | None], Callable[..., Runtime] | None]] = {
-    "tensorrt": (engine_obstacle, open_engine),
+    "openvino": (openvino_obstacle, lambda folder, _, threads: open_file(folder / MODEL_FILE, threads)),
+    "tensorrt": (engine_obstacle, lambda folder, gpu, _: open_engine(folder, gpu)),
     "torch-tensorrt": (lambda: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
 }
 
@@ -203,7 +205,7 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
     if provider is None and report.settings.target in _OPENERS:
         find_obstacle, opener = _OPENERS[report.settings.target]
         if not (obstacle := find_obstacle()) and opener:
-            return opener(Path(folder), report.gpu)
+            return opener(Path(folder), report.gpu, threads)
         warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=4)
     if report.generation and provider not in (None, "cpu"):
         raise InputError("A result that generates runs on the CPU alone. Leave out --provider.")

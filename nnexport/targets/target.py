@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar
 
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.verify import Measurement, verify
@@ -15,7 +16,7 @@ from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.results.folder import MODEL_FILE
-from nnexport.results.records import Generation, Gpu, Pass, Range, Settings
+from nnexport.results.records import Generation, Gpu, Pass, Precision, Range, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.targets.guard import open_range_test
 from nnexport.tensors import Runner, TensorSpec
@@ -57,6 +58,7 @@ class Target(ABC):
     """Its methods are in the order in which `optimize` calls them."""
 
     settings: Settings
+    precisions: ClassVar[tuple[Precision, ...]] = ("int4", "int8", "fp16", "fp32")
 
     @abstractmethod
     def check_available(self) -> None:

@@ -28,9 +28,9 @@ from nnexport.runtimes.engines import provider_options
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, save
 from nnexport.targets.cpu.layouts import neighbours
+from nnexport.targets.qdq import lower
 from nnexport.targets.target import Profile, Shipped, Target
 from nnexport.targets.tensorrt.profiles import make_profile, shape_inputs, within_profile
-from nnexport.targets.tensorrt.qdq import lower
 from nnexport.tensors import Runner
 from nnexport.verdict.budget import Budget
 from nnexport.verdict.rule import WHOLE, severity

@@ -1,10 +1,10 @@
-"""Place Q/DQ where TensorRT fuses it.
+"""Place Q/DQ where TensorRT and OpenVINO fuse it.
 
     x -> Q -> DQ -> Conv(DQ(W), b) -> Add -> Relu -> Q -> DQ -> Conv ...
                \\______________________/
 
-A layer's inputs are quantized, never its output. TensorRT folds the bias, the addition, the activation and
-the next Q into the layer, which a Q/DQ directly after the layer would prevent.
+A layer's inputs are quantized, never its output. The runtime folds the bias, the addition, the activation
+and the next Q into the layer, which a Q/DQ directly after the layer would prevent.
 """
 
 import numpy as np
@@ -24,29 +24,33 @@ _UNIT = QParams.spanning(-1, 1, signed=True)
 def lower(exported: Exported, plan: Plan) -> ir.Model:
     """A runnable copy of the model, in which the weights of `plan` and their layers' inputs are int8."""
     editor = Editor(exported.model.clone())
-    placement = _Placement(editor, plan)
-    with guarded(editor, plan, placement.float_weight, picks_rows=False) as rounded:
-        static = {node for node in editor.each(*WEIGHTED) if plan.weight_of(node)}
-        for node in editor.each("Add", *WEIGHTED):
-            if node.op_type == "Add":
-                placement.residual(node, static)
-            elif node in static:
-                quantized = plan.weights[str(source(node, 1).name)]
-                by_op = {"Linear": placement.linear, "Conv": placement.convolution}
-                by_op.get(node.op_type, placement.transposed)(node, quantized)
-        rounded |= placement.by_name
+    moved = Placement(editor, plan).place()
     standard.lower_remaining(editor)
-    attach_layer_map(exported, editor.model, placement.moved)
+    attach_layer_map(exported, editor.model, moved)
     return editor.model
 
 
-class _Placement:
+class Placement:
     def __init__(self, editor: Editor, plan: Plan) -> None:
         self.editor, self.op, self.plan = editor, editor.op, plan
         self.moved: Moved = {}
         self.by_name: dict[str, ir.Value] = {}  # the rounded values around convolutions
         self._rounded: dict[tuple[ir.Value, QParams], ir.Value] = {}
         self._per_output: dict[QuantizedWeight, tuple[np.ndarray, np.ndarray]] = {}
+
+    def place(self) -> Moved:
+        """Lower the layers that compute in integers."""
+        editor, plan = self.editor, self.plan
+        with guarded(editor, plan, self.float_weight, picks_rows=False) as rounded:
+            integer = {node for node in editor.each(*WEIGHTED) if (x := plan.form_of(node)) and x.integer}
+            for node in editor.each("Add", *WEIGHTED):
+                if node.op_type == "Add":
+                    self.residual(node, integer)
+                elif node in integer:
+                    by_op = {"Linear": self.linear, "Conv": self.convolution}
+                    by_op.get(node.op_type, self.transposed)(node, plan.weights[str(source(node, 1).name)])
+            rounded |= self.by_name
+        return self.moved
 
     def rounded(self, x: ir.Value, qparams: QParams | None = None) -> ir.Value:
         """One Q/DQ pair for all of a value's int8 readers. Float layers still read the value itself."""
@@ -79,15 +83,18 @@ class _Placement:
         """Each layer gets a DQ node of its own to fuse with. A shared weight is still stored once."""
         return self.op("DequantizeLinear", values, scale, np.zeros(scale.shape, np.int8), axis=axis)
 
+    def per_row(self, x: ir.Value, quantized: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
+        """Each row divided by a size of its own and rounded, and those sizes."""
+        size = self.op("Max", self.op("ReduceMax", self.op("Abs", x), [-1]), np.float32(1e-30))
+        return self.rounded(self.op("Div", x, size), _UNIT), size
+
     def linear(self, node: ir.Node, quantized: QuantizedWeight) -> None:
-        """The dynamic form divides each row by its largest magnitude, and multiplies its result again."""
         op, bias, size = self.op, quantized.bias(node), None
         x = quantized.smoothed_input(self.editor, node, self.moved)
         if quantized.form is STATIC:
             x = self.rounded(x, quantized.input)
         else:
-            size = op("Max", op("ReduceMax", op("Abs", x), [-1]), np.float32(1e-30))
-            x = self.rounded(op("Div", x, size), _UNIT)
+            x, size = self.per_row(x, quantized)
         if rank(source(node)) == 2:
             inside, bias = (bias, None) if size is None else (None, bias)
             y = op("Gemm", x, self.weight(quantized.values, quantized.scale, 0), inside, transB=1)
