@@ -1,6 +1,7 @@
 """From raw items to one answer for each: its outputs, a classifier's label and score, or generated text."""
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -34,7 +35,7 @@ _WINDOW, _WINDOW_BYTES = 1024, 64 << 20  # the most items that are sorted into b
 
 
 class Predictor:
-    """Only items of one shape share a batch. Nothing is padded, so each gets the answer that it gets alone.
+    """Only items of one shape share a batch, so that each gets the answer that it gets alone.
 
     `encoder_inputs` is None unless the result generates.
     """
@@ -70,13 +71,13 @@ class Predictor:
         singles, count = self._inputs(preparer), _BATCH_SIZE
         while window := list(islice(singles, count)):
             alike = defaultdict(list)
-            for number, (_, batch) in enumerate(window):
+            for number, batch in enumerate(batches := self._padded([batch for _, batch in window], preparer)):
                 alike[tuple(x.shape for x in batch.values())].append(number)
             found = dict[int, Answer]()
             for numbers in alike.values():
-                found.update(zip(numbers, self._run([window[n][1] for n in numbers]), strict=True))
+                found.update(zip(numbers, self._run([batches[n] for n in numbers]), strict=True))
             size = sum(
-                np.asarray(x).nbytes for n in found for x in (*window[n][1].values(), *found[n].values())
+                np.asarray(x).nbytes for n in found for x in (*batches[n].values(), *found[n].values())
             )
             count = min(_WINDOW, 1 + _WINDOW_BYTES * len(window) // max(size, 1))
             yield from ((item, found[number]) for number, (item, _) in enumerate(window))
@@ -92,6 +93,18 @@ class Predictor:
                 item,
                 matched_inputs(RawBatch(item.origin, content), self.inputs, self.report.incomplete_inputs),
             )
+
+    def _padded(self, singles: list[Batch], preparer: Preparer) -> list[Batch]:
+        """Texts of similar length get one shape, if the result is proved to skip the padding after them."""
+        axes = {x for spec in self.session.outputs for x in spec.shape if isinstance(x, str)}
+        skips = any(x.name == "skip_padding" and x.applied for x in self.report.passes)
+        can_strip = any(x.name == "attention_mask" and axes <= set(x.shape) for x in self.inputs)
+        is_own = preparer.items.kind == "text" and preparer.function is None
+        if not (skips and can_strip and is_own) or self.own.text.get("padding_side") == "left":
+            return singles
+        lengths = sorted(x["input_ids"].shape[1] for x in singles)
+        longest = lengths[::-_BATCH_SIZE][::-1]
+        return [self.own.padded(x, longest[bisect_left(longest, x["input_ids"].shape[1])]) for x in singles]
 
     def check_left_out(self, made: Batch) -> None:
         """The tokenizer may make an input that the file lacks, which is harmless only at its default."""
@@ -205,7 +218,7 @@ class Predictor:
             yield item, {"text": self.own.tokenizer.decode([x for x in ids if x not in generation.stop])}
 
     def _start(self, inputs: Batch) -> list[int]:
-        """As transformers does, tell a speech model to transcribe the language it hears, without timestamps."""
+        """Like transformers, tell a speech model to transcribe the language it hears, without timestamps."""
         start, tokenizer = self.report.generation.start, self.own.tokenizer
         if (plain := tokenizer.token_to_id("<|notimestamps|>")) is None or start[1:]:
             return start

@@ -13,7 +13,7 @@ import tokenizers
 
 import nnexport
 from nnexport import InputError, cli
-from nnexport.results.records import Input, Output, Settings
+from nnexport.results.records import Input, Output, Pass, Settings
 from nnexport.runtimes import predicting
 from tests.runtimes.results import DOUBLE, make_result
 
@@ -72,12 +72,14 @@ def test_a_dict_gives_its_text_and_not_its_label(tmp_path):
     ]
 
 
-def test_texts_of_one_length_share_a_call(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("skips", "calls"), [(False, [(1, 4), (2, 1), (2, 3)]), (True, [(5, 4)])])
+def test_texts_are_padded_only_where_the_result_skips_padding(tmp_path, monkeypatch, skips, calls):
     session, shapes = nnexport.load(text_result(tmp_path)), []
+    session.report.passes = [Pass(name="skip_padding", layers=[], applied=skips, reason="")]
     runner = session._runner
     monkeypatch.setattr(type(runner), "__call__", spying(type(runner).__call__, shapes))
-    session.predict(TEXTS)
-    assert sorted(shapes) == [(1, 4), (2, 1), (2, 3)]
+    assert [len(x["tokens"]) for x in session.predict(TEXTS)] == [3, 1, 4, 1, 3]
+    assert sorted(shapes) == calls
 
 
 def spying(call, shapes):
