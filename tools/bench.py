@@ -1,7 +1,9 @@
-"""nnexport against PyTorch, the stock export, ONNX Runtime's quantizer and NNCF, on real workloads.
+"""nnexport against PyTorch, the stock export, ONNX Runtime's quantizer, OpenVINO and NNCF, on real workloads.
 
     python -m tools.bench resnet18 distilbert
     python -m tools.bench distilbert --only 'ort-dynamic*,nnexport' --rebuild --flags='--skip prune_rows'
+    python -m tools.bench minilm --only '*openvino*'
+    python -m tools.bench minilm --only nnexport --against 'earlier/{workload}/nnexport'
 
 Files and their accuracy are kept in the work folder, so a second run only times them. It needs the `bench`
 extra, a C++ compiler for torch.compile, and Linux or macOS.
@@ -21,7 +23,7 @@ from typing import Any
 
 from nnexport.results.machine import describe_machine
 from tools import bench_tables, measure, peers
-from tools.bench_tables import OURS
+from tools.bench_tables import AGAINST, OURS
 from tools.measure import COMPILED, EAGER, isolated
 from tools.peers import STOCK
 from tools.workloads import DATA, WORKLOADS, Workload
@@ -52,21 +54,43 @@ class Bench:
         self.unseen.mkdir(parents=True, exist_ok=True)
         source = (self.workload, options.data, options.unseen, options.threads, self.unseen)
         reference = cached(self.unseen / "pytorch.json", lambda: isolated(measure.write_reference, *source))
+        names += [AGAINST] * bool(options.against)
         modes = [name for name in names if name in (EAGER, COMPILED) and options.seconds]
         recipes = {mode: {"task": reference["task"]} for mode in modes}
         recipes |= {name: self.evaluated(name) for name in names if name not in (EAGER, COMPILED)}
         files = {name: self.file(name) for name, found in recipes.items() if "bytes" in found}
-        sizes = (self.workload.served,) if self.workload.served else (1, options.batch)
+        sizes = [self.workload.served] if self.workload.served else sorted({1, options.batch})
         timing = (self.unseen, sizes, options.threads, options.seconds)
         rounds = isolated(measure.latency, self.workload, files, modes, *timing) if options.seconds else {}
         result = {"reference": reference, "recipes": recipes, "rounds": rounds}
         return result | bench_tables.peers(result)
 
     def file(self, recipe: str) -> Path:
-        return self.folder / recipe / ("model.bin" if recipe == peers.CTranslate2.name else "model.onnx")
+        if recipe == AGAINST:
+            return Path(self.options.against.format(workload=self.workload.name), "model.onnx")
+        recipe = self.maker(recipe)
+        names = {peers.CTranslate2.name: "model.bin", peers.OPENVINO_NNCF: "model.xml"}
+        return self.folder / recipe / names.get(recipe, "model.onnx")
+
+    def maker(self, recipe: str) -> str:
+        """The recipe whose file this one runs."""
+        how = peers.in_openvino(self.workload).get(recipe)
+        return how.recipe if how else recipe
 
     def evaluated(self, recipe: str) -> dict[str, Any]:
-        command, rebuild = self.command(recipe), recipe == OURS and self.options.rebuild
+        file = self.file(recipe)
+        built = {"bytes": _size(file)} if recipe == AGAINST else self.built(self.maker(recipe))
+        if "bytes" not in built:
+            return built
+        job, version = (self.workload, recipe, file, self.unseen, self.options.threads), _version(file)
+        return built | cached(
+            self.unseen / f"{recipe}.json",
+            lambda: isolated(measure.fidelity, *job) | {"of": version},
+            lambda old: old.get("of") == version,
+        )
+
+    def built(self, recipe: str) -> dict[str, Any]:
+        command, rebuild = self.command(recipe), recipe in OURS and self.options.rebuild
         built = cached(
             self.folder / f"{recipe}.json",
             lambda: self.build(recipe, command),
@@ -77,16 +101,14 @@ class Bench:
             if recipe == STOCK:
                 raise SystemExit(message)
             print(message, file=sys.stderr)
-            return built
-        job = (self.workload, self.file(recipe), self.unseen, self.options.threads)
-        return built | cached(self.unseen / f"{recipe}.json", lambda: isolated(measure.fidelity, *job))
+        return built
 
     def command(self, recipe: str) -> list[str]:
         options = self.options
-        if recipe == OURS:
+        if recipe in OURS:
             arguments = ["nnexport", "optimize", *self.workload.arguments(), "-o", self.file(recipe).parent]
             arguments += ["--data", self.given(options.times), "--threads", options.threads]
-            arguments += shlex.split(options.flags)
+            arguments += ["--target", OURS[recipe], *shlex.split(options.flags)]
         else:
             arguments = ["tools.peers", self.workload.name, recipe, "--given", self.given(1)]
             arguments += ["--stock", self.file(STOCK), "-o", self.file(recipe)]
@@ -101,17 +123,24 @@ class Bench:
     def build(self, recipe: str, command: list[str]) -> dict[str, Any]:
         out = self.file(recipe).parent
         shutil.rmtree(out, ignore_errors=True)
-        for stale in self.folder.glob(f"unseen-*/{recipe}.json"):
-            stale.unlink()
-        if recipe != OURS:
+        if recipe not in OURS:
             out.mkdir()
         built = {"command": command[1:], **measure.run(command, self.folder / f"{recipe}.log")}
-        over_budget = recipe == OURS and built["status"] == 1
+        over_budget = recipe in OURS and built["status"] == 1
         if self.file(recipe).exists() and (built["status"] == 0 or over_budget):
-            built["bytes"] = sum(file.stat().st_size for file in out.glob(f"{self.file(recipe).name}*"))
-            if recipe == OURS:
+            built["bytes"] = _size(self.file(recipe))
+            if recipe in OURS:
                 built["claims"] = _claims(json.loads((out / "report.json").read_text()))
         return built
+
+
+def _size(file: Path) -> int:
+    """With the weights that lie beside it."""
+    return sum(part.stat().st_size for part in file.parent.glob(f"{file.stem}.*"))
+
+
+def _version(file: Path) -> str:
+    return f"{file} {file.stat().st_mtime_ns}"
 
 
 def _claims(report: dict[str, Any]) -> dict[str, float | None]:
@@ -126,7 +155,7 @@ def _claims(report: dict[str, Any]) -> dict[str, float | None]:
 
 def _chosen(workload: Workload, patterns: list[str]) -> list[str]:
     """The stock export always takes part: it is the baseline, and the quantizers' input."""
-    names = [EAGER, COMPILED, *peers.recipes(workload), OURS]
+    names = dict.fromkeys([EAGER, COMPILED, *peers.recipes(workload), *peers.in_openvino(workload), *OURS])
     return [name for name in names if name == STOCK or any(fnmatch(name, pattern) for pattern in patterns)]
 
 
@@ -135,6 +164,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="+", choices=WORKLOADS)
     add("--only", type=lambda text: text.split(","), default=["*"], help="recipes, as GLOB,GLOB")
+    add("--against", metavar="FOLDER", help="also time this result folder; {workload} stands for the name")
     add("--unseen", type=int, metavar="N", help="judge fidelity on this many samples")
     add("--rebuild", action="store_true", help="run nnexport again, even with the same flags")
     add("--flags", default="", help="more arguments for nnexport, as --flags='--precision fp32'")
@@ -153,12 +183,16 @@ def _parse() -> argparse.Namespace:
             parser.error(f"no recipe matches {pattern!r}. Choose from: {', '.join(known)}")
     if not options.data.is_dir():
         parser.error(f"{options.data} is not a folder. Name the folder of real inputs with --data.")
+    for name in options.workloads if options.against else ():
+        if not (file := Bench(WORKLOADS[name], options).file(AGAINST)).is_file():
+            parser.error(f"{file} is missing. --against takes a folder that nnexport wrote.")
     return options
 
 
 def main() -> None:
     options, machine = _parse(), describe_machine()
-    print(f"{machine.cpu}, {'with' if machine.vnni else 'without'} VNNI; threads: {options.threads}.")
+    vnni, amx = ("with" if found else "without" for found in (machine.vnni, machine.amx))
+    print(f"{machine.cpu}, {vnni} VNNI, {amx} AMX; threads: {options.threads}.")
     print(bench_tables.PEER_RULE)
     print("The build figures of ONNX Runtime and NNCF leave out the stock export, which they start from.\n")
     results: dict[str, bench_tables.Result] = {}

@@ -8,9 +8,10 @@ import numpy as np
 from nnexport.runtimes.timing import ratio
 from tools.peers import STOCK, CTranslate2
 
-OURS = "nnexport"
+OURS = {"nnexport": "cpu", "nnexport-openvino": "openvino"}  # with their targets
+AGAINST = "against"  # another result of ours, such as an earlier release's
 PEER_RULE = (
-    "The peer is the fastest other ONNX or torch recipe at the smaller batch, fp32 included, whose "
+    "The peer is the fastest other ONNX, OpenVINO or torch recipe at the smaller batch, fp32 included, whose "
     "accuracy is at most 2 points below PyTorch's, or whose perplexity is at most 2% above it."
 )
 
@@ -21,7 +22,7 @@ Result = dict[str, Any]
 def peers(result: Result) -> dict[str, str | None]:
     """The peer by `PEER_RULE`, and the fastest other recipe whatever its accuracy."""
     size = min(result["rounds"], default=1)
-    others = set(result["rounds"].get(size, ())) - {OURS, CTranslate2.name}
+    others = set(result["rounds"].get(size, ())) - {*OURS, AGAINST, CTranslate2.name}
     ranked = sorted(others, key=lambda name: _speedup(result, size, name, STOCK), reverse=True)
     fit = [name for name in ranked if _keeps_task(result["reference"], result["recipes"][name]["task"])]
     return {"peer": next(iter(fit), None), "fastest": next(iter(ranked), None)}
@@ -48,8 +49,7 @@ def markdown(name: str, result: Result) -> str:
     parts = [title, _table(header, [_row(recipe, result) for recipe in result["recipes"]])]
     if result["rounds"]:
         parts.append(_verdict(result))
-    if claims := result["recipes"].get(OURS, {}).get("claims"):
-        parts.append(_claims(claims, result))
+    parts += [_claims(ours, result) for ours in OURS if "claims" in result["recipes"].get(ours, {})]
     return "\n\n".join(parts) + "\n"
 
 
@@ -78,27 +78,29 @@ def _verdict(result: Result) -> str:
     lines = []
     rivals = {"Peer": result["peer"], "Fastest regardless of accuracy": result["fastest"]}
     rivals |= {"Another runtime": CTranslate2.name} if CTranslate2.name in result["recipes"] else {}
+    rivals |= {"The other result": AGAINST} if AGAINST in result["recipes"] else {}
     for label, rival in rivals.items():
         leads = [
-            f" At batch {size}, {OURS} runs at {_speedup(result, size, OURS, rival):.2f}x its speed."
+            f" At batch {size}, {ours} runs at {_speedup(result, size, ours, rival):.2f}x its speed."
             for size, rounds in result["rounds"].items()
-            if OURS in rounds and rival
+            for ours in OURS
+            if ours in rounds and rival
         ]
         lines.append(f"- {label}: {rival or 'none'}.{''.join(leads)}")
     return "\n".join(lines)
 
 
-def _claims(claims: dict[str, Any], result: Result) -> str:
-    outside = dict(result["recipes"][OURS])
+def _claims(ours: str, result: Result) -> str:
+    outside, claims = dict(result["recipes"][ours]), result["recipes"][ours]["claims"]
     outside["smaller"] = result["recipes"][STOCK]["bytes"] / outside["bytes"]
     if result["rounds"]:
-        outside["speedup"] = _speedup(result, min(result["rounds"]), OURS, STOCK)
+        outside["speedup"] = _speedup(result, min(result["rounds"]), ours, STOCK)
     columns = {"kl": ".4f", "error": ".4f", "speedup": ".2f", "smaller": ".2f"}
     rows = [
         [source, *(_cell(figures.get(key), form) for key, form in columns.items())]
         for source, figures in (("its report.json", claims), ("measured here", outside))
     ]
-    return _table([OURS, "KL", "Error", "Times faster", "Times smaller"], rows)
+    return _table([ours, "KL", "Error", "Times faster", "Times smaller"], rows)
 
 
 def _cell(value: float | None, form: str, unit: float = 1) -> str:

@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from nnexport.results.folder import REPORT_FILE, read_report
 from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.openvino import OpenVinoRunner
 from nnexport.runtimes.timing import interleaved
-from tools.peers import CTranslate2
+from tools.peers import CTranslate2, in_openvino
 from tools.tasks import log_softmax
 from tools.workloads import Batch, Workload, batches
 
@@ -62,15 +64,21 @@ def write_reference(workload: Workload, data: Path, limit: int | None, threads: 
     return {"metric": metric.name, "task": metric.value(), "samples": len(labels)}
 
 
-def _open(workload: Workload, file: Path, threads: int) -> Callable[[Batch], Batch]:
-    if file.parent.name == CTranslate2.name:
+def _open(workload: Workload, name: str, file: Path, threads: int) -> Callable[[Batch], Batch]:
+    if name == CTranslate2.name:
         return CTranslate2(workload, file.parent, threads)
+    if how := in_openvino(workload).get(name):
+        return how.open(file, threads)
+    if (file.parent / REPORT_FILE).exists() and read_report(file.parent).settings.target == "openvino":
+        return OpenVinoRunner(file, threads=threads)
     return OrtRunner(file, threads=threads)
 
 
-def fidelity(workload: Workload, file: Path, reference: Path, threads: int) -> dict[str, float | None]:
+def fidelity(
+    workload: Workload, name: str, file: Path, reference: Path, threads: int
+) -> dict[str, float | None]:
     """The first output against PyTorch's. Samples go one at a time, as dynamic scales depend on the batch."""
-    runner, metric = _open(workload, file, threads), workload.metric()
+    runner, metric = _open(workload, name, file, threads), workload.metric()
     labels, expected = np.load(reference / "labels.npy"), np.load(reference / "outputs.npy", mmap_mode="r")
     squared_error = squared_norm = kl = 0.0
     for index, sample in enumerate(batches(dict(np.load(reference / "inputs.npz")), 1)):
@@ -100,7 +108,9 @@ def latency(
     seconds: float,
 ) -> dict[int, dict[str, list[float]]]:
     """For each batch size and candidate, the seconds per call in each interleaved round."""
-    runners: dict[str, Callable] = {name: _open(workload, file, threads) for name, file in files.items()}
+    runners: dict[str, Callable] = {
+        name: _open(workload, name, file, threads) for name, file in files.items()
+    }
     model = workload.model() if torch_modes else None
     runners |= {mode: _torch_runner(model, threads, compiled=mode == COMPILED) for mode in torch_modes}
     inputs, found = dict(np.load(reference / "inputs.npz")), {}

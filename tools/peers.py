@@ -4,6 +4,7 @@ python -m tools.peers WORKLOAD RECIPE --given given.npz --stock stock.onnx -o mo
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnexport.runtimes import openvino
 from tools.workloads import WORKLOADS, Batch, Workload, batches
 
-STOCK = "stock"
+STOCK, OPENVINO_NNCF = "stock", "openvino-nncf"
 
 
 class Job(NamedTuple):
@@ -44,7 +46,42 @@ def recipes(workload: Workload) -> dict[str, Callable[[Job], None]]:
             "ort-fused-7bit": partial(dynamic, fuse=True, reduce_range=True),
         }
     unpadded = {CTranslate2.name: CTranslate2.convert} if workload.served else {}
-    return {STOCK: _export, **ort, "nncf": _nncf, **unpadded}
+    return {STOCK: _export, **ort, "nncf": _nncf, OPENVINO_NNCF: _nncf_for_openvino, **unpadded}
+
+
+class InOpenVino(NamedTuple):
+    """Another recipe's file, compiled by OpenVINO with its defaults but for these two settings."""
+
+    recipe: str
+    fp32: bool  # between the int8 layers, in place of bf16
+    fixed: bool  # compiled for the shapes of each call
+
+    def open(self, file: Path, threads: int) -> Callable[[Batch], Batch]:
+        options = {"INFERENCE_NUM_THREADS": threads} | (
+            {"INFERENCE_PRECISION_HINT": "f32"} if self.fp32 else {}
+        )
+        requests: dict[tuple, Any] = {}
+
+        def call(batch: Batch) -> Batch:
+            shapes = {name: x.shape for name, x in batch.items() if self.fixed}
+            if (key := tuple(shapes.values())) not in requests:
+                model = openvino.core().read_model(file)
+                model.reshape(shapes)
+                requests[key] = openvino.core().compile_model(model, "CPU", options).create_infer_request()
+            return {"first": requests[key].infer(batch, share_inputs=True)[0]}
+
+        return call
+
+
+def in_openvino(workload: Workload) -> dict[str, InOpenVino]:
+    """Padded batches differ in length, so nobody would compile for one of them."""
+    dynamic = {
+        "openvino": InOpenVino(STOCK, False, False),
+        OPENVINO_NNCF: InOpenVino(OPENVINO_NNCF, False, False),
+        f"{OPENVINO_NNCF}-fp32": InOpenVino(OPENVINO_NNCF, True, False),
+    }
+    fixed = {f"{name}-fixed": how._replace(fixed=True) for name, how in dynamic.items()}
+    return dynamic if workload.served else dynamic | fixed
 
 
 class CTranslate2:
@@ -138,6 +175,7 @@ def _fused(job: Job) -> Any:
 
 
 def _nncf(job: Job) -> None:
+    openvino.library()
     import nncf
     import onnx
 
@@ -152,8 +190,19 @@ def _nncf(job: Job) -> None:
     onnx.save(quantized, job.out)
 
 
+def _nncf_for_openvino(job: Job) -> None:
+    model = openvino.core().read_model(job.stock)  # before NNCF imports OpenVINO, which would report that
+    import nncf
+
+    samples = list(batches(job.given, 1))
+    kind = None if job.workload.convolutional else nncf.ModelType.TRANSFORMER
+    quantized = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples), model_type=kind)
+    openvino.library().save_model(quantized, job.out, compress_to_fp16=False)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Build one peer's ONNX file.")
+    os.environ["NNCF_CI"] = "1"  # it then sends no usage data
+    parser = argparse.ArgumentParser(description="Build one peer's file.")
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("recipe")
     parser.add_argument("--given", type=Path, required=True, help="the .npz from tools.workloads")

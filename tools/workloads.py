@@ -9,7 +9,6 @@ writes the samples that an optimizer may see, and prints the arguments that name
 import argparse
 import pkgutil
 import shlex
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +112,7 @@ class Workload:
     metric: Callable[[], Metric] = Accuracy
     convolutional: bool = False
     scores: bool = True  # whether the first output holds class or token scores
-    factory: str | None = None  # MODULE:FUNCTION, where the hub holds only a state dict, or there is no `hub`
+    factory: str | None = None  # MODULE:FUNCTION, where the hub holds only a state dict
     served: int = 0  # sentences in a padded batch; 0 if every position is timed as a real token
 
     def model(self) -> Any:
@@ -122,8 +121,7 @@ class Workload:
             from safetensors.torch import load_file
 
             module = pkgutil.resolve_name(self.factory)()
-            if self.hub:
-                module.load_state_dict(load_file(self._state_dict()))
+            module.load_state_dict(load_file(self._state_dict()))
             return module.eval()
         import transformers
 
@@ -154,12 +152,6 @@ class Workload:
     def _state_dict(self) -> str:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        if not self.hub:
-            import torch
-
-            file = Path(tempfile.gettempdir(), f"{self.name}.pt")
-            torch.save(self.model().state_dict(), file)
-            return str(file)
         cached = try_to_load_from_cache(self.hub, "model.safetensors")
         return cached if isinstance(cached, str) else hf_hub_download(self.hub, "model.safetensors")
 
@@ -182,9 +174,16 @@ WORKLOADS = {
         ),
         *(
             Workload(
-                name, "", Pictures("input", *_IMAGENET), NoTask, True, factory=f"tools.silu_networks:{make}"
+                name,
+                hub,
+                Pictures("x", *_IMAGENET),
+                convolutional=True,
+                factory=f"tools.mobile_networks:{kind}",
             )
-            for name, make in (("detector", "detector_backbone"), ("gated", "gated_network"))
+            for name, kind, hub in (
+                ("efficientnet", "EfficientNet", "timm/efficientnet_b0.ra_in1k"),
+                ("mobilenetv3", "MobileNetV3", "timm/mobilenetv3_large_100.ra_in1k"),
+            )
         ),
         Workload("distilgpt2", "distilbert/distilgpt2", Windows(), Perplexity),
         Workload("vit", "google/vit-base-patch16-224", Pictures("pixel_values", (0.5,) * 3, (0.5,) * 3)),
