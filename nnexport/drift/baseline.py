@@ -14,7 +14,7 @@ from nnexport.loading.data.split import Split
 from nnexport.progress import announce
 from nnexport.results.records import Precision, Size, Speed
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.scratch import Scratch, save, size_on_disk
+from nnexport.runtimes.scratch import Opened, Scratch, save, size_on_disk
 from nnexport.runtimes.timing import interleaved
 from nnexport.tensors import Batch, resized
 
@@ -71,11 +71,11 @@ def compare_with_stock(
         save(standard.lowered(exported.model), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
     size = Size(fp32_bytes=size_on_disk(stock), result_bytes=size_on_disk(result))
-    speed = _speed(baseline, OrtRunner(result, threads=scratch.threads), sample) if timed else None
+    speed = _speed(baseline, scratch.open_file(result), sample) if timed else None
     return Comparison(size, speed, notes)
 
 
-def _speed(baseline: OrtRunner, result: OrtRunner, sample: Batch) -> Speed:
+def _speed(baseline: OrtRunner, result: Opened, sample: Batch) -> Speed:
     times = interleaved({"fp32": partial(baseline, sample), "result": partial(result, sample)}, **_TIMING)
     fp32_ms, result_ms = (1000 * float(np.median(found)) for found in times.values())
     speedup, (low, high) = fp32_ms / result_ms, np.quantile(times["fp32"] / times["result"], [0.1, 0.9])

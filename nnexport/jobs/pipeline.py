@@ -161,7 +161,7 @@ def optimize(
                     graph,
                     exported,
                     split,
-                    scratch,
+                    chooser.scratch,
                     timed=runtime.kernels.timed,
                 )
             notes = [*source.notes, *companions.notes, *samples.notes]
