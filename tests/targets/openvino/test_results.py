@@ -1,0 +1,226 @@
+"""Whole results for OpenVINO: right there, in plain ONNX Runtime, and on CPUs that compute otherwise."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import nnexport
+from nnexport.errors import InputError
+from nnexport.jobs.remeasure import drift
+from nnexport.progress import FallbackWarning
+from nnexport.runtimes import openvino
+from nnexport.runtimes.bench import bench
+from nnexport.targets import openvino as target
+from nnexport.targets.cpu import padding
+from tests.jobs import Residual, error, layers, mlp, op_types, optimize, run_plain
+from tests.support import Net
+
+if obstacle := openvino.openvino_obstacle():
+    pytest.skip(obstacle, allow_module_level=True)
+needs_bf16 = pytest.mark.skipif(not openvino.has_bf16(), reason="this CPU has no bf16")
+
+
+class Encoder(nn.Module):
+    def __init__(self, width=128):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(50, width), nn.LayerNorm(width)
+        self.qkv, self.head = nn.Linear(width, 3 * width), nn.Linear(width, 8)
+        self.up, self.down = nn.Linear(width, 8 * width), nn.Linear(8 * width, width)
+
+    def forward(self, ids, mask):
+        x = self.table(ids)
+        heads = (y.unflatten(-1, (4, -1)).transpose(1, 2) for y in self.qkv(self.norm(x)).chunk(3, -1))
+        seen = F.scaled_dot_product_attention(*heads, mask[:, None, None] > 0)
+        x = x + seen.transpose(1, 2).flatten(2)
+        return self.head((x + self.down(F.gelu(self.up(self.norm(x)))))[:, 0])
+
+
+def sentences(count, length=24):
+    mask = torch.arange(length) < torch.randint(2, length + 1, (count, 1))
+    return {"ids": torch.randint(50, (count, length)), "mask": mask.long()}
+
+
+def pictures(count):
+    return torch.randn(count, 3, 32, 32) / 2 + torch.rand(count, 3, 1, 1) * 4 - 2
+
+
+def only(outputs):
+    (y,) = outputs.values()
+    return y
+
+
+def kernels(result):
+    """The precision in which OpenVINO runs each product and convolution."""
+    request, _ = openvino.OpenVinoRunner(result.path / "model.onnx")._requests[False]
+    nodes = (x.get_rt_info() for x in request.get_compiled_model().get_runtime_model().get_ordered_ops())
+    products = (x for x in nodes if x["layerType"].astype(str).startswith(("Convolution", "FullyConnected")))
+    return [x["runtimePrecision"].astype(str) for x in products]
+
+
+@pytest.fixture(scope="module")
+def cnn(tmp_path_factory):
+    torch.manual_seed(0)
+    model, folder = Residual(), tmp_path_factory.mktemp("cnn")
+    return model, optimize(model, pictures(96), folder, target="openvino")
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    torch.manual_seed(0)
+    model, folder = Encoder().eval(), tmp_path_factory.mktemp("encoder")
+    with mock.patch.object(padding, "_OVERHEAD", 0):
+        return model, optimize(model, sentences(96), folder, target="openvino")
+
+
+def test_a_cnn_runs_on_integer_kernels_and_in_standard_operators(cnn):
+    model, result = cnn
+    x = pictures(5)
+    assert result.report.ok and result.report.precision == "int8"
+    assert {node.domain for node in onnx.load(result.path / "model.onnx").graph.node} == {""}
+    assert kernels(result) == ["u8"] * 4
+    assert error(model(x), only(nnexport.load(result.path)(x))) < 0.03
+    assert error(model(x), run_plain(result, x=x)[0]) < 0.03
+
+
+def test_a_picture_outside_the_ranges_is_not_clipped_and_changes_no_other(cnn):
+    model, result = cnn
+    session, x = nnexport.load(result.path), pictures(3)
+    usual = only(session(x))
+    x[1] *= 40
+    y = only(session(x))
+    assert error(model(x)[1], y[1]) < 0.03
+    np.testing.assert_array_equal(y[::2], usual[::2])
+
+
+def test_a_transformer_skips_padding_and_is_checked_in_each_arithmetic(encoder):
+    model, result = encoder
+    report, fresh = result.report, sentences(7, 30)
+    assert report.ok and any(x.name == "skip_padding" and x.applied for x in report.passes)
+    assert set(kernels(result)) == {"u8"}
+    assert error(model(**fresh), only(nnexport.load(result.path)(**fresh))) < 0.05
+    assert error(model(**fresh), run_plain(result, **fresh)[0]) < 0.05
+    checks = {check.name for check in report.checks if check.passed}
+    assert "plain ONNX Runtime" in checks and ("OpenVINO without bf16" in checks) == openvino.has_bf16()
+
+
+@pytest.mark.parametrize(("value", "message"), [(50, "outside its table"), (2**32 + 3, "beyond 32 bits")])
+def test_an_id_that_openvino_would_misread_is_refused(encoder, value, message):
+    fresh = sentences(2)
+    fresh["ids"][1, 0] = value
+    with pytest.raises(InputError, match=message):
+        nnexport.load(encoder[1].path)(**fresh)
+
+
+def test_bench_and_drift_use_openvino(encoder):
+    model, result = encoder
+    assert bench(result.path, batches=[2], threads=[1], seconds=0.01).provider == "OpenVINO"
+    report = drift(model, result.path, data=sentences(32), threads=1)
+    assert report.ok and "plain ONNX Runtime" in {check.name for check in report.checks}
+
+
+def test_an_lstm_takes_any_length_and_no_bf16(tmp_path):
+    parts = {"lstm": nn.LSTM(8, 32, batch_first=True), "head": nn.Linear(32, 4)}
+    model = Net(lambda m, x: m.head(m.lstm(x)[0]), **parts).eval()
+    result, x = optimize(model, torch.randn(48, 10, 8), tmp_path, target="openvino"), torch.randn(3, 200, 8)
+    assert result.report.ok and "LSTM" in op_types(result)
+    assert [x.applied for x in result.report.passes if x.name == "bf16"] == [False]
+    assert error(model(x), only(nnexport.load(result.path)(x))) < 0.02
+
+
+@needs_bf16
+def test_bf16_halves_the_file_and_runs_on_bf16_kernels(tmp_path):
+    model, x = mlp(64, 256, 256, 8), torch.randn(9, 64)
+    result = optimize(model, torch.randn(48, 64), tmp_path, target="openvino", precision="bf16")
+    assert result.report.precision == layers(result.report)["2"].precision == "bf16"
+    assert set(kernels(result)) == {"bf16"}
+    assert (result.path / "model.onnx").stat().st_size < 2.2 * sum(x.numel() for x in model.parameters())
+    assert 1e-4 < error(model(x), only(nnexport.load(result.path)(x))) < 0.02
+    assert any("Other CPUs" in note for note in result.report.notes)
+
+
+def positions(m, x):
+    return m.layer(x + torch.arange(x.shape[1])[:, None].float().sin())
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("function", "options", "reason"),
+    [
+        (positions, {}, "counts exactly only to 256"),
+        pytest.param(lambda m, x: m.layer(x), {"max_drift": 5e-4}, "drift budget", marks=pytest.mark.slow),
+        pytest.param(lambda m, x: m.layer(x), {"keep_float": "layer"}, "keep-float", marks=pytest.mark.slow),
+    ],
+)
+def test_bf16_is_given_up_where_it_would_be_wrong(tmp_path, function, options, reason):
+    model, x = Net(function, layer=nn.Linear(16, 16)).eval(), torch.randn(1, 900, 16)
+    result = optimize(model, torch.randn(32, 6, 16), tmp_path, target="openvino", precision="bf16", **options)
+    assert result.report.precision == "fp32" and any(reason in text for text in result.report.warnings)
+    assert error(model(x), only(nnexport.load(result.path)(x))) < 1e-5
+
+
+@pytest.mark.slow
+def test_fixed_shapes_serve_their_own_size_and_leave_others_working(tmp_path, monkeypatch):
+    monkeypatch.setattr(target, "undisturbed", lambda *_, **__: (2, 1))
+    model = mlp(16, 32, 4)
+    result = optimize(model, torch.randn(32, 16), tmp_path, target="openvino", precision="fp32", skip=[])
+    runner = openvino.OpenVinoRunner(result.path / "model.onnx")
+    for rows, copies in ((5, 1), (runner.setup.fixed["input"][0], 2)):
+        x = torch.randn(rows, 16)
+        assert error(model(x), only(runner({"input": x.numpy()}))) < 1e-5
+        assert len(runner._requests) == copies
+
+
+@pytest.mark.slow
+def test_a_size_that_was_not_captured_is_refused(tmp_path):
+    model = Net(lambda m, x: m.layer(x) if x.shape[1] < 20 else -m.layer(x), layer=nn.Linear(4, 4)).eval()
+    result = optimize(model, torch.randn(16, 6, 4), tmp_path, target="openvino", precision="fp32")
+    with pytest.raises(InputError, match="captured only for"):
+        nnexport.load(result.path)(torch.randn(1, 30, 4))
+
+
+@pytest.mark.slow
+def test_no_sum_saturates_on_a_cpu_without_vnni(cnn, tmp_path):
+    model, result = cnn
+    x = pictures(8)
+    np.save(tmp_path / "x.npy", x)
+    code = (
+        "import numpy, nnexport; (y,) = nnexport.load('%s')(numpy.load('x.npy')).values(); numpy.save('y', y)"
+    )
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", code % result.path], cwd=tmp_path, env=environment, check=True)
+    assert error(model(x), np.load(tmp_path / "y.npy")) < 0.01
+
+
+def test_without_the_package_optimize_refuses_and_load_falls_back(cnn, tmp_path, monkeypatch):
+    model, result = cnn
+    x = pictures(2)
+    monkeypatch.setitem(sys.modules, "openvino", None)
+    with pytest.raises(InputError, match=r"pip install 'nnexport\[openvino\]'"):
+        optimize(model, x, tmp_path, target="openvino")
+    with pytest.warns(FallbackWarning, match="OpenVINO is not installed"):
+        assert error(model(x), only(nnexport.load(result.path)(x))) < 0.03
+
+
+@pytest.mark.parametrize(("name", "precision"), [("cpu", "bf16"), ("openvino", "fp16")])
+def test_a_precision_names_the_targets_that_have_it(tmp_path, name, precision):
+    with pytest.raises(InputError, match=f"--precision {precision} needs --target"):
+        optimize(mlp(2, 2), torch.randn(4, 2), tmp_path, target=name, precision=precision)
+
+
+def test_running_a_result_imports_neither_torch_nor_the_telemetry_package(cnn, tmp_path):
+    """A stand-in for that package comes first on the path. A plain import of OpenVINO does reach it."""
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit(7)")
+    ours = (
+        f"import sys, numpy, nnexport; nnexport.load({str(cnn[1].path)!r})(numpy.ones((1, 3, 32, 32), 'f'));"
+        "assert 'openvino' in sys.modules and 'torch' not in sys.modules"
+    )
+    runs = (subprocess.run([sys.executable, "-c", code], cwd=tmp_path) for code in (ours, "import openvino"))
+    assert [run.returncode for run in runs] == [0, 7]
