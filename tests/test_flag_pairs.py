@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from nnexport.runtimes.openvino import has_bf16
 from tests.jobs import error, layers, optimize, run_plain
 from tests.support import mostly_slow
 
 FLAGS = {
-    "target": ["cpu", "tensorrt"],
-    "precision": ["int8", "fp16", "fp32"],
+    "target": ["cpu", "tensorrt", "openvino"],
+    "precision": ["int8", "fp16", "fp32"],  # OpenVINO has bf16 in place of fp16
     "prune": [True, False],
     "zero_padding": [True, False],
     "keep_float": [(), ("mix",)],
@@ -77,10 +78,16 @@ def test_the_plan_has_every_pair():
 @pytest.mark.parametrize("number", mostly_slow(range(len(PLAN)), [0]))
 def test_the_file_is_right(number, tmp_path):
     flags, model, fresh = PLAN[number], Everything().eval(), drawn(40)
+    reached = flags["precision"]
+    if (flags["target"], reached) == ("openvino", "fp16"):
+        if not has_bf16():
+            pytest.skip("this CPU has no bf16")
+        flags = flags | {"precision": "bf16"}
+        reached = "fp32" if flags["keep_float"] or flags["state"] else "bf16"
     result = optimize(model, drawn(200), tmp_path, **flags)
     report = result.report
     assert report.ok, (flags, report.problems)
-    assert report.precision == flags["precision"] and bool(report.state) == bool(flags["state"])
+    assert report.precision == reached and bool(report.state) == bool(flags["state"])
     assert any(entry.name == "prune" and entry.applied for entry in report.passes) == flags["prune"]
     assert layers(report)["mix"].precision == "fp32" or not flags["keep_float"]
     expected = {name: y for name, y in model(**fresh).items() if name in (flags["output"] or name)}

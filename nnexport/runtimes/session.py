@@ -206,7 +206,9 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         find_obstacle, opener = _OPENERS[report.settings.target]
         if not (obstacle := find_obstacle()) and opener:
             return opener(Path(folder), report.gpu, threads)
-        warnings.warn(f"{file} runs on the CPU, because {obstacle}.", FallbackWarning, stacklevel=4)
+        warnings.warn(
+            f"{file} runs in ONNX Runtime on the CPU, because {obstacle}.", FallbackWarning, stacklevel=4
+        )
     if report.generation and provider not in (None, "cpu"):
         raise InputError("A result that generates runs on the CPU alone. Leave out --provider.")
     try:

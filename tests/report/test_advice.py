@@ -62,6 +62,13 @@ def test_a_budget_that_costs_speed_can_be_widened():
     assert flags(speed=speed) == [["--max-drift", "0.2", "--max-kl", "0.04"]]
 
 
+def test_amx_suggests_openvino_for_the_default_target_alone():
+    report = make_report()
+    machine = report.machine.model_copy(update={"amx": True})
+    assert flags(machine=machine) == [["--target", "openvino"]]
+    assert flags(machine=machine, settings=report.settings.model_copy(update={"target": "openvino"})) == []
+
+
 def test_the_machine_names_the_runtime_in_use():
     import onnxruntime
 

@@ -144,7 +144,7 @@ def test_without_a_gpu_everything_is_labelled(built):
     assert result.report.simulated and (engine.library, engine.device) == ("tensorrt-rtx", None)
     assert f"built by tensorrt-rtx {engine.version} without a GPU, not run" in summary(result)
     assert "without a GPU, not run" in (result.path / "report.html").read_text("utf-8")
-    with pytest.warns(UserWarning, match="runs on the CPU, because no GPU"):
+    with pytest.warns(UserWarning, match="on the CPU, because no GPU"):
         nnexport.load(result.path)
     with pytest.raises(InputError, match="provider"):
         nnexport.load(result.path, provider="tensorrt")
@@ -163,7 +163,7 @@ def test_the_command_says_when_it_runs_on_the_cpu(built, tmp_path):
         tmp_path / "x.npy",
     ]
     done = subprocess.run([*command, "-o", tmp_path / "y.npz"], capture_output=True, text=True, check=True)
-    assert "runs on the CPU, because" in done.stderr
+    assert "on the CPU, because" in done.stderr
 
 
 def test_drift_simulates_again_and_holds_the_file_to_the_rules(built, tmp_path):
