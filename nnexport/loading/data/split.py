@@ -15,8 +15,8 @@ from nnexport.tensors import Axis, Batch, digest, resized
 
 # For each purpose: the FLOPs that it may spend on one run over its samples, and the fewest and most samples.
 _CALIBRATION = (1.2e12, 32, 512)
-_SEARCH = (1e12, 24, 256)
-_HELD_OUT = (4e12, 32, 1024)  # at the first look
+_SEARCH = (2.5e11, 24, 256)
+_HELD_OUT = (5e11, 64, 1024)  # at the first look
 _MOST_DRAWN = 16  # times as many, while the verdict is in doubt
 _LAYERS = (4e10, 4, 64)
 _BATCH = (1e9, 1, 16)
@@ -112,7 +112,7 @@ class Split:
 
 
 def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1) -> Split:
-    """A half calibrates, a quarter guides the search, and the rest gives the reported figures.
+    """Two fifths calibrate, a fifth guides the search, and the rest is held out for the verdict.
 
     `flops` is the cost of one sample. Each part is capped by it, so time stops growing with the data. A
     seeded shuffle keeps data that is sorted by class from biasing any part. Without a `lossy` step
@@ -124,8 +124,8 @@ def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool,
 
     order, warnings = _distinct(samples, np.random.default_rng(0).permutation(len(samples)).tolist())
     calibrates = lossy and not samples.synthetic and len(order) >= _FEWEST_TO_CALIBRATE
-    calibration = min(len(order) // 2, effort * cap(*_CALIBRATION)) if calibrates else 0
-    end = calibration + (min((len(order) - calibration) // 2, cap(*_SEARCH)) if lossy else 0)
+    calibration = min(math.ceil(0.4 * len(order)), effort * cap(*_CALIBRATION)) if calibrates else 0
+    end = calibration + (min((len(order) - calibration + 1) // 3, cap(*_SEARCH)) if lossy else 0)
     size = cap(*_BATCH) if batched else 1
     held_out = Part(samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], first_draw=cap(*_HELD_OUT))
     held_out.batch_size = cap(*_HELD_OUT_BATCH) if batched else 1
