@@ -27,26 +27,20 @@ class Judged(NamedTuple):
     """The mix that ships, and the verdict on it."""
 
     file: Path
+    split: Split
+    budget: Budget
+    pruned: Pruned
+    rewrites: list[Pass]  # that the target made
     chosen: Precisions
     built: Built
     measured: Measurement
-    budget: Budget
+    stock: Comparison
     notes: list[str]
 
 
-def assembled(
-    model: str,
-    settings: Settings,
-    notes: list[str],
-    prepared: Prepared,
-    pruned: Pruned,
-    rewrites: list[Pass],
-    judged: Judged,
-    stock: Comparison,
-    split: Split,
-) -> Report:
-    """`notes` are those on the model and the data, and `rewrites` those that the target made."""
-    graph, (file, chosen, built, measured, budget, _) = prepared.graph, judged
+def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepared, judged: Judged) -> Report:
+    """`notes` are those on the model and the data."""
+    graph, (file, split, budget, pruned, rewrites, chosen, built, measured, stock, _) = prepared.graph, judged
     needs, too_new = runtime_needs(file, settings.min_runtime)
     problems = measured.problems(budget) + too_new
     warnings = [*prepared.warnings, *pruned.warnings, *chosen.warnings, *built.warnings, *measured.warnings]

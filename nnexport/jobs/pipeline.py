@@ -22,7 +22,7 @@ from nnexport.generation.prepare import prepare_decoder, with_perplexity
 from nnexport.generation.sequences import token_samples
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
-from nnexport.graph.program import probe
+from nnexport.graph.program import Program, probe
 from nnexport.graph.restore import restored
 from nnexport.jobs.assembly import Judged, assembled
 from nnexport.loading.companions import Companions
@@ -33,17 +33,16 @@ from nnexport.loading.raw.columns import given_columns
 from nnexport.optional import optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import Chooser
-from nnexport.precision.pruning import Pruned
-from nnexport.precision.pruning import prune as prune_graph
-from nnexport.prepare import prepare
+from nnexport.precision.pruning import Pruned, prune
+from nnexport.prepare import Prepared, prepare
 from nnexport.progress import Progress, announce
 from nnexport.report.html import write_report
-from nnexport.results.folder import MODEL_FILE, check_destination, staged
+from nnexport.results.folder import check_destination, staged
 from nnexport.results.records import Report, Settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
 from nnexport.targets import target_for
-from nnexport.targets.target import Profile, Shipped, Target
+from nnexport.targets.target import Shipped, Target
 from nnexport.verdict.budget import make_budget
 from nnexport.workspace import ordinary_torch, workspace
 
@@ -130,73 +129,75 @@ def optimize(
         else:
             samples = companions.samples(data, as_list("--input", input), preprocess)
         settings.columns = companions.columns or settings.columns
+
         program = probe(source, samples, () if settings.generate else settings.output, zero_padding)
         original, settings.padding_value = program.original, program.zeroed
         runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
-        graph, exported = prepared.graph, runtime.adapted(prepared.exported)
-        profile, split = runtime.profile(graph, exported, samples), _split(samples, graph, settings)
-        specs, kept = [*graph.inputs, *graph.output_specs()], scratch.path("reference").parent
-        first = split.calibration or split.held_out
-        budget = make_budget(
-            runtime.settings, program, prepared.scores, specs, first, users_metric, keep_in=kept
-        )
 
-        pruned = (
-            prune_graph(graph, split, budget, settings.keep_float, scratch)
-            if settings.prune
-            else Pruned([], [])
-        )
-        special = runtime.adapted(export(graph)) if pruned.changed else exported
-        special, rewrites = runtime.specialized(special, split, scratch)
-        chooser = Chooser(graph, special, split, budget, settings, runtime.kernels, runtime.emulated(scratch))
         with staged(path) as folder:
-            judged = _first_that_passes(chooser, runtime, profile, pruned.changed, scratch, folder)
-            companions.write(folder, budget.task.labels.names if budget.task and budget.task.labels else None)
-            stock = judged.built.comparison or Comparison(None, None, [])
-            with optional("the comparison with the stock export"):
-                stock = judged.built.comparison or compare_with_stock(
-                    folder / MODEL_FILE,
-                    graph,
-                    exported,
-                    split,
-                    chooser.scratch,
-                    timed=runtime.kernels.timed,
-                )
+            judged = _optimized(program, prepared, samples, users_metric, runtime, scratch, folder)
+            task = judged.budget.task
+            companions.write(folder, task.labels.names if task and task.labels else None)
             notes = [*source.notes, *companions.notes, *samples.notes]
-            report = assembled(
-                source.name, runtime.settings, notes, prepared, pruned, rewrites, judged, stock, split
-            )
+            report = assembled(source.name, runtime.settings, notes, prepared, judged)
             write_report(folder, report := report.model_copy(update={"command": command(model, given)}))
 
     if not report.ok:
         warnings.warn(" ".join(report.problems), DriftWarning, stacklevel=2)
-    return Result(path, report, graph)
+    return Result(path, report, prepared.graph)
 
 
-def _first_that_passes(
-    chooser: Chooser, target: Target, profile: Profile, is_pruned: bool, scratch: Scratch, folder: Path
+def _optimized(
+    program: Program,
+    prepared: Prepared,
+    samples: Samples,
+    metric: Callable[..., Any] | None,
+    target: Target,
+    scratch: Scratch,
+    folder: Path,
 ) -> Judged:
-    """Build and judge ever more exact mixes. Only a float result, or one without the search, can fail."""
-    graph, split, budget = chooser.graph, chooser.split, chooser.budget
-    stopwatch = Stopwatch(chooser.scratch, split.served)
+    """From the float export to the files in `folder`, with the verdict on them."""
+    graph, settings, emulated = prepared.graph, target.settings, target.emulated(scratch)
+    exported = target.adapted(prepared.exported)
+    profile, split = target.profile(graph, exported, samples), _split(samples, graph, settings)
+    specs, kept = [*graph.inputs, *graph.output_specs()], scratch.path("reference").parent
+    first = split.calibration or split.held_out
+    budget = make_budget(settings, program, prepared.scores, specs, first, metric, keep_in=kept)
+
+    pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
+    special, rewrites = target.specialized(
+        target.adapted(export(graph)) if pruned.changed else exported, split, scratch
+    )
+
+    # Ever more exact mixes, until one passes. Only a float result, or one without the search, can fail.
+    chooser, stopwatch = (
+        Chooser(graph, special, split, budget, settings, target.kernels, emulated),
+        Stopwatch(emulated, split.served),
+    )
     chosen, in_doubt = chooser.fastest(), None
     while True:
         built = target.build(graph, chosen, profile, stopwatch, folder)
-        provisional = chosen.precision != "fp32" and "fit_budget" not in target.settings.skip
+        provisional = chosen.precision != "fp32" and "fit_budget" not in settings.skip
         shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True, provisional=provisional)
-        budget = replace(budget, rounded=chosen.precision != "fp32" or is_pruned)
+        budget = replace(budget, rounded=chosen.precision != "fp32" or pruned.changed)
         measured = target.measure(graph.original, shipped, split, budget, scratch)
         if not provisional or not measured.problems(budget):
-            notes = [chooser.cost_of_doubt(in_doubt, chosen, stopwatch)] if in_doubt else []
-            return Judged(shipped.file, chosen, built, measured, budget, notes)
-        if budget.lacks_samples(measured.drift):
-            in_doubt = in_doubt or chosen
+            break
+        in_doubt = in_doubt or (chosen if budget.lacks_samples(measured.drift) else None)
         for file in files_in(folder):
             file.unlink()
         budget = replace(budget, looks=measured.drift.looks)
         chosen = chooser.more_exact(budget)
+    notes = [chooser.cost_of_doubt(in_doubt, chosen, stopwatch)] if in_doubt else []
+
+    stock = built.comparison or Comparison(None, None, [])
+    with optional("the comparison with the stock export"):
+        stock = built.comparison or compare_with_stock(
+            shipped.file, graph, exported, split, emulated, timed=target.kernels.timed
+        )
+    return Judged(shipped.file, split, budget, pruned, rewrites, chosen, built, measured, stock, notes)
 
 
 def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
