@@ -108,7 +108,9 @@ class Calibrator:
             if max(shares, default=0) > _MOST_OUTSIDE:
                 for weight in forms:
                     if weight.op != "Linear" and set(weight.nodes).intersection(stretch.nodes):
-                        weight.unfit = "the samples differ too much in size for one fixed range"
+                        weight.unfit = (
+                            "its samples differ too much in size, or not at all, for one fixed range"
+                        )
         return found
 
     def _empty_statistics(self, forms: Mapping[Weight, Sequence[Form]]) -> Calibration:

@@ -20,7 +20,7 @@ _MARGIN = 1.1  # the range that enters a stretch of convolutions is this much wi
 # it enters a stretch, and inside, where the greatest values are rare.
 _LEAST_SPREAD, _LEAST_INNER_SPREAD = 1 / 5, 1 / 16
 _MOST_CLIPPED = 1 / 400  # or if more of an inner value is clipped, beyond three times the calibration's share
-_TESTED_VALUES, _FEWEST_VALUES = 4096, 32  # about so many are read of an inner value; fewer have no spread
+_TESTED_VALUES, _FEWEST_VALUES = 2048, 8  # about so many are read of an inner value; fewer have no spread
 
 
 def headroom(rows: int) -> float:
@@ -130,11 +130,21 @@ class EntryRange:
 
     @property
     def share_outside(self) -> float:
+        if self.ends.min() == self.ends.max():  # a constant, such as a state of zeros, gives no range
+            return 1.0
         return float((self.ends.diff() < self.least_spread).float().mean())
 
     def qparams(self, signed: bool) -> QParams:
-        found = QParams.spanning(float(self.ends.min()) * _MARGIN, float(self.ends.max()) * _MARGIN, signed)
-        low, high = (-127.5, 127.5) if signed else (-0.5 - found.zero_point, 255.5 - found.zero_point)
+        ends = np.array([self.ends.min(), self.ends.max()], float)
+        two_steps = (max(ends[1], 0) - min(ends[0], 0)) / 127
+        least, greatest = ends * _MARGIN + np.sign(ends) * two_steps
+        found = QParams.spanning(float(least), float(greatest), signed)
+        zero = (
+            found.zero_point
+        )  # the last integer at each end stands for what lies outside, unless it is zero
+        low, high = (
+            (-127.5, 127.5) if signed else (0.5 - zero if zero else -0.5, 254.5 - zero if zero < 255 else 0.5)
+        )
         return found._replace(test=RangeTest(low * found.scale, high * found.scale, self.least_spread))
 
 

@@ -23,7 +23,7 @@ from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
 
 _FLAGS = "outside_ranges."  # begins the name of each tensor that says which rows take the float branch
-_INNER_TESTS = 8  # for one stretch; each takes about ten microseconds
+_INNER_TESTS = 6  # for one stretch; each takes about twenty microseconds
 _ROW_BY_ROW = {
     *(
         "Conv",
@@ -125,7 +125,11 @@ class _Guard:
         known = {name: qparams for name, qparams in self.plan.activations.items() if qparams.test}
         inner = [name for name in self.inner if name in known and name in rounded]
         picks = np.linspace(len(inner) - 1, 0, min(len(inner), _INNER_TESTS)).round().astype(int)
-        tested = [(name, values[name]) for name in self.inputs if name in known]
+        # Integers are quicker to read, but show nothing beyond an end of the range that is zero.
+        in_int8 = {
+            name: x for name, x in rounded.items() if name in known and 0 < known[name].zero_point < 255
+        }
+        tested = [(name, in_int8.get(name, values[name])) for name in self.inputs if name in known]
         tested += [(inner[n], rounded[inner[n]]) for n in picks]
         figures = [
             x for name, value in tested for x in _figures(editor, value, known[name], rank(values[name]) or 0)
@@ -181,25 +185,19 @@ def _figures(
     assert test is not None
     is_integer = x.dtype in (ir.DataType.UINT8, ir.DataType.INT8)
     step, zero = (qparams.scale, qparams.zero_point) if is_integer else (1.0, 0)
-    low, high = test.low / step + zero, test.high / step + zero
+    low, high, spread = test.low / step + zero, test.high / step + zero, test.least_spread / step
+    if not test.most_clipped:
+        x = op("Flatten", x)
+        greatest, least = (op("Cast", op(end, x, [1]), to=_FLOAT) for end in ("ReduceMax", "ReduceMin"))
+        yield from ((greatest, high, 1), (least, low, -1), (op("Sub", greatest, least), spread, -1))
+        return
     if test.stride > 1:
-        count = axes - 2
-        x = op(
-            "Slice",
-            x,
-            [0] * count,
-            [np.iinfo(np.int32).max] * count,
-            list(range(2, axes)),
-            [test.stride] * count,
-        )
+        starts, ends, strides = ([n] * (axes - 2) for n in (0, np.iinfo(np.int32).max, test.stride))
+        x = op("Slice", x, starts, ends, list(range(2, axes)), strides)
     if is_integer and axes > 2:  # the kernels keep the channels last, so this cancels a Transpose of theirs
         x = op("Transpose", x, perm=[0, *range(2, axes), 1])
-    x = op("Cast", op("Flatten", x), to=_FLOAT) if is_integer else op("Flatten", x)
-    greatest, least = op("ReduceMax", x, [1]), op("ReduceMin", x, [1])
-    yield op("Sub", greatest, least), test.least_spread / step, -1
-    if not test.most_clipped:
-        yield from ((greatest, high, 1), (least, low, -1))
-        return
+    x = op("Cast", op("Flatten", x), to=_FLOAT)
+    yield op("Sub", op("ReduceMax", x, [1]), op("ReduceMin", x, [1])), spread, -1
     for compare, end in (("Greater", high), ("Less", low)):
         if math.isfinite(end):
             clipped = op("Cast", op(compare, x, np.float32(end)), to=_FLOAT)
