@@ -25,6 +25,7 @@ from nnexport.runtimes.timing import undisturbed
 _CLEAR = 1.1  # a smaller ratio of two timings is taken for noise
 _FEW_ROWS, _MORE_ROWS, _MOST_ROWS = 8, 32, 512
 _SURE_SECONDS = 2e-3  # layers that spare this much when timed alone cannot lose it all inside the model
+_CONVERSION = 300  # multiplications that take as long as turning one result into float and back
 _NODE_BYTES = 200  # what the nodes that expand a weight add to the file
 
 Forms = dict[Weight, Form | None]  # None is float
@@ -56,8 +57,12 @@ class Speeds:
         self.times = {w: {f: x for f, x in times.items() if f in forms[w]} for w, times in self.times.items()}
 
     def rows(self, weight: Weight) -> int:
-        """How many times the timed call uses each of the weight's elements."""
+        """How many times the timed call uses each of the weight's elements.
+
+        A convolution in float among integer ones has its values converted too, which counts as further uses.
+        """
         work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * self._scale
+        work *= 1 + _CONVERSION / weight.array[0].size if weight.op == "Conv" else 1
         return max(1, round(work / (2 * weight.array.size)))
 
     def measure(self) -> None:

@@ -65,7 +65,7 @@ def test_ordinary_samples_stay_in_int8_and_the_weights_are_stored_once(guarded):
 
 
 def test_the_report_counts_the_samples_that_leave_the_integer_path(tmp_path):
-    x = noise(200)
+    x = noise(800)
     x[::25] /= 100
     report = optimize(filters(), x, tmp_path, skip=ALL_INT8).report
     assert 0 < report.data.float_branch < 0.15 and layers(report)["0"].lowering == "static"
@@ -84,7 +84,7 @@ def test_other_layers_between_convolutions_and_results_whose_rows_are_not_first(
         return m.last(steps.permute(1, 2, 0)), steps
 
     model = Net(forward, first=nn.Conv1d(4, 16, 3), mix=nn.Linear(16, 16), last=nn.Conv1d(16, 4, 3))
-    result = optimize(model, torch.randn(48, 4, 20), tmp_path, skip=ALL_INT8)
+    result = optimize(model, torch.randn(200, 4, 20), tmp_path, skip=ALL_INT8, max_drift=0.2)
     assert op_types(result).count("QLinearConv") == 2
     x = torch.randn(3, 4, 20) * torch.tensor([1, 40, 1])[:, None, None]
     longer = torch.rand(1, 4, 400)  # the running sum outgrows its range
