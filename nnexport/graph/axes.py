@@ -1,7 +1,7 @@
 """Which input axes are dynamic, and what they are called."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from traceback import StackSummary
 from typing import Any
@@ -12,9 +12,10 @@ from torch.export import Dim
 
 from nnexport import torch_private
 from nnexport.loading.messages import is_users, users_line
-from nnexport.tensors import Axis, Batch, TensorSpec
+from nnexport.tensors import Axis, Batch, TensorSpec, resized
 
 _LAYERS = os.path.dirname(torch.nn.modules.__file__)
+_LONG = 64
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,16 @@ def named_axes(specs: Sequence[TensorSpec]) -> dict[str, list[Axis]]:
             if isinstance(size, str):
                 found.setdefault(size, []).append((spec.name, axis))
     return found
+
+
+def shrunk(batch: Batch, specs: Sequence[TensorSpec], kept: Collection[Axis]) -> Batch:
+    """A cheaper input for a trial of the `kept` axes: one row, and a quarter of every other long axis."""
+    for name, group in named_axes(specs).items():
+        size = batch[group[0][0]].shape[group[0][1]]
+        smaller = 1 if name == "batch" else size // 4 if size >= _LONG else size
+        if smaller != size and not any(axis in kept for axis in group):
+            batch = resized(batch, group, smaller)
+    return batch
 
 
 def dynamic_axes(specs: Sequence[TensorSpec]) -> set[Axis]:

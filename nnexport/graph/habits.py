@@ -115,12 +115,12 @@ def find_habits(
 def _at_twice_the_sizes(
     accepts: Callable[[Batch], bool], example: Batch, specs: Sequence[TensorSpec]
 ) -> None:
-    """Axes of one size grow together if the model lets them, and in a batch of one if it takes that."""
+    """Axes of one size grow together if the model lets them, and the others shrink if it takes that."""
     groups, sizes = axes.named_axes(specs), sizes_of(example)
-    single = resized(example, groups.get("batch", []), 1)
 
     def doubles(chosen: list[Axis]) -> bool:
-        starts = [single, example] if set(groups.get("batch", chosen)).isdisjoint(chosen) else [example]
+        small = axes.shrunk(example, specs, chosen)
+        starts = [example] if small is example else [small, example]
         return any(accepts(resized(start, chosen, 2 * sizes[chosen[0]])) for start in starts)
 
     for size in {sizes[group[0]] for group in groups.values()}:

@@ -3,6 +3,7 @@
 Capture unrolls such a loop, so its cost grows with the length. A few steps show everything there is to see.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -46,13 +47,11 @@ def time_axes(original: Original, example: Batch, wanted: Sequence[TensorSpec]) 
         name, axis = group[0]
         by_size.setdefault(example[name].shape[axis], []).append(tuple(group))
     found: list[TimeAxis] = []
-    count = operation_count(original, example) if by_size else None
     for size in sorted(by_size, reverse=True):
-        groups = _that_change_the_count(original, example, by_size[size], size, count)
+        groups = _that_change_the_count(original, example, by_size[size], size)
         together = sum(groups, ())
         if groups and (stride := _stride(original, example, together)):
             example = resized(example, together, STEPS * stride)
-            count = operation_count(original, example)
             found += _independent(original, example, groups, stride)
     return found
 
@@ -70,13 +69,12 @@ def check_unrollable(original: Original, example: Batch, reason: str) -> None:
 
 def operation_count(original: Original, batch: Batch) -> int | None:
     """How many torch functions one run calls; None if the model rejects `batch`."""
-    counter = _Counter()
-    try:
-        with undone(original.module), counter:
-            original.run(batch)
-    except Exception:  # the user's code, on a shape that it may not be meant for
-        return None
-    return counter.count
+    if (shapes := tuple(x.shape for x in batch.values())) not in original.operation_counts:
+        original.operation_counts[shapes] = None
+        with contextlib.suppress(Exception), undone(original.module), _Counter() as counter:
+            original.run(batch)  # the user's code, on a shape that it may not be meant for
+            original.operation_counts[shapes] = counter.count
+    return original.operation_counts[shapes]
 
 
 class _Counter(TorchFunctionMode):
@@ -94,7 +92,7 @@ def _subsets(groups: Sequence[tuple[Axis, ...]], sizes: range) -> Iterator[tuple
 
 
 def _that_change_the_count(
-    original: Original, example: Batch, groups: list[tuple[Axis, ...]], size: int, count: int | None
+    original: Original, example: Batch, groups: list[tuple[Axis, ...]], size: int
 ) -> tuple[tuple[Axis, ...], ...]:
     """The most axes of one size that can be resized together, if a shorter input takes fewer operations.
 
@@ -105,6 +103,7 @@ def _that_change_the_count(
         counts = (operation_count(original, resized(example, sum(subset, ()), n)) for n in lengths)
         accepted = (other for other in counts if other is not None)
         if (first := next(accepted, None)) is not None:
+            count = operation_count(original, example)
             return subset if first != count and next(accepted, first) != count else ()
     return ()
 

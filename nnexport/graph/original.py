@@ -35,6 +35,7 @@ class Original:
     habits: Habits | None = None  # the first capture finds them
     export_branch: bool = False  # what `torch.onnx.is_in_onnx_export()` says in a trace
     other_branch: str | None = None  # the line that asks that, if the branch behind it gives other outputs
+    operation_counts: dict[tuple, int | None] = field(default_factory=dict)  # of one run, by input shapes
     _read_only: set[tuple] = field(default_factory=set)  # the input shapes at which `forward` writes nothing
 
     def call(self, batch: Batch) -> Any:

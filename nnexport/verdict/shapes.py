@@ -1,6 +1,7 @@
 """Hold an exported model to the original at shapes other than the one that it was captured on."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -57,14 +58,13 @@ class _BreakingTrial:
         for condition in recorded:
             if condition in kept:
                 continue
-            if self._is_wrong(self._cases(condition), kept):
+            if self._is_wrong(condition, self._cases(condition), kept):
                 kept.append(condition)
                 continue
             shortcuts = self._shortcuts(condition)
             kept += self._nested(condition, shortcuts, kept)
-            if condition not in kept and self._is_wrong(
-                [x for y in shortcuts for x in self._around(y)], kept
-            ):
+            around = [other for sizes in shortcuts for other in self._around(sizes)]
+            if condition not in kept and self._is_wrong(condition, around, kept):
                 kept.append(condition)
         return kept
 
@@ -75,13 +75,30 @@ class _BreakingTrial:
             return all(self._original.attempt(self._batch(sizes)) is None for sizes in cases)
         return bool(cases) and all(any(sizes[axis] == 1 for axis in branch.axes) for sizes in cases)
 
-    def _is_wrong(self, cases: Sequence[Sizes], kept: Sequence[Condition]) -> bool:
+    def _is_wrong(self, condition: Condition, cases: Sequence[Sizes], kept: Sequence[Condition]) -> bool:
         """Whether the export answers wrongly in a case that `kept` lets in, or all are too large to run."""
         cases = [sizes for sizes in cases if not broken(kept, sizes)]
         if not (feasible := list(filter(self._is_feasible, cases))):
             return bool(cases)
-        errors = (error for sizes in feasible if (error := self._error(sizes)) is not None)
-        return any(error > max(FLOAT_NOISE, 10 * (self._error(self._own) or 0)) for error in errors)
+        if condition.is_branch:
+            return any(map(self._differs, feasible))
+        if condition.term.name == "!=" and condition.term.operands[1] == 1:  # these cases are all alike
+            feasible = list(itertools.islice((x for x in feasible if self._error(x) is not None), 1))
+        return any(
+            not self._agrees_when_small(condition, sizes) and self._differs(sizes) for sizes in feasible
+        )
+
+    def _differs(self, sizes: Sizes) -> bool:
+        error = self._error(sizes) or 0
+        return error > FLOAT_NOISE and error > 10 * (self._error(self._own) or 0)
+
+    def _agrees_when_small(self, condition: Condition, sizes: Sizes) -> bool:
+        """Spares a run that is larger than the example."""
+        if self._elements(sizes) <= self._elements(self._own):
+            return False
+        moved = [axis for axis, size in sizes.items() if size != self._own[axis]]
+        error = self._error(sizes_of(axes.shrunk(self._batch(sizes), self._specs, condition.axes + moved)))
+        return error is not None and error <= FLOAT_NOISE
 
     def _shortcuts(self, condition: Condition) -> list[Sizes]:
         """The sizes on the other side of a branch that may be idle, with the axes of one name equal."""
@@ -171,7 +188,11 @@ def check_axes(
     for name, group in axes.named_axes(graph.inputs).items():
         own = sample[group[0][0]].shape[group[0][1]]
         accepted = []
+        small = axes.shrunk(sample, graph.inputs, group)
         for size in _sizes_to_try(own):
+            if small is not sample and agrees(graph.original, run, resized(small, group, size)):
+                accepted.append(size)
+                continue
             batch, expected = resized_case(graph.original, graph.inputs, sample, name, size)
             if expected is None:
                 continue
