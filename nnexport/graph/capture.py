@@ -6,7 +6,7 @@ import itertools
 import operator
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 from unittest import mock
 
@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
-from nnexport.graph import axes, conditions, markers
+from nnexport.graph import axes, conditions, markers, structure
 from nnexport.graph.decompositions import DECOMPOSITIONS
 from nnexport.graph.functional import functional
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
@@ -59,6 +59,7 @@ class _Flat(nn.Module):
     def __init__(self, original: Original, names: Sequence[str], decompositions: dict[Any, Any]) -> None:
         super().__init__()
         self.decompositions = decompositions
+        self.listener: Callable[[Any], None] = lambda _result: None
         self.model, self.binding, self.names = original.module, original.binding, names
         self.builtins, self.export_branch = Builtins(), original.export_branch
         self.lists_lengths = bool(original.habits and original.habits.listing)
@@ -76,7 +77,9 @@ class _Flat(nn.Module):
             _assignable_weights(),
             Snapshot(self.model, tensors=False),  # torch.export refuses a model whose attributes have changed
         ):
-            return self.builtins.outputs(self.binding.call(self.model, copies))
+            result = self.binding.call(self.model, copies)
+            self.listener(result)
+            return self.builtins.outputs(result)
 
 
 @contextlib.contextmanager
@@ -124,14 +127,9 @@ def _answers_alike(graph: Graph) -> bool:
 
 
 def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], habits: Habits) -> Graph:
-    outputs = list(original(example))
-    if not outputs:
-        raise InputError(
-            f"The model returns no tensor, only a {type(original.call(example)).__name__}. Make forward "
-            "return the tensors that you need: of a distribution, its `mean` or its `logits`, say."
-        )
     events: list[Event] = []
     anchor: list[torch.Tensor] = []
+    outputs: list[str] = []
 
     def emit(x: torch.Tensor, event: Event) -> None:
         torch_private.record_call(markers.EVENT, x, len(events))
@@ -153,6 +151,7 @@ def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], h
     flat = _Flat(
         original, [spec.name for spec in wanted], torch_private.aliasing_composites() | DECOMPOSITIONS
     )
+    flat.listener = lambda result: outputs.extend(structure.output_names(result, example))
     try:
         with (
             inference(),
@@ -169,6 +168,11 @@ def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], h
             program = functional(program, DECOMPOSITIONS)
     except Exception as error:
         raise _cannot_capture(error, original) from error
+    if not outputs:
+        raise InputError(
+            f"The model returns no tensor, only a {type(original.call(example)).__name__}. Make forward "
+            "return the tensors that you need: of a distribution, its `mean` or its `logits`, say."
+        )
     _read_events(program.graph_module, events)
 
     unlifted = program.module(check_guards=False)
