@@ -235,7 +235,8 @@ def size_tests(
     ):
         torch.export.export(flat, inputs, dynamic_shapes=(axes.dynamic_shapes(specs),))
     heard = conditions.recorded(traced, taken)
-    return [x for x in heard if x.is_branch or (x.term.name == "==" and len(x.axes) == 1)], bool(ends)
+    fixings = [x for x in heard if x.term.name == "==" and [x.term.operands[0]] == x.axes]
+    return [x for x in heard if x.is_branch] + fixings, bool(ends)
 
 
 def _in_the_model(frames: traceback.StackSummary) -> traceback.StackSummary:
