@@ -158,8 +158,10 @@ class Predictor:
     def _decision(self, outputs: Answer) -> Answer:
         """A classifier's best class, and its score after the activation."""
         name, activation = self._classifier()
-        if name not in outputs or np.ndim(y := outputs[name]) != 1:
+        if name not in outputs or (y := np.atleast_1d(outputs[name])).ndim != 1:
             return {}
+        if len(y) == 1 and not self.config:  # one score for yes
+            y = np.append(1 - y if activation == "Identity" else 0, y)
         best, names = int(y.argmax()), self.config.get("id2label") or {}
         own = names.get(str(best), f"LABEL_{best}") if self.config else best
         label = self._names[best] if best < len(self._names) and own in (best, f"LABEL_{best}") else own
@@ -168,17 +170,21 @@ class Predictor:
     def _classifier(self) -> tuple[str, str]:
         """The output that scores the classes, if any, and its activation, as the model's library has it."""
         if not self.config:
-            task = self.report.task
-            for y in self.report.outputs if not task or task.metric != "mse" else ():
-                if y.class_axis is not None or (
-                    y.bounded and y.kl_axis is not None and (task or self._names)
-                ):
-                    return y.name, "Identity" if y.probabilities or y.bounded else "Softmax"
+            metric, outputs = self.report.task.metric if self.report.task else None, self.report.outputs
+            found = [y for y in outputs if y.class_axis is not None and metric != "mse"]
+            if metric in (
+                "accuracy",
+                "f1",
+                "auc",
+            ):  # an older report does not say if a sigmoid ends the model
+                found += [y for y in outputs if y.dtype == "float32" and "bounded" in y.model_fields_set]
+            for y in found[:1]:
+                return y.name, "Identity" if y.probabilities or y.bounded else "Softmax"
             return "", ""
         if not any(
-            "Classification" in name for name in self.config.get("architectures") or ["Classification"]
+            y.name == "logits" and y.shape and isinstance(y.shape[-1], int) for y in self.session.outputs
         ):
-            return "", ""
+            return "", ""  # a score for each token is none for each class
         if chosen := cross_encoder_activation(self.config, self._sentence_settings):
             if (name := chosen.rpartition(".")[2]) not in ACTIVATIONS:
                 raise InputError(

@@ -1,6 +1,7 @@
 """The task's score of the original and of the result, on the same samples."""
 
 import inspect
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -77,6 +78,9 @@ def find_task(
         return _lacking(asked, f"needs labels. {remedy}; for a language model, --metric perplexity")
     # An output with a value for each value of the labels: a regression, a ranker, or independent labels.
     paired = next((name for name, y in outputs.items() if labels and _pairs_with(y, labels)), None)
+    classifies = any(x.axis is not None for x in scores.values()) and metric != "mse"
+    if labels and classifies and labels[0].size == len(labels[0]) and _are_classes(labels, 1 << 30):
+        paired = None  # a classifier may have a second output of one value
     if paired and labels and not function:
         is_yes_or_no = _are_classes(labels, 2)
         if settings.metric is None and labels[0].size == len(labels[0]) and not is_yes_or_no:
@@ -202,7 +206,7 @@ class TaskTally:
         scale = 100 if not is_ratio and 0 <= before <= 1 else 1
 
         def loss(a: float, b: float) -> float:
-            return 100 * (b - a) / max(a, np.finfo(np.float32).tiny) if is_ratio else scale * (a - b)
+            return 100 * (b - a) / max(a, sys.float_info.min) if is_ratio else scale * (a - b)
 
         found = loss(before, after)
         low = high = found

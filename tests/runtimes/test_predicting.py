@@ -13,7 +13,7 @@ import tokenizers
 
 import nnexport
 from nnexport import InputError, cli
-from nnexport.results.records import Input, Output, Pass, Settings
+from nnexport.results.records import Input, Output, Pass, Settings, TaskScore
 from nnexport.runtimes import predicting
 from tests.runtimes.results import DOUBLE, make_result
 
@@ -38,7 +38,7 @@ def text_result(folder, shape="batch, sequence", **config):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"pad_token": "a", "model_max_length": 6}')
-    config = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "=sum", 1: "few"}} | config
+    config = {"id2label": {0: "=sum", 1: "few"}} | config
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -92,12 +92,11 @@ def spying(call, shapes):
         ({"problem_type": "regression"}, 5),
         ({"problem_type": "multi_label_classification"}, 1 / (1 + np.exp(-5))),
         ({"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}, 5),
-        ({"architectures": ["BertModel"]}, None),
     ],
 )
 def test_the_score_has_the_activation_that_the_configuration_asks_for(tmp_path, config, score):
     (answer,) = nnexport.load(text_result(tmp_path, **config)).predict(TEXTS[:1])
-    assert answer.get("score") == pytest.approx(score)
+    assert answer["score"] == pytest.approx(score)
 
 
 def test_a_long_text_is_named_and_a_pair_needs_its_token_types(tmp_path):
@@ -131,6 +130,18 @@ def test_rows_are_lists_arrays_or_dicts(tmp_path):
     assert session.predict([]) == []
     with pytest.raises(InputError, match="2 numbers in item 0"):
         session.predict([[1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("metric", "bounded", "expected"),
+    [("auc", False, (1, 1 / (1 + np.exp(-0.2)))), ("accuracy", True, (0, 0.8)), ("mse", False, (None, None))],
+)
+def test_one_output_is_a_yes_or_no_if_the_labels_were(tmp_path, metric, bounded, expected):
+    task = TaskScore(metric=metric, reference=1, result=1, samples=9, loss=0, low=0, high=0)
+    outputs = [Output(name="y", error=0, max_abs=0, cosine=1, bounded=bounded)]
+    make_result(tmp_path, DOUBLE.replace("3", "1"), outputs=outputs, task=task)
+    (answer,) = nnexport.load(tmp_path).predict([[0.1]])
+    assert (answer.get("label"), answer.get("score")) == pytest.approx(expected)
 
 
 def test_run_writes_a_row_for_each_item_without_torch_or_transformers(tmp_path):

@@ -110,6 +110,13 @@ def test_a_ranker_gets_its_auc(width):
     assert [score.reference, score.result] == pytest.approx([100 * roc_auc_score(labels, y) for y in both])
 
 
+def test_a_second_output_of_one_value_does_not_make_a_regression():
+    samples = load_samples(load_model(nn.Identity()), written(X, LABELS.tolist()))
+    outputs = {"y": X[:1].numpy(), "value": X[:1, :1].numpy()}
+    task = find_task(Settings(), None, samples, outputs, {"y": Scores("", 1), "value": Scores("")}, None)
+    assert (task.metric, task.output) == ("accuracy", "y")
+
+
 def test_written_labels_give_a_score_or_a_note():
     assert scored(written(X[:, :1], (X[:, 0] > 0).int().tolist()), axis=None)[0].reference == 100
     assert scored(written(X, X.argmax(1, keepdim=True).tolist()))[0].reference == 100
