@@ -184,13 +184,15 @@ def _shape_ranges(texts: Sequence[str]) -> dict[str, Range]:
     return ranges
 
 
-def _states(given: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+def _states(given: Sequence[str] | Mapping[str, str]) -> dict[str, str] | None:
     texts = [f"{x}={y}" for x, y in given.items()] if isinstance(given, Mapping) else given
+    if as_list("--state", texts) == ["off"]:
+        return None
     states: dict[str, str] = {}
     for text in as_list("--state", texts):
         found = re.fullmatch(r"([^=]+)=([^=]+)", text.replace(" ", ""))
         if not found:
-            raise InputError(f"--state takes INPUT=OUTPUT, as in hidden=new_hidden, not {text!r}.")
+            raise InputError(f"--state takes INPUT=OUTPUT, as in hidden=new_hidden, or off, not {text!r}.")
         if found[1] in states:
             raise InputError(f"--state gives '{found[1]}' twice. Keep one.")
         states[found[1]] = found[2]

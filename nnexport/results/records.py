@@ -37,7 +37,7 @@ class Settings(Record):
     preprocess: str | None = None
     columns: list[str] = []
     label: str | None = None
-    state: dict[str, str] = {}  # each input that is fed back, with the output that it comes from
+    state: dict[str, str] | None = {}  # each input that is fed back, with its output; None: there is none
     output: list[str] = []
     min_runtime: str | None = None
     generate: bool = False
@@ -141,7 +141,8 @@ class State(Record):
 
     pairs: dict[str, str]  # from each input to its output
     steps: int  # how long the streams were on which the result was judged
-    exact: bool  # the model does not forget, so the layers in the loop are not rounded
+    exact: bool  # the layers in the loop are not rounded: the model does not forget, or there are `rivals`
+    rivals: list[str] = []  # other outputs that could as well be the state
 
 
 class Needs(Record):

@@ -11,7 +11,7 @@ _FEWEST_TO_FIT = 16  # values; a gain and an offset would explain fewer by chanc
 
 
 def added_squares(x: np.ndarray, y: np.ndarray, where: np.ndarray) -> np.ndarray | None:
-    """For each sample, the squares of what is left of `y` once `x` is taken away. None if `x` is unlike `y`.
+    """For each sample, the squares of `y` with `x` taken away, and without. None if `x` is unlike `y`.
 
     `x` is brought to `y`'s shape by resizing or by cropping, and to its units. The closer way counts.
     """
@@ -20,7 +20,7 @@ def added_squares(x: np.ndarray, y: np.ndarray, where: np.ndarray) -> np.ndarray
     x = np.nan_to_num(x.astype(np.float32), posinf=0, neginf=0)
     is_larger = any(a > b for a, b in zip(x.shape, y.shape, strict=True))
     ways = (_at_shape(x, y.shape, crop) for crop in {False, is_larger})
-    return min((_left_over(each, y, where) for each in ways), key=np.sum)
+    return min((_left_over(each, y, where) for each in ways), key=lambda squares: squares[0].sum())
 
 
 def _at_shape(x: np.ndarray, shape: tuple[int, ...], crop: bool) -> np.ndarray:
@@ -45,4 +45,4 @@ def _left_over(x: np.ndarray, y: np.ndarray, where: np.ndarray) -> np.ndarray:
         count = counted.sum(2, keepdims=True).clip(1)
         x, y = ((each - each.sum(2, keepdims=True) / count) * counted for each in (x, y))
         x *= (x * y).sum(2, keepdims=True) / (x * x).sum(2, keepdims=True).clip(1e-300)
-    return np.square(y - x).sum((1, 2))
+    return np.square([y - x, y]).sum((2, 3))

@@ -100,13 +100,24 @@ class Budget(Limits):
 
     def notes(self, settings: Settings) -> list[str]:
         """What was assumed of the labels and of a state."""
-        pairs = self.state.pairs if self.state else {}
-        inferred = " ".join(f"--state {name}={y}" for name, y in pairs.items() if name not in settings.state)
         notes = [*(self.task.notes if self.task else ())]
-        notes += [f"Judged with the state fed back, as by {inferred}."] * bool(inferred)
-        if self.state and self.state.exact and settings.lowest_precision != "fp32":
+        if not (state := self.state):
+            return notes
+        if inferred := [
+            f"--state {x}={y}" for x, y in state.pairs.items() if x not in (settings.state or ())
+        ]:
             notes.append(
-                "The model does not forget its state, so the layers that compute it are not rounded."
+                f"Judged as a stream, with {' '.join(inferred)}. If nothing is fed back, give --state off."
+            )
+        if state.exact and settings.lowest_precision != "fp32":
+            cause = (
+                f"{state.rivals[0]} could be the state too"
+                if state.rivals
+                else "The model does not forget its state"
+            )
+            notes.append(
+                f"{cause}, so the layers that compute it are not rounded."
+                + " Give --state." * bool(state.rivals)
             )
         return notes
 
@@ -177,7 +188,12 @@ def make_budget(
                 reason=reason, axis=task.axis, kl_axis=task.axis, certain=True
             ),
         }
-    state = None if settings.generate else find_state(settings.state, program, samples)
+    shapes = {spec.name: spec.shape for spec in specs}
+    state = (
+        None
+        if settings.generate or settings.state is None
+        else find_state(settings.state, program, samples, shapes)
+    )
     if task and task.function:  # so that a mistake in it shows before the long work
         tally = task.tally(few := samples.first(_SAMPLES_TO_TRY))
         for batch in few:
@@ -187,7 +203,7 @@ def make_budget(
         settings.max_drift,
         settings.max_kl,
         scores,
-        {spec.name: spec.shape for spec in specs},
+        shapes,
         padding=program.padded,
         states=tuple(state.pairs) if state else (),
         reference=reference,

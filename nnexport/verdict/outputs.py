@@ -128,7 +128,9 @@ class _Drift:
             Labels(),
         )
         self.readings: dict[str, _Reading] = {}
-        self.added: dict[str, np.ndarray] = {}  # by input and fold: the error, and what the model adds
+        self.added: dict[
+            str, np.ndarray
+        ] = {}  # by input and fold: the error, what the model adds, and the whole
         # A trained classifier's winner stands far out from the other classes, whose spread matters little. So
         # the spread of logits is at least that of the normal scores whose best would lead by as much.
         self.leads, self.lost = np.zeros(2), np.zeros((FOLDS, 2))  # each is a total and a count
@@ -230,7 +232,7 @@ class _Drift:
             if name not in self.limits.states and (added := added_squares(x, reference, where)) is not None:
                 errors = np.square(error * where, dtype=float).reshape(len(folds), -1).sum(1)
                 np.add.at(
-                    self.added.setdefault(name, np.zeros((FOLDS, 2))), folds, np.stack([errors, added], 1)
+                    self.added.setdefault(name, np.zeros((FOLDS, 3))), folds, np.stack([errors, *added], 1)
                 )
 
     def _layout(self, shape: tuple[int, ...], count: int) -> tuple[list[int], list[int], list[int]]:
@@ -332,7 +334,7 @@ class _Drift:
             )
         yield from self.magnitudes.ratios()
         for name, sums in self.added.items():
-            if sums[:, 1].sum() < variance * self.readings["counted"].channels.count():
+            if 2 * sums[:, 1].sum() < sums[:, 2].sum():  # the input explains most of the output
                 yield Ratio(f"what the model adds to {name}", sums[:, 0], sums[:, 1])
         if self._has("padded"):
             padded = self.readings["padded"].channels.against_deviation(

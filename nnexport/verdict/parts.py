@@ -148,10 +148,7 @@ class Channels:
         return Ratio(part, errors, max(self._variation(by_channel), floor * counts, key=np.sum))
 
     def variance(self) -> float:
-        return float(self._variation(True).sum()) / self.count()
-
-    def count(self) -> float:
-        return float(self._whole()[0].sum())
+        return float(self._variation(True).sum() / self._whole()[0].sum())
 
     def _whole(self) -> np.ndarray:
         return self.sums[self.axes[0]].sum(2).T

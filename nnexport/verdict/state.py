@@ -21,28 +21,43 @@ from nnexport.graph.program import Program
 from nnexport.loading.data.split import Part
 from nnexport.loading.messages import listed
 from nnexport.results.records import State
-from nnexport.tensors import Batch, Runner
+from nnexport.tensors import Batch, Dims, Runner, digest
 from nnexport.verdict.expected import Expected, Reference
 
 _NAMED_LIKE_STATE = re.compile(
     r"state|hidden|cache|mem|carry|prev|past|(^|_)[hc][x0n]?(_?\d+)?(_in)?$", re.IGNORECASE
 )
-IN_THE_LOOP = "it computes a state that the model does not forget, so its rounding would keep adding up"
+IN_THE_LOOP = "it computes a state that is fed back, in which its rounding could keep adding up"
 _NUDGE = 0.01  # of the state's size. It is forgotten once this share of it is left.
 _JUDGED = 8  # steps of a stream that are compared; as many pass before the nudge
 _LONGEST, _MOST_INPUTS = 1024, 256  # steps, and samples that a stream cycles through
 
 
-def find_state(given: Mapping[str, str], program: Program, samples: Part) -> State | None:
-    """`given` are the pairs of --state. Others are inferred, which can only tighten the verdict."""
+def find_state(
+    given: Mapping[str, str], program: Program, samples: Part, shapes: Mapping[str, Dims]
+) -> State | None:
+    """`given` are the pairs of --state. Others are inferred, which can only tighten the verdict.
+
+    `shapes` are those that the file declares.
+    """
     batch, outputs = samples.samples[0], program.first_outputs
     for name, output in given.items():
         _check_pair(name, output, batch, outputs)
-    pairs = {**given, **_inferred(given, samples, outputs)}
+    pairs, rivals = dict(given), []
+    for fitting, names in _like_states(given, samples, outputs, shapes).items():
+        for name in names:
+            namesakes = [other for other in fitting if re.search(f"(^|_){re.escape(name)}($|_)", other)]
+            pairs |= {name: namesakes[0]} if len(namesakes) == 1 else {}
+        # The others go in order, as in `return y, h, c`. An output that repeats another is no further choice.
+        rest = list({digest({"": outputs[y]}): y for y in fitting if y not in pairs.values()}.values())
+        if unpaired := [name for name in names if name not in pairs]:
+            pairs |= zip(unpaired[-len(rest) :], rest[-len(unpaired) :], strict=False)
+            rivals += rest[: -len(unpaired)]
     if not pairs:
         return None
     memory = _memory(_Streams(pairs, samples), program.original)
-    return State(pairs=pairs, steps=2 * memory if memory else _LONGEST, exact=not memory)
+    steps = 2 * memory if memory else _LONGEST
+    return State(pairs=pairs, steps=steps, exact=not memory or bool(rivals), rivals=rivals)
 
 
 def _check_pair(name: str, output: str, inputs: Batch, outputs: Batch) -> None:
@@ -59,30 +74,31 @@ def _check_pair(name: str, output: str, inputs: Batch, outputs: Batch) -> None:
         )
 
 
-def _inferred(given: Mapping[str, str], samples: Part, outputs: Batch) -> dict[str, str]:
-    """Inputs that are named like a state, or always zero, with outputs of their shape.
+def _like_states(
+    given: Mapping[str, str], samples: Part, outputs: Batch, shapes: Mapping[str, Dims]
+) -> dict[tuple[str, ...], list[str]]:
+    """The other inputs that are named like a state or are always zero, by the outputs of their shape."""
+    batch, found = samples.samples[0], defaultdict(list)
+    input_axes = {size for name in batch for size in shapes.get(name, ()) if isinstance(size, str)}
 
-    Among several of one shape, an output that bears the input's name goes with it. The others are paired in
-    order with the last outputs, as in `return y, h, c`.
-    """
-    batch, by_shape, pairs = samples.samples[0], defaultdict(list), {}
-    free = [name for name in outputs if name not in given.values()]
+    def fits(name: str, output: str) -> bool:
+        """A decoder's memory is as long as its output only by chance."""
+        x, y, sizes = (
+            batch[name],
+            outputs[output],
+            zip(shapes.get(name, ()), shapes.get(output, ()), strict=False),
+        )
+        return (x.shape, x.dtype) == (y.shape, y.dtype) and not any(
+            a != b and {a, b} <= input_axes for a, b in sizes
+        )
+
     for name, x in batch.items() if len(batch) > 1 else ():
-        fitting = [
-            other for other in free if (outputs[other].shape, outputs[other].dtype) == (x.shape, x.dtype)
-        ]
-        if name in given or not fitting:
-            continue
-        is_blank = x.dtype.kind == "f" and not any(each[name].any() for each in samples.first(_JUDGED))
-        if is_blank or _NAMED_LIKE_STATE.search(name):
-            by_shape[tuple(fitting)].append(name)
-    for fitting, names in by_shape.items():
-        for name in names:
-            namesakes = [other for other in fitting if re.search(f"(^|_){re.escape(name)}($|_)", other)]
-            pairs |= {name: namesakes[0]} if len(namesakes) == 1 else {}
-        rest = [other for other in fitting if other not in pairs.values()]
-        pairs |= zip([name for name in names if name not in pairs][::-1], rest[::-1], strict=False)
-    return {name: pairs[name] for name in batch if name in pairs}
+        fitting = tuple(output for output in outputs if output not in given.values() and fits(name, output))
+        if name not in given and fitting:
+            is_blank = x.dtype.kind == "f" and not any(each[name].any() for each in samples.first(_JUDGED))
+            if is_blank or _NAMED_LIKE_STATE.search(name):
+                found[fitting].append(name)
+    return found
 
 
 class _Streams:
@@ -172,7 +188,9 @@ def with_true_states(part: Part, state: State, original: Original) -> Part:
 
 def kept_exact(graph: ir.Graph, state: State | None) -> set[ir.Node]:
     """The nodes that must not be rounded: those that compute a state which the model does not forget."""
-    needed = {y for y in graph.outputs if state and state.exact and y.name in state.pairs.values()}
+    needed = {
+        y for y in graph.outputs if state and state.exact and y.name in (*state.pairs.values(), *state.rivals)
+    }
     found: set[ir.Node] = set()
     for node in reversed(graph):
         if needed.intersection(node.outputs):
@@ -191,11 +209,11 @@ class Feedback:
     reference: Reference
 
     def __post_init__(self) -> None:
-        self._late: dict[int, tuple[_Streams, dict[int, tuple[Batch, Expected]]]] = {}
+        self._late: dict[tuple[int, int], tuple[_Streams, dict[int, tuple[Batch, Expected]]]] = {}
 
     def cases(self, run: Runner, part: Part, rounded: bool) -> Iterator[tuple[Batch, Expected, Batch]]:
         """A loop in float is fed the original's state, since even float32 rounding adds up in some."""
-        if (key := part.indices[0]) not in self._late:
+        if (key := (part.indices[0], part.batch_size)) not in self._late:
             streams, steps = _Streams(self.state.pairs, part), self.state.steps
             wanted = set(np.linspace(steps // 2, steps - 1, _JUDGED).astype(int).tolist())
             each = enumerate(islice(streams.of_original(self.reference.original), steps))

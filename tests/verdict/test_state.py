@@ -30,29 +30,34 @@ class Leaky(nn.Module):
 
 
 class Cell(nn.Module):
-    def __init__(self):
+    def __init__(self, first):
         super().__init__()
-        self.cell = nn.LSTMCell(6, 6)
+        self.cell, self.first = nn.LSTMCell(6, 6), first
 
     def forward(self, x, h, c):
         h, c = self.cell(x, (h, c))
-        return 2 * h, h, c
+        return self.first(h), h, c
 
 
 def state_of(model, data, **given):
     source = load_model(model)
     samples = load_samples(source, data)
     program, part = probe(source, samples), Part(samples, range(len(samples)), 8)
-    return find_state(given, program, part), part, program.original
+    return find_state(given, program, part, {}), part, program.original
 
 
 def stream_data(z):
     return {"x": torch.randn(len(z), 8), "z": z}
 
 
-def test_states_of_one_shape_go_with_the_last_outputs_in_order():
-    state, *_ = state_of(Cell(), {name: torch.randn(16, 6) for name in "xhc"})
-    assert state.pairs == {"h": "output_1", "c": "output_2"} and not state.exact
+@pytest.mark.parametrize(
+    ("first", "rivals"),
+    [(lambda h: h[:, :2], []), (lambda h: h.clone(), []), (lambda h: 2 * h, ["output_0"])],
+)
+def test_states_of_one_shape_go_in_order_and_are_exact_if_another_output_could_be_one(first, rivals):
+    state, *_ = state_of(Cell(first), {name: torch.randn(16, 6) for name in "xhc"})
+    assert state.pairs == {"h": "output_1", "c": "output_2"}
+    assert (state.rivals, state.exact) == (rivals, bool(rivals))
 
 
 def test_an_input_is_a_state_if_the_user_says_so_or_if_it_is_always_zero():
@@ -104,3 +109,9 @@ def test_the_layers_of_a_state_that_is_never_forgotten_stay_exact(tmp_path):
     found = layers(result.report)
     assert [found[name].precision for name in ("carry", "enter", "head")] == ["fp32", "fp32", "int8"]
     assert result.report.ok and result.report.state.exact and late_error(model, result, 2000) < 0.02
+
+
+@pytest.mark.slow
+def test_off_says_that_nothing_is_fed_back(tmp_path):
+    report = optimize(Leaky(1.0), stream_data(torch.zeros(40, 48)), tmp_path, state="off").report
+    assert report.state is None and layers(report)["enter"].precision == "int8"
