@@ -3,7 +3,7 @@
 Every figure is a ratio of two sums over the samples, such as squared error over squared size. Its upper end
 allows for two things: the scatter of the samples that were seen, and samples of a kind that was not seen.
 n samples cannot rule out a kind that makes up 3.7/n of the data, so that share is taken to exist, and to be
-a few times as bad as the worst sample in hand.
+worse than the worst sample in hand.
 """
 
 import math
@@ -14,7 +14,7 @@ import numpy as np
 
 FOLDS = 32  # sums are streamed into this many groups of samples, so memory does not grow with their number
 _RISK = 0.025  # that the true figure lies above the upper end
-_WORSE = 2.5  # an unseen sample's squared error or KL, in units of the worst that was seen
+_FEW = 32  # the worst of n samples understates the worst there is, so an unseen one is 1 + 32/n times as bad
 
 
 class Ratio(NamedTuple):
@@ -40,6 +40,6 @@ def interval(ratio: Ratio, samples: int, looks: int = 1, least: float = 0.0) -> 
     scatter = math.sqrt(np.square(errors - value * sizes).sum() * len(sizes) / max(len(sizes) - 1, 1))
     seen = NormalDist().inv_cdf(1 - risk) * scatter / sizes.sum()
     worst = (errors - errors.sum() * (counts - 1) / count).max()
-    unseen = max(_WORSE ** (1 + 2 / max(samples, 1)) * worst, least) * count / sizes.sum()
+    unseen = max((1 + _FEW / max(samples, 1)) * worst, least) * count / sizes.sum()
     high = value + math.hypot(seen, (1 - risk ** (1 / count)) * max(unseen - value, 0))
     return value, value**2 / high if high else 0.0, float(high)
