@@ -404,7 +404,7 @@ def aliasing_composites() -> dict[Any, Callable[..., Any]]:
         aliases = torch.Tag.maybe_aliasing_or_mutating in op.tags or any(
             x.alias_info for x in schema.arguments
         )
-        if aliases and not schema.is_mutable and name not in ("reshape", "contiguous"):
+        if aliases and not schema.is_mutable:
             table[op] = op.decompose
     return table
 

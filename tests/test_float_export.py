@@ -118,7 +118,10 @@ def test_the_builtin_encoder_treats_padding_as_in_the_users_own_call(layer, stac
 
 
 def test_the_baseline_is_the_graph_that_torch_exports_by_itself():
-    model, x = Net(lambda m, x: m.net(x.float()).narrow(1, 0, 4), net=Residual()), torch.randn(1, 3, 16, 16)
+    def forward(m, x):
+        return m.net(x.float()).narrow(1, 0, 4), x.transpose(1, 2).reshape(1, 16, -1).contiguous().view(4, -1)
+
+    model, x = Net(forward, net=Residual()), torch.randn(1, 3, 16, 16)
     graph = captured_static(model, x=x)
     ours = export_stock(graph, graph.example)
     theirs = torch.onnx.export(model, (x,), opset_version=20, verbose=False).model

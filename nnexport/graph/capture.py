@@ -148,9 +148,7 @@ def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], h
             emit(anchor[0], None)
 
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
-    flat = _Flat(
-        original, [spec.name for spec in wanted], torch_private.aliasing_composites() | DECOMPOSITIONS
-    )
+    flat = _Flat(original, [spec.name for spec in wanted], _expansions())
     flat.listener = lambda result: outputs.extend(structure.output_names(result, example))
     try:
         with (
@@ -193,6 +191,14 @@ def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], h
     _refuse_randomness(graph)
     normalize(graph)
     return graph
+
+
+def _expansions() -> dict[Any, Any]:
+    """`reshape` and `contiguous` stay: whether they copy is of no concern to ONNX."""
+    kept = (aten.reshape.default, aten.contiguous.default)
+    return {
+        op: rule for op, rule in torch_private.aliasing_composites().items() if op not in kept
+    } | DECOMPOSITIONS
 
 
 def plain_capture(
