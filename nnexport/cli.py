@@ -78,8 +78,10 @@ Weights = Annotated[str | None, _option("KEY", "Which weights to take, if the ch
 Threads = Annotated[int | None, _option("N", "Threads of the runtime. Default: the usable cores.", min=1)]
 Provider = Annotated[Literal["cpu", "cuda", "tensorrt"] | None, Option(help="Where the model runs.")]
 MaxNewTokens = Annotated[
-    int | None, _option("N", "The most tokens to generate. Default: 128, if there is room.")
+    int | None, _option("N", "The most tokens to generate. Default: the model's own limit, or 128.")
 ]
+Chat = Annotated[bool, Option("--chat", help="Ask through the model's chat template.")]
+Beams = Annotated[int | None, _option("N", "Beam search. Default: the model's own setting.", min=1)]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output, errors too.")]
 _MAX_DRIFT = _option("X", "The budget for each float output's relative error.")
 _MAX_KL = _option("X|auto|off", "The budget for the KL of scores. auto: 0.02, on what looks like scores.")
@@ -238,6 +240,8 @@ def run(
     columns: Fed = None,
     label: Label = None,
     preprocess: Preprocess = None,
+    chat: Chat = False,
+    beams: Beams = None,
     max_new_tokens: MaxNewTokens = None,
     threads: Threads = None,
     provider: Provider = None,
@@ -263,7 +267,8 @@ def run(
         announce("Running the samples")
         record: dict[str, Any] = {"path": str(out)}
         if out.suffix.lower() in ROW_SUFFIXES:
-            count, fields = write_rows(rows_to_write(session, data, preparer, max_new_tokens), out, reads)
+            options = _given(chat=chat or None, num_beams=beams, max_new_tokens=max_new_tokens)
+            count, fields = write_rows(rows_to_write(session, data, preparer, options), out, reads)
             record |= {"rows": count, "fields": fields}
             written = f"{formatting.count(count, 'row')} of {', '.join(fields)}"
         else:
@@ -279,22 +284,32 @@ def run(
         Console().print(plain(f"Wrote {out}: {written}"), soft_wrap=True)
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def _load(folder: Path, threads: int | None, provider: str | None = None) -> Any:
-    """`nnexport.load`, with its warnings as plain lines."""
     from nnexport.runtimes.session import load
 
+    with _plain_warnings():
+        return load(folder, threads=threads, provider=provider)
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings(record=True, action="always") as caught:
-        session = load(folder, threads=threads, provider=provider)
+        yield
     for warning in caught:
         if issubclass(warning.category, DriftWarning | ShownWarning):
             print_to_stderr(f"Warning: {warning.message}", "yellow")
-    return session
 
 
 @app.command()
 def generate(
     folder: Folder,
-    prompt: Annotated[str, _option("TEXT", "The text to continue.")],
+    prompt: Annotated[str, _option("TEXT", "The text to continue or, with --chat, to answer.")],
+    chat: Chat = False,
+    beams: Beams = None,
     max_new_tokens: MaxNewTokens = None,
     temperature: Annotated[float | None, _option("T", "Draw tokens at random. Default: greedy.")] = None,
     top_k: Annotated[int | None, _option("K", "Draw from the K likeliest tokens.")] = None,
@@ -304,16 +319,13 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue a text with a result of `optimize --generate`."""
-    text = _load(folder, threads).generate(
-        prompt,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        on_text=None if as_json else _print_piece,
-    )
-    print(json.dumps({"text": text}) if as_json else "")
+    session = _load(folder, threads)
+    asked = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    options = _given(num_beams=beams, max_new_tokens=max_new_tokens, temperature=temperature)
+    options |= _given(top_k=top_k, top_p=top_p, seed=seed, on_text=None if as_json else _print_piece)
+    with _plain_warnings():
+        text = session.generate(**asked, **options)
+        print(json.dumps({"text": text}) if as_json else "")
 
 
 def _print_piece(text: str) -> None:

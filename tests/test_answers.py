@@ -1,7 +1,6 @@
 """A raw item gets the same answer from a result as from the model's own library."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,12 +17,8 @@ from nnexport.loading.companions import Companions
 from nnexport.loading.model import load_model
 from nnexport.loading.raw.preparing import find_preparer
 from nnexport.loading.raw.processors import Processors
-from nnexport.results.records import Generation
-from nnexport.runtimes.predicting import Predictor
-from nnexport.tensors import TensorSpec
 from tests.hub_models import WORDS, bert, sentences
 from tests.jobs import mlp, optimize
-from tests.report.samples import make_report
 from tests.support import mostly_slow
 
 TEXTS = [*sentences(9, 1), "W3 w4", " ".join(WORDS)]  # the last is longer than the models take
@@ -207,25 +202,6 @@ def test_a_recording_that_is_cut_is_counted(tmp_path):
         soundfile.write(tmp_path / f"{name}.wav", RANDOM.uniform(-1, 1, length), 16000)
     (warning,) = find_preparer(tmp_path, None, lambda: tmp_path / "files").sampled().warnings
     assert "1 of 3 recordings were longer than the model's 1 seconds" in warning and "b.wav" in warning
-
-
-def test_a_transcript_is_whole_and_has_no_timestamps(tmp_path):
-    words = ["<|startoftranscript|>", "<|de|>", "<|transcribe|>", "<|notimestamps|>", "ja"]
-    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "ja")
-    tokenizers.Tokenizer(model).save(str(tmp_path / "tokenizer.json"))
-    transformers.WhisperFeatureExtractor(chunk_length=1).save_pretrained(tmp_path)
-    generation, calls = Generation(tokens="ids", context=300, vocabulary=5, start=[0]), []
-
-    def generate(input_features, max_new_tokens, ids=None):
-        calls.append((ids, max_new_tokens))
-        return np.array([[4 if ids else 1]])
-
-    session = SimpleNamespace(generate=generate, report=make_report(generation=generation))
-    predictor = Predictor(session, tmp_path, [TensorSpec("input_features", ("batch", 80, 100), "float32")])
-    assert predictor.predict([RANDOM.uniform(-1, 1, 16000)], None, None) == [{"text": "ja"}]
-    assert calls[-1] == ([[0, 1, 2, 3]], 297)
-    with pytest.raises(nnexport.InputError, match="item 0 is longer than the model takes"):
-        predictor.predict([RANDOM.uniform(-1, 1, 20000)], None, None)
 
 
 def test_a_table_of_numbers_from_optimize_to_rows(tmp_path):

@@ -185,7 +185,7 @@ def test_positions_beyond_the_samples_length_are_not_clipped(tmp_path):
     model = Net(lambda m, x: m.fc(x + torch.arange(x.shape[1])[:, None]), fc=nn.Linear(64, 64))
     result = optimize(model, torch.randn(64, 32, 64), tmp_path, skip=ALL_INT8)
     x = torch.randn(2, 40, 64)
-    assert layers(result.report)["fc"].lowering == "static"
+    assert layers(result.report)["fc"].precision == "int8"
     assert error(model(x), *run_plain(result, x=x)) < 0.015
 
 

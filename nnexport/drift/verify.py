@@ -31,7 +31,7 @@ class Measurement:
     def fields(self) -> dict[str, Any]:
         """Those of the report."""
         own = {name: value for name, value in vars(self).items() if name != "drift"}
-        return own | {"outputs": self.drift.outputs, "task": self.drift.task}
+        return own | {"outputs": self.drift.outputs, "task": self.drift.task, "answers": self.drift.answers}
 
     def problems(self, budget: Budget) -> list[str]:
         failed = (f"Check failed, {check.name}: {check.detail}." for check in self.checks if not check.passed)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from nnexport.generation import attention, operators
+from nnexport.generation.convolutions import cache_convolutions
 from nnexport.generation.timeline import Timeline, is_size, is_tensor, refusal
 from nnexport.graph import positions
 from nnexport.graph.graph import Graph, absorbed, ancestors, arguments, shape, taps
@@ -50,7 +51,7 @@ def derive(graph: Graph, tokens: str, vocabulary: int, limit: int | None, longes
         rewriter.replace(sites[number] if _is_intact(sites[number]) else attention.find_sites(line)[0])
     _look_up_positions(line)
     recurrences = [node for node in graph.nodes(RECURRENCE, SCAN) if _runs_along_time(line, node)]
-    _refuse_other_mixing(line)
+    _refuse_other_mixing(line, cache_convolutions(line))
     _mark_wanted_logits(line)
     graph.tidy()
     context = line.context if is_limited or line.tabulated else None
@@ -246,12 +247,12 @@ def _runs_along_time(line: Timeline, node: fx.Node) -> bool:
     return line.time_axis(sequence) == 0
 
 
-def _refuse_other_mixing(line: Timeline) -> None:
-    """Apart from attention and recurrences, every node has to treat each position alone.
+def _refuse_other_mixing(line: Timeline, cached: set[fx.Node]) -> None:
+    """Apart from attention, recurrences and what is `cached`, every node has to treat each position alone.
 
     What an operation without a formula does shows when the decoder is compared with `forward`.
     """
-    for node in (node for node in line.graph.nodes() if node in line.stream):
+    for node in (node for node in line.graph.nodes() if node in line.stream and node not in cached):
         sizes = [shape(node)[axis] for axis in line.time_axes(node)]
         is_resized = any(line.size(n, 1 << 20) != line.size(n, 1) << 20 for n in sizes)
         if len(sizes) > 1 or is_resized or _mixes_positions(line, node):
@@ -283,7 +284,7 @@ def _mark_wanted_logits(line: Timeline) -> None:
 
     def takes_any_length(node: fx.Node) -> bool:
         sized = any(x in line.timed and x not in line.stream for x in node.all_input_nodes)
-        mixes = node.target in (operators.ATTEND, operators.POSITIONS, RECURRENCE, SCAN)
+        mixes = node.target in (operators.ATTEND, operators.POSITIONS, aten.conv1d.default, RECURRENCE, SCAN)
         return not mixes and (not sized or node.target is aten.reshape.default)
 
     start, tail = logits, list[fx.Node]()

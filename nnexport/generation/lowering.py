@@ -203,11 +203,24 @@ class _CacheEditor(Editor):
             initial, final = source(node, place), node.outputs[result]
             assert initial.shape is not None
             shape = [n if isinstance(n, int) else str(n) for n in initial.shape]
-            past, present = self.names.state(self._states)
-            self._states += 1
-            first = self._once("Equal", self._once("ReduceMin", self._positions(), keepdims=0), np.int64(0))
-            node.replace_input_with(place, self.op("Where", first, initial, self._input(past, _FLOAT, shape)))
             final.name = final.name or self.fresh("t")
-            copy = ir.node("Identity", [final], name=present)
-            self.model.graph.append(copy)
-            self._output(copy.outputs[0], present, shape)
+            node.replace_input_with(place, self._carried(initial, shape))
+            self._keep(final, shape)
+
+    def lower_withhistory(self, node: ir.Node) -> ir.Value:
+        count = attribute(node, "count")
+        shape = [BATCH, attribute(node, "channels"), count]
+        longer = self.op("Concat", self._carried(np.float32(0), shape), source(node), axis=2)
+        self._keep(self.op("Slice", longer, [-count], [np.iinfo(np.int64).max], [2]), shape)
+        return longer
+
+    def _carried(self, initial: Any, shape: list[Any]) -> ir.Value:
+        """The next state as an input. `_keep` gives it its output."""
+        first = self._once("Equal", self._once("ReduceMin", self._positions(), keepdims=0), np.int64(0))
+        return self.op("Where", first, initial, self._input(self.names.state(self._states)[0], _FLOAT, shape))
+
+    def _keep(self, final: ir.Value, shape: list[Any]) -> None:
+        copy = ir.node("Identity", [final], name=(present := self.names.state(self._states)[1]))
+        self.model.graph.append(copy)
+        self._output(copy.outputs[0], present, shape)
+        self._states += 1

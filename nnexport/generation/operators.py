@@ -27,6 +27,11 @@ def _kept(x: Tensor, axis: int) -> list[Tensor]:
     return [x.clone()]
 
 
+def _with_history(x: Tensor, count: int) -> list[Tensor]:
+    """(batch, channels, time), after the `count` positions before it: zeros, at a sequence's start."""
+    return [torch.nn.functional.pad(x, (count, 0))]
+
+
 def pair_slices(half: int, interleaved: int) -> tuple[slice, slice]:
     """The first and the second feature of each of `half` rotated pairs."""
     if interleaved:
@@ -92,6 +97,9 @@ POSITIONS = define(
     "positions", _positions, lambda tokens: [tokens.new_empty(tokens.shape, dtype=torch.int64)]
 )
 KEPT = define("kept", _kept, _like_first)
+WITH_HISTORY = define(
+    "with_history", _with_history, lambda x, count: [x.new_empty(*x.shape[:2], count + x.shape[2])]
+)
 ROTATE = define("rotate", rotate, _like_first)
 ATTEND = define("attend", attend, _attended)
 
@@ -106,6 +114,10 @@ def _positions_node(tokens: Any) -> Any:
 
 def _kept_node(x: Any, axis: int) -> Any:
     return [ours("Kept", x, axis=axis)]
+
+
+def _with_history_node(x: Any, count: int) -> Any:
+    return [ours("WithHistory", x, count=count, channels=x.shape[1])]
 
 
 def _rotate_node(x: Any, positions: Any, cos: Any, sin: Any, heads: int, interleaved: int) -> Any:
@@ -135,6 +147,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     TABLE_ROWS: _table_rows_node,
     POSITIONS: _positions_node,
     KEPT: _kept_node,
+    WITH_HISTORY: _with_history_node,
     ROTATE: _rotate_node,
     ATTEND: _attend_node,
 }

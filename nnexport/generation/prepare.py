@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +11,10 @@ from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export
 from nnexport.generation import operators
+from nnexport.generation.configuration import special_tokens, stated_context
 from nnexport.generation.derive import derive
 from nnexport.generation.lowering import add_cache
-from nnexport.generation.sequences import TokenBinding, special_tokens
+from nnexport.generation.sequences import TokenBinding
 from nnexport.generation.timeline import SCORING
 from nnexport.graph import conditions
 from nnexport.graph.graph import Graph, same, shape
@@ -30,7 +31,6 @@ from nnexport.verdict.agreement import FLOAT_NOISE, difference
 from nnexport.verdict.shapes import check_axes, necessary_conditions
 
 _LONGEST, _LONGEST_UNSTATED = 8192, 4096  # the context, for a model that states a longer one, or none
-_LIMITS = ("max_position_embeddings", "max_target_positions")
 _EXAMPLE_LENGTH = 19
 _PROOF_LENGTH, _PROOF_LOGITS, _STEPS = 1024, 1 << 25, 32
 
@@ -90,7 +90,7 @@ class _ProvenDecoder:
         announce("Deriving the cache")
         time = (self.name, 1)
         recorded = conditions.simplified(graph.conditions, graph.inputs)
-        stated = _stated_limit(self.original.module)
+        stated = stated_context(self.original.module)
         longest = _LONGEST if stated else _LONGEST_UNSTATED
         limit = self._limit([x for x in recorded if x.axes == [time]], stated, longest)
         _, scored_positions, scored_tokens = shape(graph.results()[0])
@@ -201,13 +201,6 @@ def _before_untried_paths(
             )
         context = min(context or first, first - 1)
     return context
-
-
-def _stated_limit(module: Any) -> int | None:
-    config: Any = getattr(module, "config", None)
-    config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
-    limits = (getattr(config, name, None) for name in _LIMITS)
-    return min((n for n in limits if isinstance(n, int) and n > 0), default=None)
 
 
 @dataclass

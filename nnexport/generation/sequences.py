@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nnexport.errors import InputError
+from nnexport.generation.configuration import fix_rotary_scaling, special_tokens
 from nnexport.generation.timeline import SCORING
 from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
@@ -20,7 +21,7 @@ from nnexport.loading.companions import Companions
 from nnexport.loading.data.batches import RawBatch, is_mask
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.samples import Samples
-from nnexport.loading.messages import listed
+from nnexport.loading.messages import explained, listed
 from nnexport.loading.model import Source
 from nnexport.progress import counted
 from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS
@@ -74,12 +75,13 @@ def token_samples(
     """Samples whose `binding` is a `TokenBinding`."""
     module = companions.source.module
     start = special_tokens(module, "decoder_start_token_id")
+    fix_rotary_scaling(module)
     with ExitStack() as hooks:
         if start:  # texts and recordings feed only the encoder
             hooks.enter_context(module.register_forward_pre_hook(_starting_with(start), with_kwargs=True))
         samples = companions.samples(data, inputs, preprocess, sample_rate)
     if start and TARGET not in samples.binding.paths:
-        samples = _answered(companions.source, samples, start)
+        samples = _answered(companions.source, samples)
         samples.notes.append(
             "The data holds no targets, so the decoder is measured on the model's own greedy answers."
         )
@@ -102,15 +104,6 @@ def token_samples(
     return samples.remade(batches, binding, axes | {binding.name: 0}, specs)
 
 
-def special_tokens(module: nn.Module, setting: str) -> list[int]:
-    """The ids that a Hugging Face model's configuration gives for `setting`."""
-    configs = [getattr(module, name, None) for name in ("generation_config", "config")]
-    if setting.startswith("decoder") and not getattr(configs[1], "is_encoder_decoder", False):
-        return []
-    found: Any = next((x for config in configs if (x := getattr(config, setting, None)) is not None), [])
-    return [x for x in (found if isinstance(found, list | tuple) else [found]) if isinstance(x, int)]
-
-
 def _starting_with(start: list[int]) -> Callable[..., Any]:
     def fill_in(module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         given = inspect.signature(module.forward).bind_partial(*args, **kwargs).arguments
@@ -121,22 +114,18 @@ def _starting_with(start: list[int]) -> Callable[..., Any]:
     return fill_in
 
 
-def _answered(source: Source, samples: Samples, start: list[int]) -> Samples:
+def _answered(source: Source, samples: Samples) -> Samples:
     """The samples, each with the original's greedy answer as its target."""
-    stop, batches = torch.tensor(special_tokens(source.module, "eos_token_id")), []
+    model, batches = cast(Any, source.module), []
+    if not model.can_generate():
+        raise InputError(f"Cannot generate with this model: it has no language-model head. {SCORING}")
+    greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+    length = {"max_new_tokens": _ANSWER_LENGTH - 1, "min_length": 0}
     for index in counted(_spread(samples, _ANSWERED), "Decoding the samples with the original"):
-        batch, tokens, carried = samples[index], list(start), dict[str, Any]()
-        inputs = {name: torch.tensor(x) for name, x in batch.items()}
-        while len(tokens) < _ANSWER_LENGTH and (tokens == start or tokens[-1] not in stop):
-            with inference():
-                y = source.module(
-                    **inputs, **carried, decoder_input_ids=torch.tensor([tokens[-1:]]), use_cache=True
-                )
-            if getattr(y, "logits", None) is None:
-                raise InputError(f"Cannot generate with this model: it has no language-model head. {SCORING}")
-            carried = {"past_key_values": y.past_key_values, "encoder_outputs": _encoded(y)}
-            tokens.append(int(y.logits[0, -1].argmax()))
-        batches.append(RawBatch(samples.place(index), batch | {TARGET: np.array([tokens], np.int64)}))
+        inputs = {name: torch.tensor(x) for name, x in samples[index].items()}
+        with inference(), explained("The model's own generate fails", f"Give {TARGET} in --data."):
+            tokens = model.generate(**inputs, **greedy, **length, return_dict_in_generate=True).sequences
+        batches.append(RawBatch(samples.place(index), samples[index] | {TARGET: tokens.numpy()}))
     specs = [*(samples.specs or ()), TensorSpec(TARGET, (BATCH, "target"), "int64")]
     specs += [
         TensorSpec(name, (BATCH, *(f"{name}_{n}" for n in range(1, x.ndim))), x.dtype.name)
@@ -145,12 +134,6 @@ def _answered(source: Source, samples: Samples, start: list[int]) -> Samples:
     ]
     binding = replace(samples.binding, paths=samples.binding.paths | {TARGET: (TARGET,)})
     return samples.remade(batches, binding, samples.batch_axes | {TARGET: 0}, specs)
-
-
-def _encoded(y: Any) -> Any:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    return BaseModelOutput(last_hidden_state=y.encoder_last_hidden_state)
 
 
 def _spread(samples: Samples, most: int) -> list[int]:

@@ -137,7 +137,9 @@ def optimize(
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
 
         with staged(path) as folder:
-            judged = _optimized(program, prepared, samples, users_metric, runtime, scratch, folder)
+            judged = _optimized(
+                program, prepared, samples, users_metric, companions, runtime, scratch, folder
+            )
             task = judged.budget.task
             companions.write(folder, task.labels.names if task and task.labels else None)
             notes = [*source.notes, *companions.notes, *samples.notes]
@@ -154,6 +156,7 @@ def _optimized(
     prepared: Prepared,
     samples: Samples,
     metric: Callable[..., Any] | None,
+    companions: Companions,
     target: Target,
     scratch: Scratch,
     folder: Path,
@@ -163,8 +166,8 @@ def _optimized(
     exported = target.adapted(prepared.exported)
     profile, split = target.profile(graph, exported, samples), _split(samples, graph, settings)
     specs, kept = [*graph.inputs, *graph.output_specs()], scratch.path("reference").parent
-    first = split.calibration or split.held_out
-    budget = make_budget(settings, program, prepared.scores, specs, first, metric, keep_in=kept)
+    first, files = split.calibration or split.held_out, companions.folder(needed=False)
+    budget = make_budget(settings, program, prepared.scores, specs, first, metric, keep_in=kept, files=files)
 
     pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
     special, rewrites = target.specialized(

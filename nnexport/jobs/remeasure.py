@@ -97,7 +97,7 @@ def drift(
             else None
         )
         budget = make_budget(
-            settings, program, scores, [*inputs, *outputs], split.layers, users_metric, classes
+            settings, program, scores, [*inputs, *outputs], split.layers, users_metric, classes, files=folder
         )
         budget = _as_it_was_made(budget, stored)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)

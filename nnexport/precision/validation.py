@@ -31,7 +31,8 @@ class Validation:
         return self.holds(self.scratch.open(model))
 
     def holds(self, run: Runner, drift_share: float = _DRIFT_SHARE, kl_share: float = _KL_SHARE) -> bool:
-        drift = self.budget.measure(run, self.samples, scored=self.budget.max_loss is not None)
+        budget = replace(self.budget, questioner=None)  # generating takes long, and KL leads the same way
+        drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
         self.used = max(drift.figures, key=rule.limit_used, default=None)
         if not (_spends_at_most(drift, drift_share, kl_share) and self._keeps_score(drift)):
             return False

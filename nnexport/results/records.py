@@ -10,7 +10,7 @@ FORMAT = 1
 
 TargetName = Literal["cpu", "openvino", "tensorrt", "torch-tensorrt"]
 Precision = Literal["int4", "int8", "bf16", "fp16", "fp32"]
-Metric = Literal["error", "KL", "mismatch"]
+Metric = Literal["error", "KL", "mismatch", "gap"]
 Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
 
@@ -143,6 +143,7 @@ class State(Record):
     steps: int  # how long the streams were on which the result was judged
     exact: bool  # the layers in the loop are not rounded: the model does not forget, or there are `rivals`
     rivals: list[str] = []  # other outputs that could as well be the state
+    errors: list[float | None] = []  # of the worst output, at equal distances along those streams
 
 
 class Needs(Record):
@@ -166,6 +167,27 @@ class Generation(Record):
     timed_prompt: int = 0
     first_token_ms: float = 0.0
     tokens_per_second: float = 0.0
+
+
+class AnswerPair(Record):
+    """One prompt: what both models answered alike, and how each went on."""
+
+    prompt: str
+    shared: str
+    reference: str
+    result: str
+    gap: float | None
+
+
+class Answers(Record):
+    """Greedy answers to held-out prompts. A gap is how much less likely the original found our token."""
+
+    prompts: int
+    tokens: int  # the most in one answer
+    equal: int
+    usual_gap: float | None  # in nats: the median over the answers that part
+    largest_gap: float | None
+    examples: list[AnswerPair] = []
 
 
 class Histogram(Record):
@@ -296,6 +318,7 @@ class Report(Record):
     needs: Needs | None = None
     task: TaskScore | None = None
     generation: Generation | None = None
+    answers: Answers | None = None
     search: Search | None = None
     state: State | None = None
     seconds: dict[str, float] = {}  # that each stage took

@@ -15,9 +15,10 @@ from nnexport.progress import Progress, announce, announcing_to
 from nnexport.results.folder import read_report
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Benchmark, Report, Timing
+from nnexport.runtimes.checks import Runtime, run_checked
 from nnexport.runtimes.inference import batch_size, batches_to_run
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.session import Runtime, Session, open_runner, refuse_decoder, run_checked
+from nnexport.runtimes.session import Session, open_runner, refuse_decoder
 from nnexport.runtimes.timing import checked_threads, default_threads, latencies
 from nnexport.tensors import BATCH, Batch, TensorSpec
 

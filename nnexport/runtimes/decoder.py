@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from nnexport.errors import InputError
 from nnexport.results.records import Generation
+from nnexport.runtimes.checks import checked_batch, failures_explained
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
@@ -50,6 +51,10 @@ class Names:
         return name in (self.tokens, self.mask, self.positions, KEEP) or name.startswith((_CACHE, _STATE))
 
 
+class Encoded(dict[str, np.ndarray]):
+    """What the encoder made of its inputs. It can stand for them, so that the encoder does not run again."""
+
+
 class Decoder:
     """Called like the original, it scores whole sequences. `encoder` makes those inputs that never change."""
 
@@ -74,24 +79,31 @@ class Decoder:
         """A recurrence would take the padding into its state."""
         return not self.states
 
+    @property
+    def can_rewind(self) -> bool:
+        """Whether several tokens can be scored in one call, and then be taken back."""
+        return not self.states and not self.generation.last_only
+
     def rows_of(self, inputs: Batch, rows: Sequence[int] | np.ndarray) -> Batch:
+        if isinstance(inputs, Encoded):
+            return inputs
         axes = {spec.name: spec.shape.index(BATCH) for spec in self.others if BATCH in spec.shape}
         return inputs | {name: inputs[name].take(rows, axis) for name, axis in axes.items()}
 
     def start(self, others: Batch, rows: int, capacity: int) -> "Decoding":
         """An empty cache with room for `capacity` tokens. The encoder runs now."""
-        return Decoding(self, self._constant(others), rows, capacity)
+        return Decoding(self, self.encoded(others), rows, capacity)
 
-    def _constant(self, batch: Batch) -> Batch:
+    def encoded(self, batch: Batch) -> "Encoded":
+        if isinstance(batch, Encoded):
+            return batch
         given = {spec.name: batch[spec.name] for spec in self.others}
-        return self.encoder(given) if self.encoder else given
+        return Encoded(self.encoder(given) if self.encoder else given)
 
     def __call__(self, batch: Batch) -> Batch:
         tokens = batch[self.names.tokens]
         self.check_length(tokens.shape[1])
-        feeds = self._constant(batch) | {
-            x.name: empty(x, len(tokens), 0) for x in (*self.caches, *self.states)
-        }
+        feeds = self.encoded(batch) | {x.name: empty(x, len(tokens), 0) for x in (*self.caches, *self.states)}
         positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
         feeds |= self.feeds(tokens, self.visible(tokens), positions, tokens.shape[1])
         names = [spec.name for spec in self.outputs]
@@ -102,7 +114,7 @@ class Decoder:
         tokens = batch[self.names.tokens]
         rows, length = tokens.shape
         self.check_length(length)
-        prompt = length - (length // 2 if self.states else min(length // 2, _STEPS))
+        prompt = length - (length // 2 if not self.caches else min(length // 2, _STEPS))
         decoding = self.start(batch, rows, length)
         logits = [decoding.feed(tokens[:, :prompt], keep=prompt)]
         logits += [decoding.feed(tokens[:, n : n + 1]) for n in range(prompt, length)]
@@ -122,6 +134,22 @@ class Decoder:
         return found if self.generation.last_only else found | {KEEP: np.array([keep], np.int64)}
 
 
+class Stepwise:
+    """A decoder with the original's inputs and outputs. A copy that exposes layers runs in one call.
+
+    So does a candidate that still holds its encoder, which would otherwise run again in every step.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.inputs, self.outputs = decoder, decoder.inputs, decoder.outputs
+        holds_encoder = decoder.others and decoder.encoder is None
+        self._run = decoder if self.outputs[1:] or holds_encoder else decoder.stepwise
+
+    def __call__(self, batch: Batch) -> Batch:
+        with failures_explained(batch := checked_batch(batch, self.inputs)):
+            return self._run(batch)
+
+
 def empty(spec: TensorSpec, rows: int, length: int) -> np.ndarray:
     """Zeros for a cache of `length` tokens, or for a state."""
     sizes = (n if isinstance(n, int) else rows if n == BATCH else length for n in spec.shape)
@@ -135,13 +163,27 @@ class Decoding:
         self._decoder, self._binding = decoder, decoder.step.session.io_binding()
         self._mask, self._held = np.zeros((rows, capacity), np.int64), 0
         self._counts = np.zeros((rows, 1), np.int64)
-        self._buffers = {name: _on_cpu(x) for name, x in constant.items()}
-        self._buffers |= {spec.name: _on_cpu(empty(spec, rows, capacity)) for spec in decoder.caches}
+        self._caches = {spec.name: empty(spec, rows, capacity) for spec in decoder.caches}
+        self._buffers = {name: _on_cpu(x) for name, x in {**constant, **self._caches}.items()}
         for name, buffer in self._buffers.items():
             self._binding.bind_ortvalue_input(name, buffer)
         for spec in decoder.caches:
             self._binding.bind_ortvalue_output(Names.present(spec.name), self._buffers[spec.name])
-        self._states = {x.name: [_on_cpu(empty(x, rows, 0)) for _ in range(2)] for x in decoder.states}
+        self._states = {x: [empty(x, rows, 0) for _ in range(2)] for x in decoder.states}  # read, and written
+
+    def rewind(self, count: int) -> None:
+        """Forget the last tokens. The next ones overwrite their keys and values."""
+        self._held, self._counts = self._held - count, self._counts - count
+
+    def reorder(self, parents: Sequence[int]) -> None:
+        """Each row goes on from that of its parent."""
+        moved = [row for row, parent in enumerate(parents) if parent != row]
+        sources = [parents[row] for row in moved]
+        for cache in self._caches.values():
+            cache[moved, :, : self._held] = cache[sources, :, : self._held]
+        for spec, (_, state) in self._states.items():
+            state[...] = state.take(parents, spec.shape.index(BATCH))
+        self._mask[moved] = self._mask[sources]
 
     def feed(self, tokens: np.ndarray, mask: np.ndarray | None = None, keep: int = 1) -> np.ndarray:
         """The logits of the last `keep` of `tokens`. `mask` is false on padding, which has to come first."""
@@ -157,14 +199,12 @@ class Decoding:
         values = {name: _on_cpu(x) for name, x in feeds.items()}
         for name, value in values.items():
             binding.bind_ortvalue_input(name, value)
-        for name, pair in self._states.items():
+        for spec, pair in self._states.items():
             pair.reverse()
-            binding.bind_ortvalue_input(name, pair[0])
-            binding.bind_ortvalue_output(Names.present(name), pair[1])
-        if (
-            keep > 1 and not decoder.generation.last_only
-        ):  # not the declared shape, so the runtime allocates it
-            binding.bind_output(LOGITS)
+            binding.bind_ortvalue_input(spec.name, _on_cpu(pair[0]))
+            binding.bind_ortvalue_output(Names.present(spec.name), _on_cpu(pair[1]))
+        if keep > 1 and not decoder.generation.last_only:
+            binding.bind_output(LOGITS)  # this is not the declared shape, so the runtime allocates it
             decoder.step.session.run_with_iobinding(binding)
             return binding.get_outputs()[-1].numpy().copy()
         logits = np.empty((rows, 1, int(decoder.outputs[0].shape[2])), np.float32)

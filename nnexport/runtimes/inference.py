@@ -1,7 +1,7 @@
 """`nnexport run`: arrays or raw items in; one .npz file of outputs, or a row for each item, out."""
 
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,11 @@ def batches_to_run(session: Session, data: Path, preparer: Preparer | None) -> I
 
 
 def rows_to_write(
-    session: Session, data: Path, preparer: Preparer | None, max_new_tokens: int | None
+    session: Session, data: Path, preparer: Preparer | None, options: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """Each begins with `item`: the file's path, or the row's number from 0."""
     if preparer:
-        for item, answer in session.predictor.answers(preparer, max_new_tokens):
+        for item, answer in session.predictor.answers(preparer, options):
             yield {"item": item.origin if item.row is None else item.row} | answer
         return
     if session.report.generation:

@@ -1,6 +1,5 @@
 """From raw items to one answer for each: its outputs, a classifier's label and score, or generated text."""
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,6 +25,8 @@ from nnexport.loading.raw.processors import (
 )
 from nnexport.loading.raw.running import python_preparer, set_up, warn_of
 from nnexport.results.folder import LABELS_FILE
+from nnexport.runtimes.decoding.generator import Generator
+from nnexport.runtimes.decoding.options import NAMES, make_options
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
 Answer = dict[str, Any]
@@ -37,37 +38,37 @@ _WINDOW, _WINDOW_BYTES = 1024, 64 << 20  # the most items that are sorted into b
 class Predictor:
     """Only items of one shape share a batch, so that each gets the answer that it gets alone.
 
-    `encoder_inputs` is None unless the result generates.
+    `generator` is None unless the result generates.
     """
 
-    def __init__(self, session: Any, folder: Path, encoder_inputs: list[TensorSpec] | None) -> None:
+    def __init__(self, session: Any, folder: Path, generator: Generator | None) -> None:
         self.session, self.report, self.own = session, session.report, Processors(folder)
-        self._generates = encoder_inputs is not None
-        self.inputs: list[TensorSpec] = session.inputs if encoder_inputs is None else encoder_inputs
+        self._generator = generator
+        self.inputs: list[TensorSpec] = generator.decoder.others if generator else session.inputs
         self.config = read_settings(folder / "config.json")
         self._sentence_settings = read_settings(folder / SENTENCE_SETTINGS)
         labels = folder / LABELS_FILE
         self._names = labels.read_text("utf-8", "replace").splitlines() if labels.is_file() else []
 
-    def predict(self, items: Iterable[Any], preprocess: Any, max_new_tokens: int | None) -> list[Answer]:
+    def predict(self, items: Iterable[Any], preprocess: Any, options: Mapping[str, Any]) -> list[Answer]:
         if isinstance(items, str | bytes | PathLike | Mapping) or not isinstance(items, Iterable):
             raise InputError("predict takes a list of items. For one, call session.predict([item])[0].")
         values = list(cast(Any, items).to_dict("records") if hasattr(items, "columns") else items)
         if not values:
             return []
         preparer = python_preparer(values, preprocess, self.own, self.report)
-        answers = [answer for _, answer in self.answers(preparer, max_new_tokens)]
+        answers = [answer for _, answer in self.answers(preparer, options)]
         warn_of(preparer)
         return answers
 
-    def answers(self, preparer: Preparer, max_new_tokens: int | None) -> Iterator[tuple[Item, Answer]]:
+    def answers(self, preparer: Preparer, options: Mapping[str, Any]) -> Iterator[tuple[Item, Answer]]:
         """In order, and as they come: memory does not grow with the number of items."""
         set_up(preparer, self.report, self.inputs)
-        if self._generates:
-            yield from self._generated(preparer, max_new_tokens)
+        if self._generator:
+            yield from self._generated(self._generator, preparer, dict(options))
             return
-        if max_new_tokens is not None:
-            raise InputError("max_new_tokens is for a result of `optimize --generate`. Leave it out.")
+        for name in (name for name, value in options.items() if value is not None):
+            raise InputError(f"{name} is for a result of `optimize --generate`. Leave it out.")
         singles, count = self._inputs(preparer), _BATCH_SIZE
         while window := list(islice(singles, count)):
             alike = defaultdict(list)
@@ -195,39 +196,33 @@ class Predictor:
         independent = single or problem == "multi_label_classification"
         return "logits", "Identity" if problem == "regression" else "Sigmoid" if independent else "Softmax"
 
-    def _generated(self, preparer: Preparer, count: int | None) -> Iterator[tuple[Item, Answer]]:
-        generation = self.report.generation
+    def _generated(
+        self, generator: Generator, preparer: Preparer, given: dict[str, Any]
+    ) -> Iterator[tuple[Item, Answer]]:
+        chat = given.pop("chat", False)
+        if unknown := sorted(given.keys() - NAMES):
+            raise InputError(f"There is no setting {unknown[0]!r}. Those of `generate` apply.")
         if preparer.items.kind == "text" and preparer.function is None:
             for item in preparer.items.items:
                 if not isinstance(item.source, str):
                     raise InputError(
                         f"A prompt is one text, and {item.origin} is a pair. Use --columns NAME."
                     )
+                asked = (None, [{"role": "user", "content": item.source}]) if chat else (item.source, None)
                 try:
-                    yield item, {"text": self.session.generate(item.source, max_new_tokens=count)}
+                    yield item, {"text": generator.generate(*asked, None, given)}
                 except InputError as error:
                     raise InputError(f"Cannot answer {item.origin}. {error}") from error
             return
+        if chat:
+            raise InputError("--chat is for texts that the model's own tokenizer prepares. Leave it out.")
+        options, specs = make_options(generator.config, given), self.inputs or self.session.inputs
+        specs, preparer.whole = (generator.speech.inputs(), True) if generator.speech else (specs, False)
         for item, content in preparer.singly(preparer.items.items):
             if preparer.cut:
                 raise InputError(
                     f"{item.origin} is longer than the model takes, so its text would cover only the "
                     "beginning. Split it into shorter recordings."
                 )
-            inputs: Any = matched_inputs(RawBatch(item.origin, content), self.inputs or self.session.inputs)
-            most = count
-            if generation.start:
-                inputs[generation.tokens] = [start := self._start(inputs)]
-                if count is None and generation.context:  # a transcript has to be whole
-                    most = generation.context + 1 - len(start)
-            (ids,) = self.session.generate(**inputs, max_new_tokens=most).tolist()
-            yield item, {"text": self.own.tokenizer.decode([x for x in ids if x not in generation.stop])}
-
-    def _start(self, inputs: Batch) -> list[int]:
-        """Like transformers, tell a speech model to transcribe the language it hears, without timestamps."""
-        start, tokenizer = self.report.generation.start, self.own.tokenizer
-        if (plain := tokenizer.token_to_id("<|notimestamps|>")) is None or start[1:]:
-            return start
-        heard = int(self.session.generate(**inputs, max_new_tokens=1)[0, 0])
-        is_language = re.fullmatch(r"<\|[a-z]{2,3}\|>", tokenizer.id_to_token(heard))
-        return [*start, *([heard, tokenizer.token_to_id("<|transcribe|>")] if is_language else []), plain]
+            (ids,) = generator.answers(matched_inputs(RawBatch(item.origin, content), specs), options)
+            yield item, {"text": generator.text(ids)}

@@ -1,11 +1,10 @@
 """`nnexport.load`: run a result folder without torch, with a clear message for a wrong input."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,26 +12,16 @@ from nnexport.errors import DriftWarning, InputError, first_line
 from nnexport.progress import FallbackWarning, ShownWarning
 from nnexport.results.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
 from nnexport.results.records import Generation, Report
+from nnexport.runtimes.checks import Runtime, run_checked
 from nnexport.runtimes.decoder import TOKENS, Decoder
+from nnexport.runtimes.decoding.generator import Generator
 from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
-from nnexport.runtimes.generating import Sampling, TextPrompts, checked_stops, new_tokens, split_inputs
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.openvino import open_file, openvino_obstacle
 from nnexport.runtimes.predicting import Predictor
 from nnexport.runtimes.ranges import outside_range
-from nnexport.runtimes.refusals import refused_conditions
 from nnexport.runtimes.versions import parsed, spelled
-from nnexport.tensors import Batch, TensorSpec
-
-
-class Runtime(Protocol):
-    """A runtime with a model loaded. It need not check its inputs."""
-
-    inputs: list[TensorSpec]
-    outputs: list[TensorSpec]
-
-    def __call__(self, batch: Batch) -> Batch: ...
-
+from nnexport.tensors import Batch
 
 # For each target that has a runtime of its own: why that cannot run here, and how to open it.
 _OPENERS: dict[str, tuple[Callable[[], str | None], Callable[..., Runtime] | None]] = {
@@ -63,23 +52,24 @@ class Session:
         return outputs
 
     def predict(
-        self, items: Iterable[Any], *, preprocess: Any = None, max_new_tokens: int | None = None
+        self, items: Iterable[Any], *, preprocess: Any = None, **options: Any
     ) -> list[dict[str, Any]]:
         """For each text, pair, picture, recording or row, in order: its outputs by name.
 
-        A classifier adds `label` and `score`. A result of `--generate` gives `text`.
+        A classifier adds `label` and `score`. A result of `--generate` gives `text`; it takes the `options`
+        of `generate`, and with `chat=True` it answers each text as a user's message.
         """
-        return self.predictor.predict(items, preprocess, max_new_tokens)
+        return self.predictor.predict(items, preprocess, options)
 
     @cached_property
     def predictor(self) -> Predictor:
-        encoder_inputs = self._runner.others if isinstance(self._runner, Decoder) else None
-        return Predictor(self, self._folder, encoder_inputs)
+        return Predictor(self, self._folder, self._generator if self.report.generation else None)
 
     def generate(
         self,
         prompt: str | Sequence[str] | None = None,
         *,
+        messages: Sequence[Any] | None = None,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -87,28 +77,23 @@ class Session:
         seed: int | None = None,
         stop: Iterable[int] | None = None,
         on_text: Callable[[str], object] | None = None,
-        **inputs: Any,
+        **named: Any,
     ) -> Any:
-        """The text that continues `prompt`; or for inputs given by name, the new ids as int64 (batch, new).
+        """The text that continues `prompt` or answers `messages`; for inputs by name, the new ids as int64.
 
-        It is greedy without a `temperature`. A row ends with a token in `stop`, by default the model's own.
+        It follows the model's `generation_config.json`, and `named` may hold any setting of that file. It is
+        greedy without a `temperature`. A row ends with a token in `stop`, by default the model's own.
         `on_text` is given each piece of one prompt's text as it comes.
         """
+        usual = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        given = {name: x for name, x in (usual | {"seed": seed, "stop": stop}).items() if x is not None}
+        return self._generator.generate(prompt, messages, on_text, named | given)
+
+    @cached_property
+    def _generator(self) -> Generator:
         if not isinstance(self._runner, Decoder):
             raise InputError(f"{self._folder} has no cache. Run `nnexport optimize` again, with --generate.")
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        decoder, text = self._runner, None if prompt is None else TextPrompts(self._folder, prompt, on_text)
-        rows, others = split_inputs(decoder, text.inputs(decoder, inputs) if text else inputs)
-        batch = _checked_batch(others, decoder.others)
-        stops = checked_stops(decoder.generation.stop if stop is None else stop)
-
-        def steps() -> Iterator[np.ndarray]:
-            with _failures_explained(batch):
-                yield from new_tokens(decoder, rows, batch, max_new_tokens, stops, sampling)
-
-        if text:
-            return text.answers(steps(), stops)
-        return np.array(list(steps()), np.int64).reshape(-1, len(rows)).T.copy()
+        return Generator(self._runner, self._folder)
 
     def __repr__(self) -> str:
         return f"<nnexport session: {self._signature()} -> {', '.join(spec.name for spec in self.outputs)}>"
@@ -131,38 +116,6 @@ class Session:
         else:
             return values | named
         raise InputError(f"{mistake}. The model takes {self._signature()}.")
-
-
-def run_checked(runner: Runtime, values: dict[str, Any]) -> Batch:
-    """The outputs, or an `InputError` that says what is wrong with the inputs."""
-    batch = _checked_batch(values, runner.inputs)
-    with _failures_explained(batch):
-        return runner(batch)
-
-
-def _checked_batch(values: dict[str, Any], specs: list[TensorSpec]) -> Batch:
-    batch = {spec.name: _as_array(values[spec.name], spec) for spec in specs}
-    _check_shapes(batch, specs)
-    return batch
-
-
-@contextmanager
-def _failures_explained(batch: Batch) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the runtimes' exceptions share no other base
-        shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
-        if conditions := refused_conditions(error):
-            raise InputError(
-                f"The model was captured only for {conditions}, and got {shapes}. Its code takes another "
-                "path there: run `nnexport optimize` on samples of such sizes."
-            ) from error
-        message = f"The model failed on {shapes or 'the prompt'}: {first_line(error, 500)}"
-        if "out of data bounds" in str(error):
-            message += " An id or a position lies outside its table: check the tokenizer and the length."
-        raise InputError(message) from error
 
 
 def load(folder: str | Path, *, threads: int | None = None, provider: str | None = None) -> Session:
@@ -242,58 +195,3 @@ def open_decoder(
 ) -> Decoder:
     encoder = None if generation.tokens == TOKENS else OrtRunner(folder / ENCODER_FILE, threads=threads)
     return Decoder(OrtRunner(folder / MODEL_FILE, threads=threads, alone=alone), generation, encoder)
-
-
-def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:
-    """Python's numbers and lists have no width of their own and take the input's. An array must match."""
-    try:
-        array = np.asarray(value)
-        if type(value) in (list, tuple, bool, int, float) and _holds(spec.dtype, array.dtype):
-            array = np.asarray(value, dtype=spec.dtype)
-    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
-        raise InputError(
-            f"Input {spec.name!r} cannot be read as {spec.dtype}: {first_line(error)}"
-        ) from error
-    if array.dtype == spec.dtype:
-        return array
-    if array.dtype.name == spec.dtype:  # the other byte order, which the runtime would misread
-        return array.astype(spec.dtype)
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"Input {spec.name!r} must be an array of {spec.dtype}, not {_kind(value, array)}.")
-    raise InputError(
-        f"Input {spec.name!r} must be {spec.dtype}, not {array.dtype}. "
-        f"If the values are right, convert them with .astype({spec.dtype!r})."
-    )
-
-
-def _holds(wanted: str, given: np.dtype) -> bool:
-    both_integers = given.kind in "iu" and np.dtype(wanted).kind in "iu"
-    return both_integers or np.can_cast(given, wanted, "same_kind")
-
-
-def _kind(value: Any, array: np.ndarray) -> str:
-    return f"an array of {array.dtype}" if value is array else f"a {type(value).__name__}"
-
-
-def _check_shapes(batch: Batch, specs: list[TensorSpec]) -> None:
-    first_seen: dict[str, tuple[int, str]] = {}  # a dynamic axis -> its size, and the input that set it
-    for spec in specs:
-        shape = batch[spec.name].shape
-        if not _fits(shape, spec.shape):
-            wanted = ", ".join(map(str, spec.shape))
-            hint = " Add the batch axis with array[None]." if _fits((1, *shape), spec.shape) else ""
-            raise InputError(f"Input {spec.name!r} must have shape ({wanted}), not {shape}.{hint}")
-        for axis, size in zip(spec.shape, shape, strict=True):
-            if isinstance(axis, str):
-                earlier, source = first_seen.setdefault(axis, (size, spec.name))
-                if earlier != size:
-                    raise InputError(
-                        f"Axis {axis!r} is {earlier} in input {source!r} but {size} in input {spec.name!r}. "
-                        "They must be equal."
-                    )
-
-
-def _fits(shape: tuple[int, ...], declared: tuple[int | str, ...]) -> bool:
-    return len(shape) == len(declared) and all(
-        isinstance(axis, str) or axis == size for axis, size in zip(declared, shape, strict=True)
-    )

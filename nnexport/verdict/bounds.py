@@ -14,7 +14,7 @@ import numpy as np
 
 FOLDS = 32  # sums are streamed into this many groups of samples, so memory does not grow with their number
 _RISK = 0.025  # that the true figure lies above the upper end
-_FEW = 32  # the worst of n samples understates the worst there is, so an unseen one is 1 + 32/n times as bad
+_WORSE, _FEW = 1.5, 12  # an unseen sample is 1.5 + 12/n times as bad as the worst of the n that were seen
 
 
 class Ratio(NamedTuple):
@@ -40,6 +40,6 @@ def interval(ratio: Ratio, samples: int, looks: int = 1, least: float = 0.0) -> 
     scatter = math.sqrt(np.square(errors - value * sizes).sum() * len(sizes) / max(len(sizes) - 1, 1))
     seen = NormalDist().inv_cdf(1 - risk) * scatter / sizes.sum()
     worst = (errors - errors.sum() * (counts - 1) / count).max()
-    unseen = max((1 + _FEW / max(samples, 1)) * worst, least) * count / sizes.sum()
+    unseen = max((_WORSE + _FEW / max(samples, 1)) * worst, least) * count / sizes.sum()
     high = value + math.hypot(seen, (1 - risk ** (1 / count)) * max(unseen - value, 0))
     return value, value**2 / high if high else 0.0, float(high)

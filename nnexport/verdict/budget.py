@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from nnexport import formatting
 from nnexport.graph.program import Program
 from nnexport.loading.data.split import Part
 from nnexport.loading.model.huggingface import class_names
-from nnexport.progress import counted
-from nnexport.results.records import Figure, Output, Settings, State, TaskScore
+from nnexport.progress import announce, counted
+from nnexport.results.records import Answers, Figure, Output, Settings, State, TaskScore
+from nnexport.runtimes.decoder import Stepwise
 from nnexport.tensors import Batch, Runner, TensorSpec
 from nnexport.verdict import rule
+from nnexport.verdict.answers import Questioner
 from nnexport.verdict.expected import Reference
 from nnexport.verdict.outputs import Limits, OutputTally, Scores
 from nnexport.verdict.state import Feedback, find_state
@@ -29,6 +31,7 @@ class Drift(NamedTuple):
     task: TaskScore | None = None
     samples: int = 0
     looks: int = 1  # at these samples so far, this one included
+    answers: Answers | None = None
 
     @property
     def figures(self) -> list[Figure]:
@@ -40,6 +43,7 @@ class Budget(Limits):
     reference: Reference
     task: Task | None = None
     loop: Feedback | None = None
+    questioner: Questioner | None = None  # for a decoder, whose runner has to be a `Stepwise`
     looks: int = 0  # that other candidates have had at the held-out samples
 
     @property
@@ -79,7 +83,16 @@ class Budget(Limits):
             score = task.record() if task and (self.max_loss is not None or drawn == len(samples)) else None
             if not self.is_in_doubt(drift := Drift(outputs, score, drawn, looks)):
                 break
-        return drift._replace(task=score or task.record()) if task else drift
+        drift = drift._replace(task=score or task.record()) if task else drift
+        if not self.questioner or any(x.value is None for x in drift.figures):
+            return drift
+        if stage:
+            announce("Comparing generated answers")
+        decoder, shown = cast(Stepwise, run).decoder, bool(stage)
+        answers, figures = self.questioner.judge(decoder, samples, self, self.looks, shown)
+        drift.outputs[0].parts += figures
+        drift.outputs[0].worst_part = max(drift.outputs[0].parts, key=rule.limit_used).part
+        return drift._replace(answers=answers)
 
     def passes(self, drift: Drift) -> bool:
         return not any(self.problems(drift))
@@ -140,7 +153,9 @@ class Budget(Limits):
     def _problem(self, name: str, figure: Figure) -> str:
         if figure.value is None:
             return f"'{name}' holds NaN or infinity, or its shape is not the original's."
-        flag, budget = ("--max-kl", self.max_kl) if figure.metric == "KL" else ("--max-drift", self.max_drift)
+        flag, budget = (
+            ("--max-kl", self.max_kl) if figure.metric in ("KL", "gap") else ("--max-drift", self.max_drift)
+        )
         interval = f" ({rule.interval_text(figure)})" * (figure.value <= figure.limit)
         limit = "" if figure.limit == budget else f", which allows {figure.limit:.3g} there"
         return f"'{name}' has {rule.part_drift(figure)}{interval}; {flag} is {budget:g}{limit}."
@@ -175,8 +190,12 @@ def make_budget(
     metric: Callable[..., Any] | None = None,
     classes: Sequence[str] | None = None,
     keep_in: Path | None = None,
+    files: Path = Path(),
 ) -> Budget:
-    """`specs` are the file's inputs and outputs. `classes` name those of a model that has no names."""
+    """`specs` are the file's inputs and outputs. `classes` name those of a model that has no names.
+
+    `files` is the folder of a decoder's generation configuration and tokenizer.
+    """
     original, reference = program.original, Reference(program.original, settings.max_drift, keep_in)
     classes = class_names(original.module) or classes
     task = find_task(settings, metric, samples.samples, program.first_outputs, scores, classes)
@@ -208,5 +227,6 @@ def make_budget(
         states=tuple(state.pairs) if state else (),
         reference=reference,
         task=task,
+        questioner=Questioner(original, files) if settings.generate else None,
         loop=state and Feedback(state, reference),
     )

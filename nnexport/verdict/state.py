@@ -22,7 +22,9 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.messages import listed
 from nnexport.results.records import State
 from nnexport.tensors import Batch, Dims, Runner, digest
+from nnexport.verdict.agreement import difference
 from nnexport.verdict.expected import Expected, Reference
+from nnexport.verdict.metrics import finite
 
 _NAMED_LIKE_STATE = re.compile(
     r"state|hidden|cache|mem|carry|prev|past|(^|_)[hc][x0n]?(_?\d+)?(_in)?$", re.IGNORECASE
@@ -209,19 +211,28 @@ class Feedback:
     reference: Reference
 
     def __post_init__(self) -> None:
-        self._late: dict[tuple[int, int], tuple[_Streams, dict[int, tuple[Batch, Expected]]]] = {}
+        self._seen: dict[tuple[int, int], tuple[_Streams, dict[int, tuple[Batch, Expected]]]] = {}
 
-    def cases(self, run: Runner, part: Part, rounded: bool) -> Iterator[tuple[Batch, Expected, Batch]]:
-        """A loop in float is fed the original's state, since even float32 rounding adds up in some."""
-        if (key := (part.indices[0], part.batch_size)) not in self._late:
-            streams, steps = _Streams(self.state.pairs, part), self.state.steps
-            wanted = set(np.linspace(steps // 2, steps - 1, _JUDGED).astype(int).tolist())
+    def cases(self, run: Runner, part: Part, rounded: bool) -> list[tuple[Batch, Expected, Batch]]:
+        """The late steps; the errors of all go into `state`.
+
+        A loop in float is fed the original's state, since even float32 rounding adds up in some.
+        """
+        steps = self.state.steps
+        if (key := (part.indices[0], part.batch_size)) not in self._seen:
+            streams = _Streams(self.state.pairs, part)
+            wanted = set(np.linspace(0, steps - 1, 2 * _JUDGED).round().astype(int).tolist())
             each = enumerate(islice(streams.of_original(self.reference.original), steps))
-            self._late[key] = streams, {n: (x, self.reference(x, y)) for n, (x, y) in each if n in wanted}
-        streams, late = self._late[key]
+            self._seen[key] = streams, {n: (x, self.reference(x, y)) for n, (x, y) in each if n in wanted}
+        streams, seen = self._seen[key]
         if self.state.exact or not rounded:
-            yield from ((batch, expected, run(batch)) for batch, expected in late.values())
-            return
-        for step, (_, actual) in enumerate(islice(streams.run(run), max(late, default=-1) + 1)):
-            if step in late:
-                yield *late[step], actual
+            results = {step: run(batch) for step, (batch, _) in seen.items()}
+        else:
+            closed = enumerate(islice(streams.run(run), max(seen, default=-1) + 1))
+            results = {step: actual for step, (_, actual) in closed if step in seen}
+        self.state.errors = [_worst_error(seen[step][1].outputs, actual) for step, actual in results.items()]
+        return [(*seen[step], actual) for step, actual in results.items() if step >= steps // 2]
+
+
+def _worst_error(expected: Batch, actual: Batch) -> float | None:
+    return finite(max(difference(y, actual[name], centred=False) for name, y in expected.items()))

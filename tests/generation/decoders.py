@@ -227,6 +227,18 @@ class OwnCell(nn.Module):
         return self.head(torch.stack(steps, 1))
 
 
+class Convolution(nn.Module):
+    """Along the sequence. It looks only back if 4 zeros stand before the first position."""
+
+    def __init__(self, padding, before):
+        super().__init__()
+        self.conv, self.before = nn.Conv1d(WIDTH, WIDTH, 3, padding=padding, dilation=2, groups=4), before
+
+    def forward(self, x):
+        y = F.pad(x.mT, (self.before, 0)) if self.before else x.mT
+        return x + self.conv(y)[..., : x.shape[1]].mT
+
+
 class Translator(nn.Module):
     """The reference blocks, with one table for both languages and the head."""
 
@@ -274,6 +286,8 @@ DECODERS = {
     "alibi": lambda: GPT(alibi),
     "capped scores": lambda: GPT(capped),
     "hides its padding": HidesPadding,
+    "causal convolution": lambda: GPT(mix=Convolution(0, 4)),
+    "convolution that is cut": lambda: GPT(mix=Convolution(4, 0)),
     "reference, learned": lambda: models.TransformerLM(VOCABULARY, WIDTH, HEADS, 1, max_length=LIMIT),
     "reference, sinusoidal": lambda: models.TransformerLM(
         VOCABULARY, WIDTH, HEADS, 1, positions="sinusoidal"
@@ -294,6 +308,19 @@ DECODERS = {
     "gpt_neox": lambda: pretrained("gpt_neox", intermediate_size=48, max_position_embeddings=128),
     "opt": lambda: pretrained("opt", ffn_dim=48, word_embed_proj_dim=WIDTH, max_position_embeddings=LIMIT),
     "bloom": lambda: pretrained("bloom"),
+    "lfm2": lambda: pretrained("lfm2", **LLAMA, layer_types=["conv", "full_attention"], block_multiple_of=8),
+    "dynamic rotary": lambda: pretrained(
+        "llama", **LLAMA, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ),
+    "longrope": lambda: pretrained(
+        "phi3",
+        **LLAMA | {"max_position_embeddings": 512, "original_max_position_embeddings": 128},
+        rope_parameters={
+            "rope_type": "longrope",
+            "short_factor": [1.0, 1.5, 2.0, 3.0],
+            "long_factor": [4.0] * 4,
+        },
+    ),
 }
 _LAYERS = {"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
 _LAYERS |= {"decoder_attention_heads": HEADS, "decoder_start_token_id": 1}

@@ -24,7 +24,7 @@ def optimize(model, data, folder, **options):
 
 
 @pytest.mark.parametrize(
-    "name", mostly_slow(list(DECODERS), ["tril buffer, last logits only", "learned start"])
+    "name", mostly_slow(list(DECODERS), ["tril buffer, last logits only", "causal convolution"])
 )
 def test_greedy_tokens_are_pytorchs_for_prompts_of_different_lengths(name, tmp_path):
     model, ids = DECODERS[name](), samples()
@@ -106,7 +106,8 @@ def test_hugging_face_encoder_decoders(kind, precision, tmp_path):
     assert nnexport.assert_within_budget(model, result.path, data, threads=1).outputs[0].kl < 0.1
 
     given = {name: x[:3].numpy() for name, x in data.items()}
-    new = nnexport.load(result.path, threads=1).generate(**given, max_new_tokens=60, stop=())
+    plain = dict.fromkeys(["forced_eos_token_id", "begin_suppress_tokens"])
+    new = nnexport.load(result.path, threads=1).generate(**given, **plain, max_new_tokens=60, stop=())
 
     rows = [{name: x[n : n + 1] for name, x in data.items()} for n in range(3)]
     expected = [greedy(lambda x, row=row: model(**row, decoder_input_ids=x), [1], 60) for row in rows]
@@ -123,6 +124,7 @@ REFUSED = {
     "mean": (mixing(lambda x: x + 0.1 * x.mean(1, keepdim=True)), "'mix'.* looks ahead"),
     "faint mean": (mixing(lambda x: x + 1e-4 * x.mean(1, keepdim=True)), "'mix'.* combines positions"),
     "length": (mixing(lambda x: x / x.shape[1]), "'mix'.* looks ahead"),
+    "centred convolution": (lambda: GPT(mix=decoders.Convolution(2, 0)), "'mix.*looks ahead"),
     "running sum": (mixing(lambda x: x.cumsum(1)), "'mix'.* combines positions"),
     "first token": (mixing(lambda x: x + x[:, :1]), "'mix'.* combines positions"),
     "token shift": (mixing(lambda x: x + 1e-6 * F.pad(x, (0, 0, 1, -1))), "'mix'.* combines positions"),
@@ -170,6 +172,15 @@ def test_the_context_ends_where_the_model_takes_a_path_without_a_cache(other_pat
         rotate=decoders.rotate_halves, mix=Apply(lambda x: x.cumsum(1) if other_path(x.shape[1]) else x)
     )
     assert optimize(model, samples(), tmp_path).report.generation.context == context
+
+
+@slow
+@pytest.mark.parametrize("name", ["dynamic rotary", "longrope"])
+def test_the_context_ends_where_rotary_scaling_begins(name, tmp_path):
+    model = DECODERS[name]()
+    model(torch.ones(1, 200, dtype=torch.int64))  # it changes the frequencies that the model keeps
+    report = optimize(model, {"input_ids": samples()}, tmp_path).report
+    assert report.ok and report.generation.context == report.generation.proven_length == 128
 
 
 @pytest.mark.parametrize(

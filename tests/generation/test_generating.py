@@ -11,7 +11,9 @@ import torch
 
 import nnexport
 from nnexport import cli
-from nnexport.runtimes.generating import Sampling
+from nnexport.runtimes.decoder import Decoding
+from nnexport.runtimes.decoding.continuation import Continuation
+from nnexport.runtimes.decoding.options import make_options
 from tests import jobs
 from tests.generation import decoders
 from tests.generation.decoders import VOCABULARY, greedy
@@ -88,16 +90,35 @@ def test_a_seed_repeats_the_draws(session):
         ({"temperature": 0.5}, [1, 16, 4, 9]),
         ({"temperature": 1, "top_k": 3}, [0, 4, 2, 3]),
         ({"temperature": 1, "top_p": 0.65}, [0, 4, 0, 3]),
+        ({"temperature": 1, "min_p": 0.4}, [0, 4, 2, 3]),
     ],
 )
 def test_tokens_are_drawn_with_their_probabilities(options, weights):
-    sampling, logits = (
-        Sampling(seed=0, **options),
-        np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (3000, 1))),
-    )
-    shares = np.bincount(sampling.choose(logits, sampling.generators(3000)), minlength=4) / 3000
+    row = Continuation([0], make_options({}, options), None, random=np.random.default_rng(0))
+    drawn = [row.extend(np.log(np.float32([0.1, 0.4, 0.2, 0.3]))) for _ in range(3000)]
+    shares = np.bincount(drawn, minlength=4) / 3000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
     assert (shares == 0).tolist() == [weight == 0 for weight in weights]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.02, "seed": 0}, {"repetition_penalty": 1.02}])
+def test_guessed_tokens_save_passes_and_change_no_token(model, session, options, monkeypatch):
+    fed, feed = [], Decoding.feed
+    monkeypatch.setattr(Decoding, "feed", lambda *a, **k: fed.append(a[1].shape[1]) or feed(*a, **k))
+    given = {"input_ids": [[5, 6, *greedy(model, [5, 6], 60)]], "max_new_tokens": 120, **options}
+    plain = session.generate(**given, prompt_lookup_num_tokens=0)
+    assert len(fed) == 120
+    fed.clear()
+    assert session.generate(**given).tolist() == plain.tolist()
+    assert len(fed) < 120 < sum(fed[1:])  # some guesses were right, and some were taken back
+
+
+def test_guessing_stops_while_guesses_fail(session, monkeypatch):
+    fed, feed = [], Decoding.feed
+    monkeypatch.setattr(Decoding, "feed", lambda *a, **k: fed.append(a[1].shape[1]) or feed(*a, **k))
+    pairs = np.random.default_rng(0).integers(VOCABULARY, size=(1, 2000))  # most endings stand in it
+    session.generate(input_ids=pairs, max_new_tokens=200, temperature=100, seed=0)
+    assert len(fed) > 190 and sum(count > 1 for count in fed[1:]) < 20
 
 
 @pytest.mark.parametrize(
@@ -120,6 +141,11 @@ def test_tokens_are_drawn_with_their_probabilities(options, weights):
         ({"input_ids": [[1]], "top_p": 1.5}, "top_p takes"),
         ({"input_ids": [[1]], "max_new_tokens": 2.5}, "max_new_tokens takes"),
         ({"input_ids": [[1]], "stop": "."}, "stop takes token ids"),
+        ({"input_ids": [[1]], "penalty_alpha": 0.6}, "sets penalty_alpha, which nnexport cannot apply"),
+        ({"input_ids": [[1]], "num_beams": 2, "temperature": 1}, "cannot sample"),
+        ({"input_ids": [[1]], "language": "fr"}, "for a speech model"),
+        ({"messages": [{"role": "user", "content": "w1"}]}, "takes no chat"),
+        ({"messages": "w1"}, "either a prompt or messages"),
     ],
 )
 def test_a_wrong_request_is_explained(session, arguments, message):

@@ -24,7 +24,7 @@ def _attended(x):
     return (x @ x.mT).softmax(-1) @ x
 
 
-# What each layer reads: `x` is the model's input, `h` a linear layer's result, and `n` that after a LayerNorm.
+# What each layer reads. `x` is the model's input, `h` a linear layer's result, `n` that after a LayerNorm.
 NORMALIZED = {
     "layer_norm": lambda x, h, n: n,
     "activation": lambda x, h, n: F.gelu(n) * n.sigmoid(),

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -49,6 +50,7 @@ class Preparer:
     specs: Sequence[TensorSpec] = ()  # of the model's inputs, as far as they are known
     notes: Sequence[str] = ()  # why a tokenizer or processor is missing
     warnings: list[str] = field(default_factory=list)
+    whole: bool = False  # the model takes a long recording window by window, so it is not cut
     cut: list[str] = field(default_factory=list)  # where the items are that were too long
     count: int = 0  # of the items that were prepared
 
@@ -162,7 +164,8 @@ class Preparer:
                 + "".join(f"{note.rstrip('.')}. " for note in self.notes)
                 + "Name your own function from one of them to forward's inputs: --preprocess FILE.py:NAME"
             )
-        prepare = self.processors.tokenize if self.items.kind == "text" else self.processors.process
+        own = self.processors
+        prepare = own.tokenize if self.items.kind == "text" else partial(own.process, whole=self.whole)
         batch, cut = prepare(self._read(item), item.origin)
         self.cut += [item.origin] * cut
         return batch

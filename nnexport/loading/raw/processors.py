@@ -101,8 +101,10 @@ class Processors:
         fill = {"input_ids": self.pad_id or 0}
         return {name: np.pad(x, sides, constant_values=fill.get(name, 0)) for name, x in batch.items()}
 
-    def process(self, value: Any, origin: str) -> tuple[Batch, bool]:
+    def process(self, value: Any, origin: str, whole: bool = False) -> tuple[Batch, bool]:
         """The same for a picture or a waveform. A waveform was cut if its end makes no difference."""
+        if whole and len(value) > self.media.get("n_samples", len(value)):
+            return self._processed(value, origin, truncation=False, padding="longest"), False
         batch = self._processed(value, origin)
         if not self.sample_rate or len(value) <= self._longest_whole:
             return batch, False
@@ -112,8 +114,8 @@ class Processors:
         self._longest_whole = self._longest_whole if cut else len(value)
         return batch, cut
 
-    def _processed(self, value: Any, origin: str) -> Batch:
-        options = {"sampling_rate": self.sample_rate} if self.sample_rate else {}
+    def _processed(self, value: Any, origin: str, **options: Any) -> Batch:
+        options |= {"sampling_rate": self.sample_rate} if self.sample_rate else {}
         with explained(f"The model's processor fails on {origin}", "Remove that file."):
             found = self.processor(value, **options)
             return {name: np.stack([np.asarray(y) for y in x]) for name, x in found.items()}

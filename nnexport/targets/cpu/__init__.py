@@ -22,9 +22,9 @@ from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.progress import announce
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Pass
+from nnexport.runtimes.checks import run_checked
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, clear_ratio, save
-from nnexport.runtimes.session import run_checked
 from nnexport.runtimes.versions import Version, parsed
 from nnexport.targets.cpu import fusions, layouts, linears
 from nnexport.targets.cpu.convolutions import lower_convolutions

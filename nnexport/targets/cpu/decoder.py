@@ -3,7 +3,6 @@
 import json
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,15 +26,15 @@ from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.progress import announce
 from nnexport.results.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.results.records import Pass, Size, Speed
-from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS, Decoder, Names
+from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS, Decoder, Names, Stepwise
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
-from nnexport.runtimes.session import open_decoder, run_checked
+from nnexport.runtimes.session import open_decoder
 from nnexport.runtimes.versions import spelled
 from nnexport.targets.cpu import Cpu, layouts, lower
 from nnexport.targets.cpu.linears import DECODING_FORMS
 from nnexport.targets.target import Built, Profile, Shipped
-from nnexport.tensors import Batch, Runner, TensorSpec, resized
+from nnexport.tensors import Batch, Runner, resized
 from nnexport.verdict.budget import Budget
 
 GENAI_FILE = "genai_config.json"
@@ -118,7 +117,7 @@ class CpuDecoder(Cpu):
         if shipped.provider not in (None, "cpu"):
             raise InputError("A result that generates runs on the CPU alone. Leave out --provider.")
         decoder = open_decoder(shipped.folder, generation_of(ir.load(shipped.file)), threads=scratch.threads)
-        return partial(run_checked, _Stepwise(decoder))
+        return Stepwise(decoder)
 
     def measure(
         self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
@@ -148,25 +147,9 @@ def _neighbours(node: ir.Node) -> np.ndarray:
     return np.zeros((0, 2), int) if runs_each_step(node) else layouts.neighbours(node)
 
 
-class _Stepwise:
-    """A decoder with the original's inputs and outputs. A copy that exposes layers runs in one call.
-
-    So does a candidate that still holds its encoder, which would otherwise run again in every step.
-    """
-
-    def __init__(self, decoder: Decoder) -> None:
-        self.inputs: list[TensorSpec] = decoder.inputs
-        self.outputs: list[TensorSpec] = decoder.outputs
-        holds_encoder = decoder.others and decoder.encoder is None
-        self._run = decoder if self.outputs[1:] or holds_encoder else decoder.stepwise
-
-    def __call__(self, batch: Batch) -> Batch:
-        return self._run(batch)
-
-
 class _DecoderScratch(Scratch):
     def open(self, model: ir.Model) -> Any:
-        return _Stepwise(Decoder(cast(OrtRunner, super().open(model)), generation_of(model)))
+        return Stepwise(Decoder(cast(OrtRunner, super().open(model)), generation_of(model)))
 
 
 def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:

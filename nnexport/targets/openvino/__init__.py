@@ -22,10 +22,10 @@ from nnexport.precision.plan import Kernels, Precisions
 from nnexport.progress import announce
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Check, Pass
+from nnexport.runtimes.checks import run_checked
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.openvino import SETUP_KEY, OpenVinoRunner, Setup, cause_of, has_bf16, openvino_obstacle
 from nnexport.runtimes.scratch import Opened, Scratch, Stopwatch, clear_ratio, save
-from nnexport.runtimes.session import run_checked
 from nnexport.runtimes.timing import undisturbed
 from nnexport.targets.cpu import Cpu
 from nnexport.targets.openvino.bf16 import with_bf16

@@ -1,0 +1,1 @@
+"""From prompts to answers, as transformers' `generate` gives them, without torch."""

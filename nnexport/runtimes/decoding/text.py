@@ -1,0 +1,140 @@
+"""Texts and chats into token ids, and new tokens back into text."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+from nnexport.errors import InputError
+from nnexport.loading.messages import explained
+from nnexport.loading.raw.media import library
+from nnexport.loading.raw.processors import read_settings
+
+TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
+_UNFINISHED = "\ufffd"
+
+
+class Vocabulary:
+    """The tokenizer and the chat template in a result folder. Each is opened on first use."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._settings = folder, read_settings(folder / "tokenizer_config.json")
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / TOKENIZER_FILE).is_file()
+
+    @property
+    def has_template(self) -> bool:
+        return (self.folder / TEMPLATE_FILE).is_file()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.exists:
+            raise InputError(
+                f"{self.folder} has no {TOKENIZER_FILE}, so it takes no text. In Python, give token ids: "
+                "session.generate(input_ids=ids)."
+            )
+        tokenizers = library("tokenizers", "hf")
+        with explained(f"Cannot load {self.folder / TOKENIZER_FILE}", "Copy the whole folder again."):
+            tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / TOKENIZER_FILE))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self.tokenizer
+        with explained("The tokenizer fails on the prompt", "Repair that text."):
+            return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The conversation, up to where the model's turn begins. The template writes the special tokens."""
+        return self.ids(self._rendered(messages, add_generation_prompt=True), add_special_tokens=False)
+
+    @cached_property
+    def end_of_turn(self) -> list[int]:
+        """The special token with which the template closes an answer. A configuration may not list it."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<answer>"}]
+        _, found, after = self._rendered(turns, add_generation_prompt=False).rpartition("<answer>")
+        return self.marks(after)[:1] if found else []
+
+    def marks(self, text: str) -> list[int]:
+        """The special tokens that are written out in a text."""
+        added = self.tokenizer.get_added_tokens_decoder()
+        return [token for token in self.ids(text, False) if token in added and added[token].content.strip()]
+
+    def _rendered(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+        template = self._template
+        tokens = {name: x for name, x in self._settings.items() if name.endswith("_token") and type(x) is str}
+        with explained("The model's chat template fails on these messages", "Check their roles and order."):
+            return template.render(
+                tokens, messages=messages, add_generation_prompt=add_generation_prompt, tools=None
+            )
+
+    @cached_property
+    def _template(self) -> Any:
+        """It is code from a stranger, so it runs in Jinja's sandbox, with the names that templates expect."""
+        if not self.has_template:
+            raise InputError(
+                f"{self.folder} has no {TEMPLATE_FILE}, so it takes no chat. Give a bare prompt."
+            )
+        sandbox, extensions = (library(f"jinja2.{name}", "hf") for name in ("sandbox", "ext"))
+
+        class AnswerMark(extensions.Extension):  # type: ignore[name-defined]
+            """`{% generation %}` marks the answers for training, and changes no text."""
+
+            tags = frozenset({"generation"})
+
+            def parse(self, parser: Any) -> Any:
+                next(parser.stream)
+                return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+        jinja = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[AnswerMark, extensions.loopcontrols]
+        )
+        jinja.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False} | style)
+        jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        with explained(f"Cannot read {self.folder / TEMPLATE_FILE}", "Copy the whole folder again."):
+            return jinja.from_string((self.folder / TEMPLATE_FILE).read_text("utf-8"))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+class TextStream:
+    """An answer's text, piece by piece. It follows `before`, since a text's first word loses its space."""
+
+    def __init__(self, tokenizer: Any, before: list[int], on_text: Callable[[str], object] | None) -> None:
+        self._tokenizer, self._on_text, self._pieces = tokenizer, on_text, list[str]()
+        self._restart([] if tokenizer.decode(before).endswith(_UNFINISHED) else before)
+
+    def add(self, token: int) -> None:
+        self._waiting.append(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:  # the library raises the base class, when a stray byte spoils the ones before it
+            self._flush()
+            return
+        if piece is not None:
+            self._show(piece)
+            self._waiting.clear()
+
+    def finish(self) -> str:
+        self._flush()
+        return "".join(self._pieces)
+
+    def _flush(self) -> None:
+        self._show(self._tokenizer.decode(self._waiting))
+        self._restart([])
+
+    def _restart(self, before: list[int]) -> None:
+        self._stream = library("tokenizers.decoders", "hf").DecodeStream(before, skip_special_tokens=True)
+        self._waiting = list[int]()
+
+    def _show(self, piece: str) -> None:
+        self._pieces.append(piece)
+        if piece and self._on_text:
+            self._on_text(piece)

@@ -1,0 +1,211 @@
+"""In fp32, a result gives the tokens and the text of transformers' own `generate`."""
+
+import json
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import soundfile
+import tokenizers
+import torch
+import transformers
+
+import nnexport
+from nnexport import cli
+from nnexport.runtimes.decoding import options
+from nnexport.runtimes.decoding.text import TextStream
+from tests import jobs
+from tests.generation.decoders import DECODERS, TWO_PARTS, VOCABULARY, pretrained, samples
+
+slow = pytest.mark.slow
+
+WORDS = ["<pad>", "<s>", "</s>", "<turn>", "<end>", *(f"w{n}" for n in range(5, VOCABULARY))]
+TEMPLATE = """{{ bos_token }}{% for turn in messages %}
+{% if turn.role not in ('user', 'assistant') %}{{ raise_exception('no such role') }}{% endif %}
+<turn> {{ 'w5' if turn.role == 'user' else 'w6' }} {{ turn.content }}<end>
+{% endfor %}{% if add_generation_prompt %}<turn> w6{% endif %}"""
+SPEECH = {  # of a vocabulary of 30 words, 10 marks and 21 timestamps
+    "eos_token_id": 30,
+    "pad_token_id": 30,
+    "decoder_start_token_id": 31,
+    "lang_to_id": {"<|en|>": 32, "<|fr|>": 33, "<|de|>": 34},
+    "task_to_id": {"transcribe": 35, "translate": 36},
+    "no_timestamps_token_id": 39,
+    "is_multilingual": True,
+    "forced_decoder_ids": [[1, None], [2, 35]],
+    "suppress_tokens": [3, 4, *range(31, 39)],
+    "begin_suppress_tokens": [7, 30],
+    "max_initial_timestamp_index": 3,
+    "max_length": 24,
+}
+
+
+def word_tokenizer(words, marks):
+    own = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(words)}, words[0]))
+    own.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    own.add_special_tokens(marks)
+    return own
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A family's model as transformers loads it from its folder, and its result."""
+
+    @cache
+    def make(kind):
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp(kind) / "model"
+        model = pretrained(kind, **TWO_PARTS[kind]) if kind in TWO_PARTS else DECODERS[kind]()
+        data = {"input_ids": samples(), "attention_mask": torch.ones(16, 12, dtype=torch.int64)}
+        if kind == "whisper":
+            settings = TWO_PARTS[kind] | {"max_source_positions": 50, "decoder_start_token_id": 31}
+            model, data = pretrained(kind, **settings), {"input_features": torch.randn(16, 8, 100)}
+            model.generation_config = transformers.GenerationConfig(**SPEECH)
+            transformers.WhisperFeatureExtractor(8, chunk_length=1).save_pretrained(folder)
+        model.save_pretrained(folder)
+        own = word_tokenizer(WORDS, WORDS[30:40] if kind == "whisper" else WORDS[:5])
+        marks = {} if kind == "whisper" else {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+        tokenizer = transformers.TokenizersBackend(tokenizer_object=own, **marks)
+        tokenizer.chat_template = TEMPLATE if kind == "llama" else None
+        tokenizer.save_pretrained(folder)
+        result = jobs.optimize(folder, data, folder.parent, generate=True, precision="fp32")
+        assert result.report.ok and result.report.answers.equal == result.report.answers.prompts
+        return type(model).from_pretrained(folder), tokenizer, result.path
+
+    return make
+
+
+def with_config(folder, tmp_path, **settings):
+    file = shutil.copytree(folder, tmp_path / "copy") / options.CONFIG_FILE
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return nnexport.load(file.parent, threads=1)
+
+
+def theirs(model, prompt, **settings):
+    ids = torch.tensor([prompt])
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0].tolist()
+    return tokens[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+SETTINGS = [
+    {},
+    {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
+    {"suppress_tokens": list(range(10, 40)), "begin_suppress_tokens": list(range(40, 58))},
+    {"bad_words_ids": [[n, m] for n in range(5, 60, 2) for m in range(5, 40)], "sequence_bias": [[[9], 2.0]]},
+    {"sequence_bias": [[[2], 3.0]], "min_new_tokens": 7, "forced_bos_token_id": 11},
+    {"sequence_bias": [[[2], 3.0]], "min_length": 12},
+    {"forced_eos_token_id": 2, "encoder_repetition_penalty": 1.5, "encoder_no_repeat_ngram_size": 2},
+    {"num_beams": 3},
+    {"num_beams": 4, "sequence_bias": [[[2], 1.5]], "length_penalty": 2.0, "no_repeat_ngram_size": 3},
+    {"num_beams": 2, "sequence_bias": [[[2], 2.0]], "early_stopping": True, "repetition_penalty": 1.2},
+    {"num_beams": 3, "sequence_bias": [[[2], 2.0]], "early_stopping": "never", "renormalize_logits": True},
+]
+SLOW_FAMILIES = ("gpt2", "mistral", "qwen3", "gemma2", "gpt_neox", "opt", "bloom", "lfm2", "t5", "bart")
+
+
+@pytest.mark.parametrize("kind", ["llama", *(pytest.param(x, marks=slow) for x in SLOW_FAMILIES)])
+def test_the_settings_of_the_configuration_give_the_same_tokens(made, kind, tmp_path):
+    model, _, folder = made(kind)
+    for number, settings in enumerate(SETTINGS):
+        session = with_config(folder, tmp_path / str(number), **settings, max_new_tokens=20)
+        for prompt in ([7], [9, 20, 33, 9, 20], [50, 41, 8, 8, 17, 23]):
+            expected = theirs(model, prompt, **settings, max_new_tokens=20)
+            assert session.generate(input_ids=[prompt])[0].tolist() == expected, (settings, prompt)
+
+
+def test_arguments_override_the_configuration_and_what_is_not_applied_is_named(made, tmp_path):
+    model, _, folder = made("llama")
+    session = with_config(folder, tmp_path, repetition_penalty=2.0, dola_layers="high", do_sample=True)
+    given = {"input_ids": [[9, 20]], "max_new_tokens": 20}
+    with pytest.raises(nnexport.InputError, match=r"generation_config\.json sets dola_layers"):
+        session.generate(**given, temperature=0)
+    with pytest.warns(UserWarning, match="asks for sampling, and decoding is greedy"):
+        new = session.generate(**given, dola_layers=None, repetition_penalty=1)
+    assert new[0].tolist() == theirs(model, [9, 20], max_new_tokens=20)
+
+
+def test_every_setting_of_transformers_is_applied_or_named_or_leaves_the_tokens_alone():
+    harmless = ("cache", "output_", "return_dict", "compile", "assistant", "lookbehind", "version", "_from")
+    harmless += (
+        "low_memory",
+        "remove_invalid",
+        "ngram_size",
+        "prefill",
+        "batching",
+        "commit",
+        "mtp",
+        "specul",
+    )
+    in_report = {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}
+    names = vars(transformers.GenerationConfig()).keys() - options.NAMES - in_report
+    assert not [name for name in names if not any(part in name for part in harmless)]
+
+
+def test_a_chat_follows_the_template_and_ends_with_its_turn(made, tmp_path, capsys):
+    model, tokenizer, folder = made("llama")
+    settings = {"sequence_bias": [[[4], 50.0]], "suppress_tokens": [2], "min_new_tokens": 6}
+    session, chat = with_config(folder, tmp_path, **settings), [{"role": "user", "content": "w9 w20"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    new = theirs(model, prompt, **settings, eos_token_id=4, max_new_tokens=30)
+    expected = tokenizer.decode(new, skip_special_tokens=True)
+    assert len(new) == 7 and session.generate(messages=chat) == expected
+    assert session.predict(["w9 w20"], chat=True) == [{"text": expected}]
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["generate", str(tmp_path / "copy"), "--chat", "--prompt", "w9 w20"])
+    assert capsys.readouterr().out == f"{expected}\n"
+    with pytest.warns(UserWarning, match="add --chat"):
+        session.generate("w9", max_new_tokens=1)
+    with pytest.raises(nnexport.InputError, match="no such role"):
+        session.generate(messages=[{"role": "tool", "content": "w9"}])
+
+
+def test_a_template_cannot_reach_python(made, tmp_path):
+    session = with_config(made("llama")[2], tmp_path)
+    (tmp_path / "copy/chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(nnexport.InputError, match="unsafe"):
+        session.generate(messages=[{"role": "user", "content": "w9"}])
+
+
+@pytest.mark.parametrize("cut", range(10))
+def test_a_stream_never_splits_a_character(cut):
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"a": 256}
+    own = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    own.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    text, pieces = "a\u5c64\U0001f600\u00e9a\u5c64\u5c64\u5c64\U0001f600a", []
+    stream = TextStream(own, own.encode(text[:cut]).ids, pieces.append)
+    for token in own.encode(text[cut:]).ids:
+        stream.add(token)
+    assert stream.finish() == "".join(pieces) == text[cut:] and len(pieces) == len(text[cut:])
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings", [{}, {"language": "French"}, {"language": "de", "task": "translate"}, {"num_beams": 2}]
+)
+@pytest.mark.parametrize("frames", [100, 330])
+def test_whisper_has_its_language_and_task_and_hears_a_long_recording_whole(made, settings, frames):
+    model, _, folder = made("whisper")
+    session = nnexport.load(folder, threads=1)
+    for features in torch.randn(4, 1, 8, frames):
+        expected = model.generate(features, **settings, return_timestamps=frames > 100)[0].tolist()
+        new = session.generate(input_features=features.numpy(), **settings)[0].tolist()
+        assert [x for x in new if x != 30] == [x for x in expected if x != 30] and len(new) > 3
+
+
+@slow
+def test_run_transcribes_a_folder(made, tmp_path):
+    (model, tokenizer, folder), expected = made("whisper"), []
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    for name, seconds in (("a.wav", 0.6), ("b.wav", 2.7)):
+        sound = np.random.default_rng(0).uniform(-1, 1, int(16000 * seconds)).astype(np.float32)
+        soundfile.write(tmp_path / name, sound, 16000, "FLOAT")
+        whole = {"truncation": False, "padding": "longest"} if seconds > 1 else {}
+        features = extractor(sound, sampling_rate=16000, return_tensors="pt", **whole).input_features
+        tokens = model.generate(features, return_timestamps=seconds > 1)[0]
+        expected.append(tokenizer.decode(tokens[tokens < 30]))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["run", str(folder), "--data", str(tmp_path), "-o", str(out := tmp_path / "out.jsonl")])
+    assert [json.loads(line)["text"] for line in out.read_text().splitlines()] == expected
