@@ -31,7 +31,7 @@ from nnexport.paths import checked_path, files_in
 from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.terminal import print_benchmark, print_summary
 from nnexport.results.records import Precision, Report, TargetName
-from nnexport.settings import limit
+from nnexport.settings import FROM_PYTHON, limit
 from nnexport.tensors import TensorSpec
 
 _MAX_SECONDS = 24 * 60 * 60
@@ -393,6 +393,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # torch, and on a busy machine they make a run many times slower.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     atexit.register(gc.freeze)  # a last collection of torch's objects would take seconds
+    before = FROM_PYTHON.set(False)
     try:
         _refuse_empty_values(arguments)
         with announcing_to(None), few_full_collections(), _missing_packages_explained():
@@ -406,6 +407,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         message = f"Internal error: {type(error).__name__}: {first_line(error)}"
         _print_json_error("\n".join(filter(None, (message, bug_note(error)))), arguments)
         raise
+    finally:
+        FROM_PYTHON.reset(before)
     sys.exit(status or 0)
 
 

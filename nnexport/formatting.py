@@ -20,6 +20,8 @@ def plain(text: str, style: str = "") -> Text:
 def figure(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return "NaN"
+    if 999.5 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
     return f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.3g}"
 
 

@@ -6,6 +6,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any, get_args
 
@@ -19,6 +20,9 @@ from nnexport.runtimes.timing import checked_threads
 from nnexport.runtimes.versions import OLDEST, spelled
 
 METRICS = ("accuracy", "top5", "f1", "auc", "mse", "perplexity", "off")
+
+
+FROM_PYTHON = ContextVar("from_python", default=True)  # the command line says otherwise
 
 
 def make_settings(

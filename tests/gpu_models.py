@@ -9,7 +9,7 @@ from tests.jobs import Residual
 from tests.support import shaken
 
 needs_builder = pytest.mark.skipif(
-    not (nvidia.library(nvidia.RTX) or (nvidia.gpu_name() and nvidia.library(nvidia.FULL))),
+    not nvidia.usable_libraries(),
     reason="needs tensorrt-rtx, or tensorrt and a GPU",
 )
 needs_gpu = pytest.mark.skipif(nvidia.gpu_name() is None, reason="needs an NVIDIA GPU and cuda-bindings")
@@ -41,6 +41,29 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.head(self.rnn(self.gru(self.lstm(x)[0])[0])[1][0])  # the last state only
+
+
+class LastStep(nn.Module):
+    def __init__(self, recurrence):
+        super().__init__()
+        self.recurrence, self.head = recurrence, nn.Linear(96, 10)
+
+    def forward(self, x):
+        return self.head(self.recurrence(x)[0][:, -1])
+
+
+class WrittenGru(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.keep = nn.Linear(48, 3 * 96), nn.Linear(96, 3 * 96)
+
+    def forward(self, x):
+        h, steps = x.new_zeros(x.shape[0], 96), []
+        for t in range(x.shape[1]):
+            (a, b, c), (d, e, f) = self.read(x[:, t]).chunk(3, 1), self.keep(h).chunk(3, 1)
+            update = torch.sigmoid(b + e)
+            steps.append(h := (1 - update) * torch.tanh(c + torch.sigmoid(a + d) * f) + update * h)
+        return torch.stack(steps, 1), h
 
 
 class Packed(nn.Module):
@@ -94,6 +117,8 @@ CASES = {
     "transformer": (Transformer, _sentences),
     "transposed": (_decoder, lambda n: {"input": torch.randn(n, 4, 6, 6)}),
     "recurrent": (Recurrent, lambda n: {"x": torch.randn(n, 7, 8)}),
+    "gru": (lambda: LastStep(nn.GRU(48, 96, batch_first=True)), lambda n: {"x": torch.randn(n, 9, 48)}),
+    "written gru": (lambda: LastStep(WrittenGru()), lambda n: {"x": torch.randn(n, 9, 48)}),
     "lengths": (Packed, lambda n: {"x": torch.randn(n, 7, 8), "lengths": torch.randint(1, 8, (n,))}),
     "loop": (Loop, lambda n: {"x": torch.randn(n, 7, 8)}),
 }

@@ -109,3 +109,12 @@ def test_drift_opens_it(stored, tmp_path, capfd):
     code = ["--code", f"nnexport.models:{name}", "--args", json.dumps(args)]
     assert command("drift", stored / "model.safetensors", folder, "--data", data, *code, "--json") == 0
     assert 0 < json.loads(capfd.readouterr().out)["outputs"][0]["error"] < 0.1
+
+
+def test_a_few_samples_near_the_limit_neither_fail_it_nor_say_ok(tmp_path, capfd):
+    stored, (name, args) = STORED / "format1", MODELS["format1"]
+    np.savez(data := tmp_path / "x.npz", **example(stored)[0])
+    words = ["drift", stored / "model.safetensors", stored / "result", "--data", data]
+    words += ["--code", f"nnexport.models:{name}", "--args", json.dumps(args)]
+    assert command(*words) == 0 and capfd.readouterr().out.startswith("UNSURE")
+    assert command(*words, "--max-drift", 0.09) == 1 and capfd.readouterr().out.startswith("FAILED")

@@ -3,7 +3,8 @@
     python -m tools.bench_generation smollm2 smollm2-int4 distilgpt2 t5-small reference
 
 Results are built once, into the work folder, from the first half of WikiText-2. KL is measured on the second
-half. The SmolLM2 rows need the package onnxruntime-genai.
+half. The SmolLM2 rows need the package onnxruntime-genai. The first table is the plain step, without guessed
+tokens. The second has whole answers through the chat template, at each tool's defaults.
 """
 
 import argparse
@@ -34,6 +35,19 @@ Score = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, WINDOW, ANSWER = 64, 64, 256, 32
+TASKS = {  # the instruction in front of a passage; None: open questions
+    "summarize": "Summarize this passage.",
+    "correct": "Correct the spelling and punctuation of this passage.",
+    "open chat": None,
+}
+QUESTIONS = (
+    "How do I bake bread at home?",
+    "Why is the sky blue?",
+    "What should I see on a first visit to Rome?",
+    "Tell me a story about a lighthouse.",
+    "How can I learn to play the piano?",
+    "What is the difference between weather and climate?",
+)
 _QUIET_SECONDS = 0.15  # until the last candidate's idle threads have stopped spinning
 
 
@@ -58,6 +72,7 @@ class GenerationBench:
         self.case, self.options, self.folder = CASES[name], options, options.work / name
         lines = (options.data / "wikitext2_valid.txt").read_text("utf-8").splitlines()
         self.given, unseen = "\n".join(lines[: len(lines) // 2]), "\n".join(lines[len(lines) // 2 :])
+        self.passages = [x.strip() for x in unseen.splitlines() if 500 < len(x) < 700]
         self.model: Any
         if self.case.model is None:
             torch.manual_seed(0)
@@ -68,7 +83,8 @@ class GenerationBench:
             two_parts = hf.AutoConfig.from_pretrained(self.case.model).is_encoder_decoder
             auto = hf.AutoModelForSeq2SeqLM if two_parts else hf.AutoModelForCausalLM
             self.model = auto.from_pretrained(self.case.model, dtype=torch.float32).eval()
-            self.tokens = np.array(hf.AutoTokenizer.from_pretrained(self.case.model)(unseen).input_ids)
+            self.tokenizer = hf.AutoTokenizer.from_pretrained(self.case.model)
+            self.tokens = np.array(self.tokenizer(unseen).input_ids)
         self.has_encoder = self.case.model is not None and self.model.config.is_encoder_decoder
 
     def build(self) -> Iterator[str]:
@@ -109,8 +125,8 @@ class GenerationBench:
                 cost = measure.run([sys.executable, "-m", *map(str, command)], log := Path(f"{folder}.log"))
                 if cost["status"]:
                     raise SystemExit(f"Building {folder} failed: see {log}")
-                seconds, peak = cost["cpu_seconds"], cost["peak_bytes"] / 1e9
-                yield f"Built {folder} in {seconds:.0f} CPU-seconds and {peak:.1f} GB."
+                seconds, peak = cost["seconds"], cost["peak_bytes"] / 1e9
+                yield f"Built {folder} in {seconds:.0f} s and {peak:.1f} GB."
 
     @property
     def peer(self) -> Path:
@@ -118,8 +134,9 @@ class GenerationBench:
 
     def rows(self) -> Iterator[str]:
         session = nnexport.load(self.folder, threads=self.options.threads)
+        plain = {"stop": (), "prompt_lookup_num_tokens": 0}
         decoders: dict[str, Decode] = {
-            "nnexport": lambda ids, count: session.generate(input_ids=ids, max_new_tokens=count, stop=())
+            "nnexport": lambda ids, count: session.generate(input_ids=ids, max_new_tokens=count, **plain)
         }
         scorers: dict[str, Score] = {"nnexport": lambda batch: session(**batch)["logits"]}
         if self.case.genai:
@@ -137,18 +154,35 @@ class GenerationBench:
                 cells = [f"{1 / step:.0f}", f"{over:.2f}x", f"{1000 * first:.0f} ms"]
             yield f"| {self.folder.name} | {name} | {' | '.join(cells)} | {kl.get(name, 0):.2g} |"
 
+    def task_rows(self) -> Iterator[str]:
+        """The peer makes as many tokens as our answer has. Each time is taken from the first token on."""
+        session, peer = nnexport.load(self.folder, threads=self.options.threads), self._genai()
+
+        def ours(ids: np.ndarray, count: int) -> np.ndarray:
+            return session.generate(input_ids=ids, max_new_tokens=count)
+
+        for task, instruction in TASKS.items():
+            passages = self.passages[:: len(self.passages) // len(QUESTIONS)][: len(QUESTIONS)]
+            seconds = np.zeros((2, 2))  # ours and the peer's, for one token and for all
+            for text in [f"{instruction}\n\n{x}" for x in passages] if instruction else QUESTIONS:
+                chat = [{"role": "user", "content": text}]
+                ids = np.array(
+                    [self.tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids]
+                )
+                counts = (1, ours(ids, 2 * NEW_TOKENS).shape[1])
+                rounds = [[[_timed(x, ids, n) for n in counts] for x in (ours, peer)] for _ in range(3)]
+                seconds += np.median(rounds, 0)
+            (first, whole), (peers_first, peers_whole) = seconds
+            later = (peers_whole - peers_first) / (whole - first)
+            yield f"| {self.folder.name} | {task} | {later:.2f}x | {peers_whole / whole:.2f}x |"
+
     def _times(self, decoders: dict[str, Decode]) -> dict[str, np.ndarray]:
         """For each round, the seconds to the first token and for each later one. The first round warms up."""
         found: dict[str, list[tuple[float, float]]] = {name: [] for name in decoders}
         for number in range(self.options.rounds + 1):
             prompt = self.tokens[None, number * PROMPT :][:, :PROMPT]
             for name in list(decoders)[:: 1 if number % 2 else -1]:
-                seconds = []
-                for count in (1, 1 + NEW_TOKENS):
-                    time.sleep(_QUIET_SECONDS)
-                    start = time.perf_counter()
-                    decoders[name](prompt, count)
-                    seconds.append(time.perf_counter() - start)
+                seconds = [_timed(decoders[name], prompt, count) for count in (1, 1 + NEW_TOKENS)]
                 found[name].append((seconds[0], (seconds[1] - seconds[0]) / NEW_TOKENS))
         return {name: np.array(rounds[1:]) for name, rounds in found.items()}
 
@@ -204,6 +238,13 @@ class GenerationBench:
         ]
 
 
+def _timed(decode: Decode, prompt: np.ndarray, count: int) -> float:
+    time.sleep(_QUIET_SECONDS)
+    start = time.perf_counter()
+    decode(prompt, count)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -222,11 +263,20 @@ def main() -> None:
     print(
         "| Model | Tool | Tokens a second | Over the peer | First token | KL |\n|---|---|---:|---:|---:|---:|"
     )
+    tasks: list[str] = []
     for name in options.cases:
         bench = GenerationBench(name, options)
         for line in bench.build():
             print(line, file=sys.stderr)
         print(*bench.rows(), sep="\n", flush=True)
+        tasks += bench.task_rows() if bench.case.genai and options.rounds else ()
+    if tasks:
+        print(
+            "\n| Model | Task | Decoding, over the peer | With the prompt |",
+            "|---|---|---:|---:|",
+            *tasks,
+            sep="\n",
+        )
 
 
 if __name__ == "__main__":

@@ -18,9 +18,10 @@ aten = torch.ops.aten
 def cache_convolutions(line: Timeline) -> set[fx.Node]:
     """Returns the new nodes, which connect positions in a way that the cache knows."""
     made: set[fx.Node] = set()
-    for node in line.graph.nodes(aten.conv1d.default):
+    for node in line.graph.nodes(aten.conv1d.default, aten.convolution.default):
         named = arguments(node)
-        if node not in line.stream or line.time_axes(node) != [2] or list(named["stride"]) != [1]:
+        is_plain = list(named["stride"]) == [1] and not named.get("transposed") and len(shape(node)) == 3
+        if not (is_plain and node in line.stream and line.time_axes(node) == [2]):
             continue
         reach = (shape(named["weight"])[2] - 1) * named["dilation"][0]
         if not reach or not (ends := _causal(line, node, reach)):
@@ -28,7 +29,9 @@ def cache_convolutions(line: Timeline) -> set[fx.Node]:
         with line.graph.editing(node):
             longer = line.call(WITH_HISTORY, ends[0], reach)
             weights = (named["weight"], named["bias"])
-            new = line.graph.call(node.target, longer, *weights, [1], [0], named["dilation"], named["groups"])
+            new = line.graph.call(
+                aten.conv1d.default, longer, *weights, [1], [0], named["dilation"], named["groups"]
+            )
         line.graph.replace(ends[1], new)
         made |= {new, longer, *longer.all_input_nodes}
         line.refresh()

@@ -19,6 +19,7 @@ from nnexport.report.advice import advise
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Input, Pass, Report, Settings, State
 from nnexport.runtimes.ranges import measure_ranges
+from nnexport.settings import FROM_PYTHON
 from nnexport.targets.target import Built
 from nnexport.verdict.budget import Budget
 
@@ -74,6 +75,7 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
         size_conditions=requirement(graph.conditions, graph.inputs),
         passes=prepared.passes + cuts + rewrites + chosen.passes + built.passes,
         seconds=stage_seconds(),
+        from_python=FROM_PYTHON.get(),
     )
     return report.model_copy(update={"advice": advise(report)})
 

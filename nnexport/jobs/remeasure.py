@@ -1,6 +1,7 @@
 """Measure an existing result again: the files that are in its folder now, on new data."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nnexport import formatting
-from nnexport.errors import InputError
+from nnexport.errors import DriftWarning, InputError
 from nnexport.generation.sequences import token_samples
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
@@ -104,7 +105,10 @@ def drift(
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
         lost = lost_stages()
 
-    problems = measured.problems(budget)
+    # A result that has passed is not failed by samples that are within the budget, however few they are.
+    is_unsure = stored.ok and budget.lacks_samples(measured.drift)
+    doubts = list(budget.problems(measured.drift)) if is_unsure else []
+    problems = [problem for problem in measured.problems(budget) if problem not in doubts]
     precisions = {
         Call(x.name, x.call): LayerPrecision(x.precision, x.lowering, x.precision_reason)
         for x in stored.layers
@@ -115,6 +119,7 @@ def drift(
         | {
             "ok": not problems,
             "problems": problems,
+            "doubts": doubts,
             "notes": [*source.notes, *samples.notes, *budget.notes(settings), *measured.notes],
         }
         | {
@@ -163,6 +168,8 @@ def assert_within_budget(
         raise AssertionError(
             f"{' '.join(report.problems)} Most local error: {', '.join(worst) or 'unknown'}."
         )
+    if report.doubts:
+        warnings.warn(" ".join(report.doubts), DriftWarning, stacklevel=2)
     return report
 
 

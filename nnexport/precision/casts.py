@@ -1,6 +1,6 @@
 """Turn chosen nodes of a standard ONNX model to fp16, with casts where the precisions meet."""
 
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -13,6 +13,10 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 MASKED = -30000.0  # what a score that a mask hides becomes in fp16: two masks still sum to a finite number
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 _ANY_TYPE = {"Shape", "Size", "Cast"}  # these read fp16 as well as fp32
+_MOVING = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Tile", "Pad"),
+    *("Slice", "Split", "Concat", "Gather", "GatherElements", "GatherND", "DepthToSpace", "SpaceToDepth"),
+}
 # The input at which a weight makes a node's result an activation, even in a model without float inputs.
 _WEIGHT_AT = {"Gather": 0, "Transpose": 0} | dict.fromkeys(
     ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"), 1
@@ -35,6 +39,16 @@ def activation_nodes(model: ir.Model) -> list[ir.Node]:
             active.update(results)
             found += [node] * (node.op_type not in _ANY_TYPE)
     return found
+
+
+def without_needless_rounding(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """A node that only moves values gains nothing by fp16, so it keeps the precision in which they come."""
+    half: dict[ir.Node | None, ir.Node] = {}
+    for node in nodes:
+        moved = [source(node, n) for n in _data_inputs(node)] if node.op_type in _MOVING else []
+        if all(x.producer() in half or array(x) is not None for x in moved):
+            half[node] = node
+    return list(half.values())
 
 
 def int8_groups(model: ir.Model) -> dict[ir.Node, set[ir.Node]]:

@@ -22,6 +22,7 @@ from nnexport.precision.casts import (
     has_fp16_kernel,
     int8_groups,
     to_fp16,
+    without_needless_rounding,
 )
 from nnexport.precision.forms import INT8
 from nnexport.precision.plan import Fp16Model, Kernels, LayerPrecision, Precisions
@@ -111,11 +112,10 @@ def _converted(
         return [node for node in nodes if node not in kept and node not in left_out]
 
     def rounded(without: Iterable[ir.Node]) -> ir.Model:
-        return to_fp16(model, in_fp16(without), ranges.masks)
+        return to_fp16(model, without_needless_rounding(in_fp16(without)), ranges.masks)
 
     costly = [] if "fit_budget" in settings.skip else _over_budget(model, in_fp16(()), rounded, validation)
-    half = in_fp16(costly)
-    left = set(nodes).difference(half)
+    half, left = without_needless_rounding(in_fp16(costly)), set(nodes).difference(in_fp16(costly))
     whole = set(map(origin, half)) - set(map(origin, left))
     masking = {origin(node) for node in half if any(str(x.name) in ranges.masks for x in floats(node))}
     result = Fp16Model(rounded(costly), whole, whole & masking)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from nnexport import formatting
 from nnexport.report import wording
+from nnexport.report.offers import worth_keeping
 from nnexport.results.records import Advice, Layer, Report
 from nnexport.verdict import rule
 
@@ -39,7 +40,7 @@ def _on_drift(report: Report) -> Iterator[Advice]:
     if used <= 1:
         return
     if any(entry.name == "prune" and entry.applied for entry in report.passes):
-        yield Advice(text="Or leave out --prune, or give it more samples.")
+        yield Advice(text="Or leave out pruning, or give it more samples.")
     if report.precision != "fp32":
         yield Advice(text="Or apply the exact rewrites only.", flags=["--precision", "fp32"])
     elif flags := _skip_flags(report):
@@ -47,7 +48,9 @@ def _on_drift(report: Report) -> Iterator[Advice]:
 
 
 def _keep_float_flags(report: Report) -> list[str]:
-    """Up to three lowered layers, leaving out those that add far less than the worst of them."""
+    """The three layers that gain most or, without estimates, those that add nearly as much as the worst."""
+    if best := worth_keeping(report)[:3]:
+        return [flag for layer in best for flag in ("--keep-float", glob.escape(layer.name))]
     lowered = [
         layer
         for layer in worst_layers(report, len(report.layers))
@@ -73,7 +76,7 @@ def _on_data(report: Report) -> Iterator[Advice]:
         yield Advice(text="Calibrate and measure on real inputs.", flags=["--data", "samples.npz"])
     elif report.data.held_out < _FEW_SAMPLES:
         judged = formatting.count(report.data.held_out, "sample")
-        yield Advice(text=f"Drift was judged on only {judged}. Give --data a hundred or more.")
+        yield Advice(text=f"Drift was judged on only {judged}. Give a hundred or more.")
 
 
 def _on_speed(report: Report) -> Iterator[Advice]:
@@ -82,7 +85,7 @@ def _on_speed(report: Report) -> Iterator[Advice]:
     if not (slow and report.ok and report.settings.precision != "fp32"):
         return
     if report.settings.keep_float:
-        yield Advice(text="The gain in speed is small. Try with fewer --keep-float layers.")
+        yield Advice(text="The gain in speed is small. Try keeping fewer layers in float.")
     budget_held_back = any("budget" in (layer.precision_reason or "") for layer in report.layers)
     if budget_held_back and math.isfinite(report.settings.max_drift):
         flags = ["--max-drift", f"{2 * report.settings.max_drift:g}"]
@@ -110,9 +113,5 @@ def _on_target(report: Report) -> Iterator[Advice]:
     settings = report.settings
     other = _FASTER_WITH_AMX.get(settings.target)
     if other and report.machine.amx and settings.precision == "int8" and not settings.generate:
-        text = f"This CPU has AMX, on which another target is often faster. It needs the extra `{other}`."
+        text = f"This CPU has AMX, on which another target is often faster. It needs the {other} extra."
         yield Advice(text=text, flags=["--target", other])
-    if report.simulated:
-        yield Advice(
-            text="Drift was simulated on the CPU. Run `nnexport drift` on the GPU that will serve it."
-        )

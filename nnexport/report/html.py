@@ -4,27 +4,25 @@ Everything is rendered here, through Jinja's autoescape. The page's script only 
 rows and never builds markup, so a module's name stays text.
 """
 
-import glob
+import json
 import math
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from nnexport import formatting
-from nnexport.formatting import duration
 from nnexport.report import charts, wording
 from nnexport.report.advice import worst_layers
+from nnexport.report.offers import offers, saved_ms, worth_keeping
 from nnexport.results.folder import PAGE_FILE, store_report
 from nnexport.results.records import Layer, Report
 from nnexport.verdict import rule
 
-_WORST_SHOWN = 3
+_WORST_SHOWN, _OFFERED = 3, 6
 _RECURRENT_SHOWN = 12
 
 
@@ -39,12 +37,14 @@ def render(report: Report) -> str:
     )
     measured = [layer for layer in report.layers if layer.status == "measured"]
     recurrent = [layer for layer in measured if layer.step_error]
+    offered = worth_keeping(report)[:_OFFERED]
     return environment.get_template("report.html").render(
         report=report,
         measured=measured,
         rows=outline(report.layers),
         absorbed=wording.absorbed_layers(report),
-        worst=_detailed_layers(report),
+        offered=offered,
+        worst=[layer for layer in _detailed_layers(report) if layer not in offered],
         recurrent=sorted(recurrent, key=lambda layer: -rule.severity(layer.error))[:_RECURRENT_SHOWN],
         recurrent_count=len(recurrent),
         largest_local=max(filter(math.isfinite, (layer.local_error or 0 for layer in measured)), default=0),
@@ -55,8 +55,15 @@ def render(report: Report) -> str:
         rule=rule,
         formatting=formatting,
         charts=charts,
-        shell=shlex.join,
+        start=_start(report),
     )
+
+
+def _start(report: Report) -> str:
+    """What the next command, or the next list of `keep_float`, holds before any layer is ticked."""
+    if report.from_python:
+        return json.dumps(report.settings.keep_float, ensure_ascii=False)[1:-1]
+    return shlex.join(report.command or [])
 
 
 def _detailed_layers(report: Report) -> list[Layer]:
@@ -100,48 +107,6 @@ def outline(layers: Sequence[Layer]) -> list[Row]:
             if layer.status == "measured":
                 parent.worst_inside = max(parent.worst_inside, rule.severity(layer.local_error))
     return rows
-
-
-class Offer(NamedTuple):
-    flag: str  # quoted for a shell
-    choices: list[int]  # its places in the search's `choices`
-    effect: str
-
-
-def offers(report: Report) -> dict[str, Offer]:
-    """`--keep-float` for each rounded layer and each block that holds one, with what it buys and costs."""
-    inside: dict[str, dict[int, None]] = defaultdict(dict)
-    for layer in report.layers:
-        if layer.precision != "fp32":
-            inside.update({name: {} for name in _holders(layer.name)})
-    for number, choice in enumerate(report.search.choices if report.search else ()):
-        for name in (name for layer in choice.layers for name in _holders(layer)):
-            inside[name][number] = None
-    return {
-        name: Offer(shlex.join(["--keep-float", glob.escape(name)]), list(own), _effect(report, list(own)))
-        for name, own in inside.items()
-    }
-
-
-def _holders(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[: n + 1]) for n in range(len(parts))]
-
-
-def saved_ms(report: Report) -> float | None:
-    """What the search's shares of time are shares of."""
-    return max(report.speed.fp32_ms - report.speed.result_ms, 0) if report.speed else None
-
-
-def _effect(report: Report, numbers: list[int]) -> str:
-    """The page's script says the same of several layers together."""
-    if not (report.search and numbers):
-        return ""
-    choices = [report.search.choices[number] for number in numbers]
-    less = 1 - max(1 - sum(x.drift_share for x in choices), 0) ** 0.5
-    time, saved = sum(x.time_share for x in choices), saved_ms(report)
-    cost = f"{time:.0%} of the gain in speed" if saved is None else duration(round(time * saved, 3))
-    return f"about {less:.0%} less error, for {cost}"
 
 
 def _shown(value: object) -> object:

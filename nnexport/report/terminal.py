@@ -66,7 +66,7 @@ def _one_line(text: str, style: str = "") -> Text:
 
 def _verdict(report: Report) -> Text:
     word = wording.verdict(report)
-    style = "bold " + {"OK": "green", "UNCHECKED": "yellow", "FAILED": "red"}[word]
+    style = "bold " + {"OK": "green", "FAILED": "red"}.get(word, "yellow")
     name = plain(_tail(Path(report.model).name or report.model, 28), "bold")
     line = Text.assemble((f"{word} ".ljust(_GUTTER), style), name)
     line.append(f": {report.precision} for {report.settings.target}")
@@ -88,6 +88,7 @@ def _grid(sections: Sequence[Section]) -> Table:
 def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
     return [
         ("Problem", "red", _capped([plain(text) for text in report.problems], "problem")),
+        ("Doubt", "yellow", _capped([plain(text) for text in report.doubts], "doubt")),
         ("Task", "", _task(report)),
         ("Speed", "", [*_speed(report), *(plain(text, "dim") for text in wording.float_branch(report))]),
         ("Decode", "", [plain(text) for text in wording.generation(report)]),
@@ -95,6 +96,7 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
         ("Inputs", "", _inputs(report)),
         ("Engine", "", [plain(text) for text in (wording.engine(report), wording.profile(report)) if text]),
         ("Drift", "", _drift(report)),
+        ("Answers", "", [plain(text) for text in wording.answers(report)]),
         ("Layers", "", _layers(report, layer_count, width)),
         ("Passes", "", _passes(report)),
         *(("Warning", "yellow", [plain(text)]) for text in report.warnings),
@@ -120,11 +122,11 @@ def _task(report: Report) -> list[Text]:
 
 def _speed(report: Report) -> list[Text]:
     if (speed := report.speed) is None:
-        return []
+        return [Text("not measured", "dim")] if report.gpu else []
     line = _one_line(wording.speed_gain(speed))
     line.stylize("green" if speed.speedup >= 1 else "yellow")
     line.append(f": fp32 {formatting.duration(speed.fp32_ms)} -> {formatting.duration(speed.result_ms)}")
-    line.append(formatting.visible(f", {wording.speed_setting(speed, report.settings.threads)}"), "dim")
+    line.append(formatting.visible(f", {wording.speed_setting(report, speed)}"), "dim")
     return [line, *(plain(text, "dim") for text in wording.speed_spread(speed))]
 
 
@@ -132,7 +134,10 @@ def _size(report: Report) -> list[Text]:
     if (size := report.size) is None:
         return []
     before, after = formatting.file_size(size.fp32_bytes), formatting.file_size(size.result_bytes)
-    return [Text(f"{wording.size_gain(size)}: fp32 {before} -> {after}")]
+    return [
+        Text(f"{wording.size_gain(size)}: fp32 {before} -> {after}"),
+        *map(Text, wording.engine_size(report)),
+    ]
 
 
 def _inputs(report: Report) -> list[Text]:
@@ -202,7 +207,10 @@ def _footer(report: Report, path: str | Path | None) -> Iterator[Text]:
     for advice in report.advice[:1]:
         yield Text.assemble(("Next".ljust(_GUTTER), "bold"), plain(advice.text))
         if advice.flags:
-            yield Text(" " * _GUTTER + formatting.visible(shlex.join(advice.flags)), "cyan")
+            yield Text(" " * _GUTTER + formatting.visible(wording.arguments(report, advice.flags)), "cyan")
+    if wording.verdict(report) == "SIMULATED":
+        yield Text.assemble(("Check".ljust(_GUTTER), "bold"), "No engine ran. On the GPU that will serve it:")
+        yield Text(" " * _GUTTER + formatting.visible(wording.gpu_check(report, path)), "cyan")
     if report.gpu and report.gpu.trtexec and path is not None and Path(path, MODEL_FILE).exists():
         line = formatting.visible(_from_outside(report.gpu.trtexec, path))
         yield Text.assemble(("Build".ljust(_GUTTER), "bold"), (line, "cyan"))

@@ -1,14 +1,51 @@
 """How figures and findings are put into words, alike in the terminal and on the page."""
 
+import json
+import math
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from typing import get_args
 
-from nnexport.formatting import count, duration, figure, share
+from nnexport.formatting import count, duration, figure, file_size, share
 from nnexport.results.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
-from nnexport.verdict.rule import WHOLE, bound_used, limit_used
+from nnexport.verdict.rule import WHOLE, amount, bound_used, limit_used, severity
+
+_LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric")
+
+
+def arguments(report: Report, flags: Sequence[str]) -> str:
+    """Flags, each with its value, as the report's reader can paste them."""
+    if not report.from_python:
+        return shlex.join(flags)
+    given: dict[str, list[str]] = {}
+    for flag, value in zip(flags[::2], flags[1::2], strict=True):
+        given.setdefault(flag[2:].replace("-", "_"), []).append(value)
+
+    def spelled(name: str, values: list[str]) -> str:
+        if name.startswith("max_") and values[0] != "off":
+            return values[0]
+        return json.dumps(values if name in ("keep_float", "skip") else values[0], ensure_ascii=False)
+
+    return ", ".join(f"{name}={spelled(name, values)}" for name, values in given.items())
+
+
+def gpu_check(report: Report, folder: str | Path | None = None) -> str:
+    """What measures a simulated result on a GPU. Words in capitals stand for what the report lacks."""
+    words = report.command or ["nnexport", "optimize", "MODEL"]
+    given = dict(pairwise(words[3:]))
+    folder = str(folder or given.get("-o", "DIR"))
+    if report.from_python:
+        return f"nnexport.assert_within_budget(model, {json.dumps(folder, ensure_ascii=False)}, data)"
+    loading = {"--data": "DATA"} | {flag: given[flag] for flag in _LOADING_FLAGS if flag in given}
+    rest = [word for pair in loading.items() for word in pair] + ["--trust-pickle"] * (
+        "--trust-pickle" in words
+    )
+    return shlex.join(["nnexport", "drift", words[2], folder, *rest])
 
 
 def shapes(sizes: Mapping[str, Sequence[int]]) -> str:
@@ -20,8 +57,14 @@ def speed_gain(speed: Speed) -> str:
     return _gain(speed.fp32_ms / max(speed.result_ms, 1e-9), "faster", "slower", "same speed")
 
 
-def speed_setting(speed: Speed, threads: int) -> str:
-    return f"{count(threads, 'thread')}, {shapes(speed.shapes)}"
+def speed_setting(report: Report, speed: Speed) -> str:
+    timed = "one decoding step" if report.generation else shapes(speed.shapes)
+    return f"{count(report.settings.threads, 'thread')}, {timed}"
+
+
+def engine_size(report: Report) -> list[str]:
+    size = report.gpu.engine.bytes if report.gpu and report.gpu.engine else None
+    return [] if size is None else [f"that is model.onnx; the engine beside it has {file_size(size)}"]
 
 
 def float_branch(report: Report) -> list[str]:
@@ -49,7 +92,11 @@ def _gain(ratio: float, better: str, worse: str, same: str) -> str:
 
 
 def verdict(report: Report) -> str:
-    return "FAILED" if not report.ok else "UNCHECKED" if report.data.synthetic else "OK"
+    if not report.ok:
+        return "FAILED"
+    if report.doubts:
+        return "UNSURE"
+    return "UNCHECKED" if report.data.synthetic else "SIMULATED" if report.simulated else "OK"
 
 
 def labels(report: Report) -> list[str]:
@@ -106,6 +153,18 @@ def budget_items(report: Report, output: Output) -> list[Figure]:
     if is_scores(output) and report.settings.max_kl is not None:
         items.append(whole(metric="KL", value=output.kl, limit=report.settings.max_kl))
     return items
+
+
+def with_bound(item: Figure) -> str:
+    """Such as "0.043 (up to 0.051)"."""
+    is_wider = item.high is not None and amount(item, item.high) != amount(item, item.value)
+    return amount(item, item.value) + f" (up to {amount(item, item.high)})" * is_wider
+
+
+def whole_figure(output: Output, metric: Metric, value: float | None) -> str:
+    """With its upper bound, if the budget judged it."""
+    same = (x for x in output.parts if (x.part, x.metric, figure(x.value)) == (WHOLE, metric, figure(value)))
+    return next(map(with_bound, same), figure(value))
 
 
 def worst_part(report: Report, output: Output) -> Figure:
@@ -237,3 +296,17 @@ def generation(report: Report) -> list[str]:
         f"after a prompt of {found.timed_prompt}",
         f"{context}; in fp32 the cache matches forward over {found.proven_length:,}",
     ]
+
+
+def answers(report: Report) -> list[str]:
+    if (found := report.answers) is None:
+        return []
+    equal = f"{found.equal} of {found.prompts} answers of up to {found.tokens} tokens equal the original's"
+    if found.equal == found.prompts:
+        return [equal]
+    usual, worst = less_likely(found.usual_gap), less_likely(found.largest_gap)
+    return [equal, f"where they part, it finds our token usually {usual}, and at worst {worst}"]
+
+
+def less_likely(gap: float | None) -> str:
+    return f"{share(-math.expm1(-severity(gap)))} less likely"

@@ -290,6 +290,7 @@ class Engine(Record):
     library: str
     version: str
     device: str | None  # None: it was built without a GPU
+    bytes: int | None = None
 
 
 class Gpu(Record):
@@ -305,6 +306,7 @@ class Report(Record):
     model: str
     ok: bool
     problems: list[str] = []  # why `ok` is false
+    doubts: list[str] = []  # from `drift`: figures within the budget, on too few samples to be sure of it
     warnings: list[str] = []  # what the user must know even so: synthetic data, no gain in speed
     notes: list[str] = []  # what was assumed, and the flag that overrides it
     precision: Precision  # of the result; fp32 where lower precision did not pay
@@ -323,6 +325,7 @@ class Report(Record):
     state: State | None = None
     seconds: dict[str, float] = {}  # that each stage took
     command: list[str] | None = None  # that makes this result again; None if an argument was a Python object
+    from_python: bool = False  # so advice is spelled as keyword arguments
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report
     inputs: list[Input]
     size_conditions: list[str] = []  # on the dynamic axes; the file fails at sizes that break one

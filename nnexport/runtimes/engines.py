@@ -95,12 +95,12 @@ def engine_obstacle() -> str | None:
     """Why this machine cannot run an engine."""
     if nvidia.gpu_name() is None:
         return "no GPU was found through cuda-bindings"
-    return None if _libraries() else "TensorRT is not installed (pip install 'nnexport[tensorrt]')"
+    return None if nvidia.usable_libraries() else nvidia.missing_library()
 
 
 def open_engine(folder: Path, gpu: Gpu | None) -> nvidia.EngineRunner:
     """The folder's engine, whatever built it. If none loads here, one is built and kept."""
-    file, libraries = folder / MODEL_FILE, _libraries()
+    file, libraries = folder / MODEL_FILE, nvidia.usable_libraries()
     graph, profile = _graph(file), gpu.profile if gpu else {}
     cause = f"{folder} has no engine"
     for library in libraries if (folder / ENGINE_FILE).is_file() else ():
@@ -168,10 +168,6 @@ def _lacking(file: Path, refused: str) -> str | None:
         if node.op_type in _NOT_IN_RTX and (node.op_type == refused or (reduces and not refused)):
             return describe(str(node.name), node.op_type)
     return None
-
-
-def _libraries() -> list[nvidia.Library]:
-    return [found for name in (nvidia.FULL, nvidia.RTX) if (found := nvidia.library(name))]
 
 
 def _refuse_misread(graph: "ir.Graph") -> None:

@@ -69,6 +69,28 @@ def gpu_name() -> str | None:
     return None
 
 
+def gpu_capability() -> tuple[int, int]:
+    device = cuda("cudaGetDeviceProperties", cuda("cudaGetDevice"))
+    return device.major, device.minor
+
+
+def usable_libraries() -> list[Library]:
+    """Those that can build an engine here, the best first. TensorRT proper needs a GPU to time its kernels.
+
+    TensorRT-RTX names the compute capabilities that it supports, and the H100's is not among them.
+    """
+    full, rtx = library(FULL) if gpu_name() else None, library(RTX)
+    if rtx and gpu_name() and not hasattr(rtx.module.ComputeCapability, "SM{}{}".format(*gpu_capability())):
+        rtx = None
+    return [found for found in (full, rtx) if found]
+
+
+def missing_library() -> str:
+    """Why no library is usable on this machine's GPU."""
+    cause = f"TensorRT-RTX does not support the {gpu_name()}, and " * bool(library(RTX))
+    return f"{cause}TensorRT is not installed (pip install 'nnexport[tensorrt]')"
+
+
 class EngineRunner:
     """One execution context on one stream. Calls from several threads take turns."""
 

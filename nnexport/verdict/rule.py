@@ -58,6 +58,7 @@ def task_change(score: TaskScore) -> str:
     """Such as "accuracy 91.3% -> 90.8%"."""
     unit = "%" if score.metric in ("accuracy", "top5", "f1", "auc") else ""
     before, after = (
-        "NaN" if x is None else f"{x:.1f}%" if unit else f"{x:.4g}" for x in (score.reference, score.result)
+        figure(x) if x is None or abs(x) >= 1000 else f"{x:.1f}%" if unit else f"{x:.4g}"
+        for x in (score.reference, score.result)
     )
     return f"{score.metric} {before} -> {after}"

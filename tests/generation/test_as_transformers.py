@@ -16,7 +16,7 @@ from nnexport import cli
 from nnexport.runtimes.decoding import options
 from nnexport.runtimes.decoding.text import TextStream
 from tests import jobs
-from tests.generation.decoders import DECODERS, TWO_PARTS, VOCABULARY, pretrained, samples
+from tests.generation.decoders import DECODERS, LIMIT, TWO_PARTS, VOCABULARY, pretrained, samples
 
 slow = pytest.mark.slow
 
@@ -37,7 +37,7 @@ SPEECH = {  # of a vocabulary of 30 words, 10 marks and 21 timestamps
     "suppress_tokens": [3, 4, *range(31, 39)],
     "begin_suppress_tokens": [7, 30],
     "max_initial_timestamp_index": 3,
-    "max_length": 24,
+    "max_length": LIMIT,
 }
 
 
@@ -199,13 +199,14 @@ def test_whisper_has_its_language_and_task_and_hears_a_long_recording_whole(made
 def test_run_transcribes_a_folder(made, tmp_path):
     (model, tokenizer, folder), expected = made("whisper"), []
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    (recordings := tmp_path / "recordings").mkdir()
     for name, seconds in (("a.wav", 0.6), ("b.wav", 2.7)):
         sound = np.random.default_rng(0).uniform(-1, 1, int(16000 * seconds)).astype(np.float32)
-        soundfile.write(tmp_path / name, sound, 16000, "FLOAT")
+        soundfile.write(recordings / name, sound, 16000, "FLOAT")
         whole = {"truncation": False, "padding": "longest"} if seconds > 1 else {}
         features = extractor(sound, sampling_rate=16000, return_tensors="pt", **whole).input_features
         tokens = model.generate(features, return_timestamps=seconds > 1)[0]
         expected.append(tokenizer.decode(tokens[tokens < 30]))
     with pytest.raises(SystemExit, match="0"):
-        cli.main(["run", str(folder), "--data", str(tmp_path), "-o", str(out := tmp_path / "out.jsonl")])
+        cli.main(["run", str(folder), "--data", str(recordings), "-o", str(out := tmp_path / "out.jsonl")])
     assert [json.loads(line)["text"] for line in out.read_text().splitlines()] == expected

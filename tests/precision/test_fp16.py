@@ -69,7 +69,7 @@ def test_a_square_that_would_overflow_stays_in_fp32_without_help_from_the_budget
 
 
 def test_the_budget_finds_what_loses_too_much(tmp_path):
-    model, x = three_layers(Offset()), torch.randn(32, 16)
+    model, x = three_layers(Offset()), torch.randn(256, 16)
     result = optimize(model, x, tmp_path, precision="fp16", max_drift=0.01)
     assert result.report.ok and precisions(result) == ["fp16", "fp32", "fp16"]
     assert "budget" in layers(result.report)["middle"].precision_reason

@@ -61,6 +61,14 @@ class Browser:
         while not self.seen("Page.loadEventFired"):
             self._receive()
 
+    def back(self):
+        self.events.clear()
+        self.evaluate("history.back()")
+        while not (
+            self.seen("Page.frameNavigated") and self.events[-1]["method"] == "Page.frameStoppedLoading"
+        ):
+            self._receive()
+
     def seen(self, method):
         return [event["params"] for event in self.events if event["method"] == method]
 

@@ -6,8 +6,21 @@ import pytest
 
 from nnexport import formatting
 from nnexport.report import charts
+from nnexport.report.advice import advise
 from nnexport.report.html import outline, render
-from nnexport.results.records import Advice, Check, Choice, Input, Layer, Output, Pass, Search, TradeOff
+from nnexport.results import records
+from nnexport.results.records import (
+    Advice,
+    Check,
+    Choice,
+    Figure,
+    Input,
+    Layer,
+    Output,
+    Pass,
+    Search,
+    TradeOff,
+)
 from tests.report.browser import Browser
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
 
@@ -44,7 +57,7 @@ def show(browser, tmp_path):
     yield show
     assert browser.seen("Runtime.exceptionThrown") == []
     fetched = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
-    assert fetched == [(tmp_path / "report.html").as_uri()]
+    assert set(fetched) <= {(tmp_path / name).as_uri() for name in ("report.html", "other.html")}
 
 
 def test_the_outline_puts_containers_first_and_keeps_calls_apart():
@@ -142,6 +155,7 @@ def test_names_are_text_wherever_they_appear(show):
         passes=[Pass(name=text, layers=[text], applied=False, reason=text)],
         checks=[Check(name=text, passed=False, detail=text)],
         advice=[Advice(text=text, flags=[text])],
+        answers=answers(text),
     )
     page = show(report)
     assert page.texts(NAMES) == [formatting.visible(name) for name in names]
@@ -177,14 +191,14 @@ def box(name):
 
 def test_from_the_worst_layers_to_the_next_command(show):
     page = show(make_report(layers=LAYERS, search=SEARCH, command=["nnexport", "optimize", "my net.pt"]))
-    assert page.texts("#worst .flag")[1:] == ["--keep-float body.10", "--keep-float body.0.bn"]
-    assert page.texts("#worst .effect")[2] == "about 10% less error, for 1.21 ms"
+    assert page.texts("#offered .flag") == ["--keep-float body.10", "--keep-float body.0.bn"]
+    assert page.texts("#offered .effect")[1] == "about 10% less error, for 1.21 ms"
     for name in ("body.10", "body.0", "body.0.bn"):
         page.click(box(name))
     flags = "--keep-float body.10 --keep-float body.0 --keep-float body.0.bn"
     assert page.texts("#command") == [f"nnexport optimize 'my net.pt' {flags}"]
     assert page.texts("#effect") == ["Together: about 50% less error, for 6.05 ms"]
-    assert page.evaluate("document.querySelectorAll('#worst :checked').length") == 2
+    assert page.evaluate("document.querySelectorAll('#offered :checked').length") == 2
     page.click("#copy")
     assert page.evaluate("getSelection().toString().trim()") == page.texts("#command")[0]
     assert page.evaluate("document.querySelector('#trade-off .chosen').getAttribute('d')") == "M800.0,75.0h0"
@@ -227,3 +241,182 @@ def test_a_dark_phone(show):
     )
     colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", colour))) < 50
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_going_back_restores_the_table_and_the_command_with_the_controls(show, tmp_path, is_sorted):
+    page = show(make_report(layers=LAYERS, search=SEARCH, command=["nnexport"]))
+    if is_sorted:
+        page.click("th[data-key=local] button")
+    for name in ("body.10", "body.0"):
+        page.click(box(name))
+    page.fill("#filter", "body.10")
+    (tmp_path / "other.html").write_text("<p>Elsewhere")
+    page.open(tmp_path / "other.html")
+    page.back()
+    assert page.texts(NAMES) == ["body.10"]
+    assert sorted(page.texts("#command")[0].split(" --keep-float ")) == ["body.0", "body.10", "nnexport"]
+    ticked = page.evaluate("[...document.querySelectorAll('#layers :checked')].map(e => e.ariaLabel)")
+    assert ticked == ["Keep body.0 in float", "Keep body.10 in float"]
+
+
+def test_a_python_caller_gets_arguments_to_paste(show):
+    settings = records.Settings(keep_float=["head"])
+    report = make_report(
+        layers=[*LAYERS, measured('it\'s "[0]"', 0.1)],
+        search=SEARCH,
+        settings=settings,
+        outputs=[scores(0.2)],
+    )
+    report.from_python, report.machine.amx = True, True
+    page = show(report.model_copy(update={"advice": advise(report)}))
+    assert page.texts("#offered .flag")[0] == 'keep_float=["body.10"]'
+    advice = ['keep_float=["body.10", "body.0.bn"]', 'precision="fp32"', 'target="openvino"']
+    assert page.texts("#advice pre") == advice
+    page.click(box("body.10"))
+    page.click("#layers tbody tr:last-child input")
+    assert eval(f"dict({page.texts('#command')[0]})") == {"keep_float": ["head", "body.10", 'it\'s "[[]0]"']}
+    assert not re.search("--[a-z]|`", page.evaluate("document.querySelector('main').innerText"))
+
+
+def test_layers_are_offered_and_sorted_by_their_gain_and_say_why_they_have_none(show):
+    layers = [measured("noisy", 0.5), measured("quiet", 0.001), measured("relu", 0.3), measured("mid", 0.01)]
+    shares = {"noisy": 0.0, "quiet": 0.64, "mid": 0.19}
+    choices = [Choice(layers=[name], drift_share=x, time_share=x) for name, x in shares.items()]
+    page = show(make_report(layers=layers, search=Search(choices=choices, trials=SEARCH.trials)))
+    assert page.texts("#offered h3") == ["quiet", "mid"]
+    page.click("th[data-key=gain] button")
+    assert page.texts(NAMES) == ["quiet", "mid", "noisy", "relu"]
+    assert page.texts("#layers .effect")[2:] == [
+        "under 1% less error, at no measurable cost",
+        "no estimate: it has no rounded weight of its own",
+    ]
+    for name in ("mid", "relu"):
+        page.click(box(name))
+    assert page.texts("#effect") == [
+        "Together: about 10% less error, for 2.3 ms. "
+        "No estimate for 1 of the 2 ticked: no rounded weight of their own"
+    ]
+
+
+def with_parts(output, **values):
+    parts = [
+        Figure(part=x.replace("_", " "), metric="error", value=y, high=1.5 * y, limit=0.1)
+        for x, y in values.items()
+    ]
+    return output.model_copy(update={"parts": parts})
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "tone"),
+    [
+        ({}, "Within budget", "good"),
+        ({"ok": False, "problems": ["Too few samples."]}, "Failed", "bad"),
+        ({"doubts": ["Too few samples."]}, "Too few samples to know", "warn"),
+        ({"simulated": True}, "Within budget in simulation only", "warn"),
+        ({"data": make_report().data.model_copy(update={"synthetic": True})}, "UNCHECKED", "warn"),
+    ],
+)
+def test_one_banner_says_whether_it_can_ship(show, changes, verdict, tone):
+    page = show(make_report(outputs=[with_parts(scores(0.06), all_values=0.06)], **changes))
+    assert page.texts(".banner strong") == page.texts(f".banner.{tone} strong") == [verdict]
+    assert len(page.texts(".banner")) == 1
+
+
+def test_a_part_and_the_whole_are_named_and_each_has_its_upper_bound(show):
+    page = show(make_report(outputs=[with_parts(scores(0.02), all_values=0.02, channel_3=0.04)]))
+    tile = " ".join(page.texts("#drift")[0].split())
+    assert "0.04 (up to 0.06) of 0.1" in tile and "Worst part: channel 3" in tile
+    assert "as a whole: error 0.02," in tile
+    assert page.texts("#outputs [data-label=Error]") == ["0.02 (up to 0.03)"]
+
+
+def test_a_tensorrt_result_shows_its_engine_and_claims_no_speed(show):
+    engine = records.Engine(library="tensorrt-rtx", version="1", device=None, bytes=700_000_000)
+    command = ["nnexport", "optimize", "a b.pt", "--data", "x.npz", "-o", "out", "--target", "tensorrt"]
+    gpu = records.Gpu(profile={}, engine=engine)
+    page = show(
+        make_report(layers=LAYERS, search=SEARCH, gpu=gpu, speed=None, simulated=True, command=command)
+    )
+    assert page.texts("#verdict pre") == ["nnexport drift 'a b.pt' out --data x.npz"]
+    assert page.texts("#speed .big") == ["not measured"] and "700 MB" in page.texts("#size")[0]
+    page.click(box("body.10"))
+    assert page.texts("#offered .effect")[0] == "about 34% less error"
+    assert page.texts("#effect") == ["Together: about 34% less error"]
+
+
+def test_the_filter_singles_out_a_name(show):
+    layers = [measured("2", 0.1), measured("12", 0.1), measured("0", 0.1, type="Conv2d")]
+    layers += [measured("head", 0.1), measured("head.0", 0.1), measured("attn", 0.1, type="Multihead")]
+    page = show(make_report(layers=layers))
+    for text, names in (
+        ("2", ["2"]),
+        ("head", ["head", "head.0"]),
+        ("ea", ["head", "head.0"]),
+        ("conv", ["0"]),
+    ):
+        page.fill("#filter", text)
+        assert page.texts(NAMES) == names
+
+
+def test_matches_begin_at_the_top_and_clearing_the_filter_keeps_the_place(show):
+    page = show(make_report(layers=resnet_layers(8, 6)))
+    page.evaluate("table.parentElement.scrollIntoView(); table.parentElement.scrollTop = 9000")
+    page.fill("#filter", "layer5")
+    assert page.evaluate("table.parentElement.scrollTop") == 0
+    page.fill("#filter", " ")
+    edge = "table.tHead.rows[0].cells[0].getBoundingClientRect().bottom"
+    first = f"rows.find(row => row.element.getBoundingClientRect().bottom > {edge} + 3).name"
+    assert page.evaluate(first) == "layer5"
+
+
+def test_copy_is_one_tab_from_a_ticked_row(show):
+    page = show(make_report(command=["nnexport"]))
+    page.click(box("layer2.1.bn2"))
+    page.press("Tab", 9)
+    page.evaluate("document.activeElement.click()")
+    assert page.evaluate("getSelection().toString().trim()") == "nnexport --keep-float layer2.1.bn2"
+
+
+def answers(text="Paris"):
+    pair = records.AnswerPair(prompt=text, shared="It is ", reference=text, result="Lyon", gap=0.05)
+    return records.Answers(prompts=16, tokens=32, equal=12, usual_gap=0.01, largest_gap=0.05, examples=[pair])
+
+
+def decoder_report():
+    task = records.TaskScore(
+        metric="perplexity", reference=30980, result=30990, samples=9, loss=0, low=0, high=1
+    )
+    generation = records.Generation(tokens="input_ids", context=99, vocabulary=9)
+    return make_report(task=task, generation=generation, answers=answers(), layers=LAYERS)
+
+
+def test_a_decoder_shows_its_answers_side_by_side_and_what_was_timed(show):
+    page = show(decoder_report())
+    assert page.texts(".pair div p") == ["It is Paris", "It is Lyon"]
+    assert len(set(page.evaluate("[...document.querySelectorAll('.pair div')].map(e => e.offsetTop)"))) == 1
+    assert "12 of 16 answers" in page.texts("#answers")[0] and "4.9% less likely" in page.texts(".pair")[0]
+    assert "one decoding step" in page.texts("#speed")[0]
+    assert page.texts("#task .big") == ["perplexity 30,980 \u2192 30,990"]
+
+
+def test_a_phone_shows_the_drift_at_once_and_has_boxes_to_tap(show):
+    page = show(decoder_report(), width=390, height=660)
+    assert page.evaluate("byId('drift').getBoundingClientRect().bottom") < 660
+    assert page.evaluate("boxes.every(e => e.offsetWidth >= 24 && e.labels[0].offsetHeight >= 44)")
+    page.click("#worst .flag")
+    assert page.evaluate("ticked.size") == 1
+
+
+@pytest.mark.parametrize("width", [920, 1001])
+def test_no_heading_of_the_table_is_clipped(show, width):
+    page = show(make_report(), width=width)
+    page.click("th[data-key=error] button")
+    assert page.evaluate("[...table.tHead.rows[0].cells].every(e => e.scrollWidth <= e.clientWidth)")
+
+
+def test_a_closed_loop_shows_its_error_over_time(show):
+    state = records.State(pairs={"h": "next"}, steps=200, exact=False, errors=[0.0, 0.01, 0.02])
+    page = show(make_report(state=state))
+    assert page.texts("#stream .x span") == ["step 1", "step 200"]
+    assert page.evaluate("document.querySelector('#stream .line').getAttribute('d')").endswith("L833.3,0.0")

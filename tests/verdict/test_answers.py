@@ -17,6 +17,7 @@ class Counting(nn.Module):
 
     def __init__(self, margin):
         super().__init__()
+        torch.manual_seed(0)
         table = 9 * torch.eye(TOKENS).roll(1, 1)
         table[TOKENS // 2 :] = table[-1]  # from here on, it starts again at 0
         table[0, 2] = 9 - margin

@@ -18,6 +18,7 @@ function readRow(element) {
     status: data.status,
     local: number(data.local),
     error: number(data.error),
+    gain: number(data.gain),
     fold: element.querySelector(".fold"),
     readout: `${name} (${type}): adds ${local}, accumulated ${error}`,
     text: [name, type, precision, element.cells[5].firstChild?.data].join("\n").toLowerCase(),
@@ -26,12 +27,34 @@ function readRow(element) {
 
 // The table
 
+// The closest match wins: a layer's whole name, with what it holds; then a part of a name; then any column.
+function matching(text) {
+  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
+  const rules = [
+    (row) => [".", "@"].some((mark) => (row.name + mark).startsWith(text + mark)),
+    (row) => words.every((word) => row.name.toLowerCase().includes(word)),
+    (row) => words.every((word) => row.text.includes(word)),
+  ];
+  return rules.map((rule) => layers.filter(rule)).find((found) => found.length) ?? [];
+}
+
+// Matches begin at the top. When the filter is cleared, the row that was at the top stays there.
+function changeFilter() {
+  const box = table.parentElement;
+  const edge = () => box.getBoundingClientRect().top + box.clientTop + table.tHead.offsetHeight;
+  const top = edge();
+  const first = [...table.tBodies[0].rows].find((row) => !row.hidden && row.getBoundingClientRect().bottom > top + 1);
+  showRows();
+  box.scrollTop = 0;
+  const isCleared = !byId("filter").value.trim() && !byId("status").value;
+  if (isCleared && first && !first.hidden) box.scrollTop = first.getBoundingClientRect().top - edge();
+}
+
 function showRows() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const text = byId("filter").value.trim();
   const status = byId("status").value;
-  const matches = (row) => (!status || row.status === status) && words.every((word) => row.text.includes(word));
-  const flat = Boolean(sorting || status || words.length);
-  const shown = new Set(flat ? layers.filter(matches) : unfoldedRows());
+  const flat = Boolean(sorting || status || text);
+  const shown = new Set(flat ? matching(text).filter((row) => !status || row.status === status) : unfoldedRows());
   for (const row of rows) row.element.hidden = !shown.has(row);
   table.classList.toggle("flat", flat);
   byId("fold-all").disabled = byId("unfold-all").disabled = flat;
@@ -62,7 +85,7 @@ function setFolded(chosen, folded) {
 // A figure sorts worst first, then best first, then not at all. Rows without one stay last.
 function cycleSorting(header) {
   const key = header.dataset.key;
-  const firstSign = header.classList.contains("number") ? -1 : 1;
+  const firstSign = "descending" in header.dataset ? -1 : 1;
   if (sorting?.key !== key) sorting = { key, sign: firstSign };
   else sorting = sorting.sign === firstSign ? { key, sign: -firstSign } : null;
   for (const cell of header.parentElement.cells) cell.removeAttribute("aria-sort");
@@ -89,12 +112,13 @@ function reveal(target) {
   target.element.querySelector("input")?.focus({ preventScroll: true });
 }
 
-byId("filter").oninput = byId("status").onchange = showRows;
+byId("filter").oninput = byId("status").onchange = changeFilter;
 byId("fold-all").onclick = () => setFolded(rows, true);
 byId("unfold-all").onclick = () => setFolded(rows, false);
 for (const row of rows) if (row.fold) row.fold.onclick = () => setFolded([row], !isFolded(row));
 for (const header of table.querySelectorAll("th[data-key]")) header.onclick = () => cycleSorting(header);
 showRows();
+addEventListener("pageshow", showRows); // going back restores the controls, and fires none of their events
 
 // The plot of drift along the depth
 
@@ -133,10 +157,10 @@ for (const plot of document.querySelectorAll("#depth svg")) {
   plot.onpointermove = (event) => pointAt(layerAt(event));
 }
 
-// The next command. Each flag was quoted for a shell when the page was written.
+// The next command. Each box's value was quoted, for a shell or for Python, when the page was written.
 
 const boxes = [...document.querySelectorAll(".offer input")];
-const ticked = new Map(); // flag -> the search's choices that it undoes
+const ticked = new Map(); // value -> the search's choices that it undoes
 
 function tick(box) {
   if (box.checked) ticked.set(box.value, box.dataset.choices.split(" ").filter(Boolean));
@@ -145,26 +169,47 @@ function tick(box) {
   showCommand();
 }
 
-function showCommand() {
+function nextCommand() {
+  const data = byId("command").dataset;
+  const parts = [data.start, ...ticked.keys()].filter(Boolean);
+  return "python" in data && parts.length ? `keep_float=[${parts.join(", ")}]` : parts.join(" ");
+}
+
+function totalEffect() {
   const { saved, drift, time } = byId("next").dataset;
   const chosen = [...new Set([...ticked.values()].flat())];
   const total = (shares) => chosen.reduce((sum, number) => sum + Number(shares.split(" ")[number]), 0);
-  const percent = (share) => `${Math.round(100 * share)}%`;
-  const less = percent(1 - Math.sqrt(Math.max(1 - total(drift), 0)));
-  const cost = saved ? `${Number((total(time) * saved).toPrecision(3))} ms` : `${percent(total(time))} of the gain in speed`;
-  byId("command").textContent = [byId("command").dataset.start, ...ticked.keys()].filter(Boolean).join(" ");
-  byId("effect").textContent = chosen.length ? `Together: about ${less} less error, for ${cost}` : "";
+  const gain = Math.round(100 * (1 - Math.sqrt(Math.max(1 - total(drift), 0))));
+  const ms = total(time) * saved;
+  const cost = ms >= 0.001 ? `, for ${Number(ms.toPrecision(3))} ms` : ", at no measurable cost";
+  const known = `Together: ${gain ? `about ${gain}` : "under 1"}% less error${saved ? cost : ""}`;
+  const without = [...ticked.values()].filter((choices) => !choices.length).length;
+  const cause = drift ? "no rounded weight of their own" : "no search weighed the layers";
+  const unknown = `No estimate for ${without} of the ${ticked.size} ticked: ${cause}`;
+  return [chosen.length && known, without && unknown].filter(Boolean).join(". ");
+}
+
+function showCommand() {
+  byId("command").textContent = nextCommand();
+  byId("effect").textContent = totalEffect();
   byId("copy").disabled = !byId("command").textContent;
   byId("copy").textContent = "Copy";
+  byId("copy-here").textContent = `Copy the command (${ticked.size} ticked)`;
   byId("to-command").textContent = ticked.size ? `${ticked.size} ticked: see the command` : "";
-  byId("to-command").hidden = !ticked.size;
+  byId("to-command").hidden = byId("copy-here").hidden = !ticked.size;
 }
 
 if (boxes.length) {
-  for (const box of boxes) box.onchange = () => tick(box);
-  byId("copy").onclick = () => {
+  for (const box of boxes) {
+    box.onchange = () => {
+      tick(box);
+      box.closest("label").after(byId("copy-here")); // one Tab away, wherever the box is
+    };
+  }
+  byId("copy").onclick = byId("copy-here").onclick = ({ target }) => {
     getSelection().selectAllChildren(byId("command")); // for a browser that grants no access to the clipboard
-    navigator.clipboard?.writeText(byId("command").textContent).then(() => (byId("copy").textContent = "Copied"), () => {});
+    navigator.clipboard?.writeText(byId("command").textContent).then(() => (target.textContent = "Copied"), () => {});
   };
+  addEventListener("pageshow", () => boxes.filter((box) => box.checked).forEach(tick));
   showCommand();
 }

@@ -45,13 +45,14 @@ class Continuation:
     def scores(self, logits: np.ndarray, new: list[int]) -> np.ndarray:
         """For the token after `new`. The rules apply in the order in which transformers applies them."""
         options, tokens, scores = self.options, self.prompt + new, logits.copy()
+        source = self.source or self.prompt
         for sequence, bias in options.sequence_bias:
             scores[_completing(tokens, sequence)] += bias
-        _penalize(scores, self.source, 1 / options.encoder_repetition_penalty)
+        _penalize(scores, source, 1 / options.encoder_repetition_penalty)
         _penalize(scores, tokens, options.repetition_penalty)
         banned = [
             *_repeating(tokens, tokens, options.no_repeat_ngram_size),
-            *_repeating(tokens, self.source, options.encoder_no_repeat_ngram_size),
+            *_repeating(tokens, source, options.encoder_no_repeat_ngram_size),
         ]
         for sequence in options.bad_words_ids:
             banned += _completing(tokens, sequence) if sequence[1:] or sequence[0] not in options.stop else []

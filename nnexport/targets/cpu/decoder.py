@@ -104,7 +104,7 @@ class CpuDecoder(Cpu):
         speed = Speed(
             fp32_ms=fp32_step,
             result_ms=step,
-            speedup=float(np.median(rounds[:, -1, 1] / rounds[:, 0, 1])),
+            speedup=fp32_step / step,
             shapes={generation.tokens: [1, 1]},
         )
         size = Size(fp32_bytes=_bytes(plain), result_bytes=_bytes(folder))

@@ -35,9 +35,10 @@ class TensorRT(GpuTarget):
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
         self.save_onnx(graph, chosen, folder)
-        engine, warnings = None, []
-        # TensorRT proper times its kernels as it builds, so it needs a GPU.
-        if library := (runtime.gpu_name() and runtime.library(runtime.FULL)) or runtime.library(runtime.RTX):
+        engine, libraries = None, runtime.usable_libraries()
+        lacks_library = runtime.gpu_name() and not libraries
+        warnings = [f"No engine was built, because {runtime.missing_library()}."] if lacks_library else []
+        for library in libraries[:1]:
             announce(f"Building the engine with {library}")
             try:
                 built = engines.build_engine(library, folder / MODEL_FILE, graph.inputs, profile)
@@ -45,7 +46,8 @@ class TensorRT(GpuTarget):
                 warnings.append(f"No engine was built. {error}")
             else:
                 (folder / ENGINE_FILE).write_bytes(built)
-                engine = Engine(library=library.name, version=library.version, device=runtime.gpu_name())
+                device, size = runtime.gpu_name(), built.nbytes
+                engine = Engine(library=library.name, version=library.version, device=device, bytes=size)
         if self.settings.lowest_precision == "int8" and not chosen.plan.weights:
             cause = "The layers give the reasons" if chosen.calibrated else "Give --data to calibrate on"
             warnings.append(

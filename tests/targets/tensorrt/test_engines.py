@@ -23,15 +23,16 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
 from nnexport.report.terminal import print_summary
 from nnexport.runtimes import tensorrt as nvidia
+from nnexport.runtimes.engines import build_engine
 from nnexport.targets.cpu.layouts import neighbours
 from nnexport.targets.tensorrt.profiles import within_profile
 from tests.gpu_models import CASES, case, needs_builder, needs_gpu
-from tests.jobs import error, layers, mlp, op_types, optimize, run_plain
+from tests.jobs import ALL_INT8, error, layers, mlp, op_types, optimize, run_plain
 
 without_gpu = pytest.mark.skipif(nvidia.gpu_name() is not None, reason="needs a machine without a GPU")
 RANGES = {"cnn": ["input_2=8:16:24", "input_3=8:16:24"], "transposed": ["input_2=2:6:9", "batch=1:2:16"]}
 
-QUICK = [(name, "int8") for name in ("cnn", "residual", "transformer", "transposed", "recurrent")]
+QUICK = [(name, "int8") for name in ("cnn", "residual", "transformer", "transposed", "gru")]
 QUICK.append(("transposed", "fp16"))
 EVERY_BUILD = [
     pytest.param(*build, marks=() if build in QUICK else pytest.mark.slow)
@@ -76,6 +77,45 @@ def test_an_engine_is_built_and_the_file_is_right_in_plain_onnx_runtime(built, n
     assert 0 < error(model(*inputs.values()), actual) < (0.05 if precision == "int8" else 0.005)
 
 
+@needs_builder
+@pytest.mark.parametrize(("name", "precision"), EVERY_BUILD)
+def test_the_file_builds_at_one_fixed_shape_too(built, name, precision):
+    result = built(name, precision)
+    report, library = result.report, nvidia.usable_libraries()[0]
+    profile = {axis: (2 if axis == "batch" else n,) * 3 for axis, (_, n, _) in report.gpu.profile.items()}
+    engine = build_engine(library, result.path / "model.onnx", [x.spec for x in report.inputs], profile)
+    assert engine.nbytes > 1000
+
+
+@pytest.mark.parametrize(("name", "precision"), EVERY_BUILD)
+def test_no_value_is_rounded_to_fp16_only_to_be_moved(built, name, precision):
+    def readers(value):
+        for node in value.consumers():
+            is_move = node.op_type in ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice")
+            yield from readers(node.outputs[0]) if is_move else [node.op_type]
+
+    graph = graph_of(built(name, precision))
+    halved = [x.outputs[0] for x in graph if x.op_type == "Cast" and x.attributes["to"].value == 10]
+    assert all("Cast" not in readers(value) for value in halved)
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (8, 9)])
+def test_tensorrt_rtx_is_not_tried_on_a_gpu_that_it_does_not_support(capability, monkeypatch, tmp_path):
+    if not (rtx := nvidia.library(nvidia.RTX)):
+        pytest.skip("needs tensorrt-rtx")
+    monkeypatch.setattr(nvidia, "library", {nvidia.RTX: rtx}.get)
+    monkeypatch.setattr(nvidia, "gpu_name", lambda: "H100")
+    monkeypatch.setattr(nvidia, "gpu_capability", lambda: capability)
+    if capability == (8, 9):
+        assert nvidia.usable_libraries() == [rtx]
+        return
+    result = optimize(mlp(4, 4), torch.randn(8, 4), tmp_path, target="tensorrt", precision="fp32")
+    remedy = "does not support the H100, and TensorRT is not installed"
+    assert result.report.gpu.engine is None and remedy in result.report.warnings[0]
+    with pytest.warns(UserWarning, match=remedy):
+        nnexport.load(result.path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_recurrences_are_standard_operators_and_dynamic_in_time(built, precision):
@@ -88,8 +128,8 @@ def test_recurrences_are_standard_operators_and_dynamic_in_time(built, precision
     )
 
 
-def test_a_residual_addition_has_only_its_skip_branch_quantized(built):
-    graph = graph_of(built("residual", "int8"))
+def test_a_residual_addition_has_only_its_skip_branch_quantized(tmp_path):
+    graph = graph_of(optimize(*case("residual"), tmp_path, target="tensorrt", skip=ALL_INT8, max_drift=1))
     (addition,) = (node for node in graph if node.op_type == "Add" and "Conv" in makers(node))
     assert makers(addition) == ["Conv", "DequantizeLinear"]
     assert {user.op_type for user in addition.inputs[1].consumers()} - {"Slice"} == {"Conv", "Add"}
@@ -143,6 +183,8 @@ def test_without_a_gpu_everything_is_labelled(built):
     engine = result.report.gpu.engine
     assert result.report.simulated and (engine.library, engine.device) == ("tensorrt-rtx", None)
     assert f"built by tensorrt-rtx {engine.version} without a GPU, not run" in summary(result)
+    assert summary(result).startswith("SIMULATED") and "nnexport.assert_within_budget(" in summary(result)
+    assert engine.bytes == (result.path / "model.engine").stat().st_size
     assert "without a GPU, not run" in (result.path / "report.html").read_text("utf-8")
     with pytest.warns(UserWarning, match="on the CPU, because no GPU"):
         nnexport.load(result.path)
@@ -180,10 +222,10 @@ def test_drift_simulates_again_and_holds_the_file_to_the_rules(built, tmp_path):
 
 
 def test_only_batches_inside_the_profile_go_to_an_engine(built):
-    report = built("recurrent", "int8").report.model_copy(deep=True)
+    report = built("gru", "int8").report.model_copy(deep=True)
     report.gpu.profile |= {"batch": (2, 2, 3), "sequence": (4, 5, 6)}
-    batches = [torch.randn(rows, steps, 8) for rows, steps in ((7, 5), (5, 6), (4, 7))]
-    samples = load_samples(load_model(case("recurrent")[0]), batches)
+    batches = [torch.randn(rows, steps, 48) for rows, steps in ((7, 5), (5, 6), (4, 7))]
+    samples = load_samples(load_model(case("gru")[0]), batches)
     part = within_profile(report.gpu.profile, report.inputs, Part(samples, range(len(samples)), 16))
     assert [batch["x"].shape[:2] for batch in part] == [(3, 5), (3, 5), (3, 6), (2, 6)]
 
@@ -200,7 +242,7 @@ def test_without_tensorrt_the_command_is_printed_and_the_budget_still_decides(tm
     folder = tmp_path / "it's $here"
     folder.mkdir()
     options = {"target": "tensorrt", "shape_range": "batch=2:4:64", "max_drift": 0.015, "max_kl": "off"}
-    result = optimize(mlp(32, 32, 32, 32, 8), torch.randn(128, 32), folder, **options)
+    result = optimize(mlp(32, 32, 32, 32, 8), torch.randn(512, 32), folder, **options)
     report = result.report
     assert report.ok and report.simulated and report.gpu.engine is None
     assert not (result.path / "model.engine").exists()

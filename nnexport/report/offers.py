@@ -1,0 +1,72 @@
+"""What keeping a layer in float would gain and cost, by the search's estimates."""
+
+import glob
+import json
+import shlex
+from collections import defaultdict
+from typing import NamedTuple
+
+from nnexport.formatting import duration
+from nnexport.report import wording
+from nnexport.results.records import Layer, Report
+
+_NOTICEABLE = 0.005  # a smaller share is shown as 0%
+
+
+class Offer(NamedTuple):
+    flag: str  # quoted for a shell, or as a Python argument
+    word: str  # what it adds to the next command, or to the list of `keep_float`
+    choices: list[int]  # its places in the search's `choices`
+    gain: float | None  # the share of the error that would go
+    effect: str
+
+
+def offers(report: Report) -> dict[str, Offer]:
+    """For each rounded layer, and each block that holds one."""
+    inside: dict[str, dict[int, None]] = defaultdict(dict)
+    for layer in report.layers:
+        if layer.precision != "fp32":
+            inside.update({name: {} for name in _holders(layer.name)})
+    for number, choice in enumerate(report.search.choices if report.search else ()):
+        for name in (name for layer in choice.layers for name in _holders(layer)):
+            inside[name][number] = None
+    return {name: _offer(report, name, list(own)) for name, own in inside.items()}
+
+
+def worth_keeping(report: Report) -> list[Layer]:
+    """The measured layers whose return to float would remove most error, one for each rounded weight."""
+    known, absorbed, found = offers(report), wording.absorbed_layers(report), dict[int, Layer]()
+    weights = report.search.choices if report.search else []
+    for layer in (x for x in report.layers if x.status == "measured" and x.name in known):
+        own = {layer.name, *(x.name for x in absorbed.get(layer.label, ()))}
+        for number in known[layer.name].choices:
+            if own.intersection(weights[number].layers):
+                found.setdefault(number, layer)
+    gains = {layer.name: (known[layer.name].gain or 0, layer) for layer in found.values()}
+    return [layer for gain, layer in sorted(gains.values(), key=lambda x: -x[0]) if gain >= _NOTICEABLE]
+
+
+def saved_ms(report: Report) -> float | None:
+    """What the search's shares of time are shares of."""
+    return max(report.speed.fp32_ms - report.speed.result_ms, 0) if report.speed else None
+
+
+def _holders(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[: n + 1]) for n in range(len(parts))]
+
+
+def _offer(report: Report, name: str, numbers: list[int]) -> Offer:
+    """The page's script says the same of several layers together."""
+    flags = ["--keep-float", glob.escape(name)]
+    word = json.dumps(flags[1], ensure_ascii=False) if report.from_python else shlex.join(flags)
+    if not (report.search and numbers):
+        cause = "it has no rounded weight of its own" if report.search else "no search weighed the layers"
+        return Offer(wording.arguments(report, flags), word, [], None, f"no estimate: {cause}")
+    choices, saved = [report.search.choices[number] for number in numbers], saved_ms(report)
+    gain = 1 - max(1 - sum(x.drift_share for x in choices), 0) ** 0.5
+    effect = f"about {gain:.0%} less error" if gain >= _NOTICEABLE else "under 1% less error"
+    if saved is not None:
+        cost = saved * sum(x.time_share for x in choices)
+        effect += f", for {duration(round(cost, 3))}" if cost >= 0.001 else ", at no measurable cost"
+    return Offer(wording.arguments(report, flags), word, numbers, gain, effect)
