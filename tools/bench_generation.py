@@ -125,7 +125,7 @@ class GenerationBench:
                 cost = measure.run([sys.executable, "-m", *map(str, command)], log := Path(f"{folder}.log"))
                 if cost["status"]:
                     raise SystemExit(f"Building {folder} failed: see {log}")
-                seconds, peak = cost["seconds"], cost["peak_bytes"] / 1e9
+                seconds, peak = cost["wall_seconds"], cost["peak_bytes"] / 1e9
                 yield f"Built {folder} in {seconds:.0f} s and {peak:.1f} GB."
 
     @property

@@ -162,8 +162,8 @@ for (const plot of document.querySelectorAll("#depth svg")) {
 const boxes = [...document.querySelectorAll(".offer input")];
 const ticked = new Map(); // value -> the search's choices that it undoes
 
-function tick(box) {
-  if (box.checked) ticked.set(box.value, box.dataset.choices.split(" ").filter(Boolean));
+function tick(box, checked) {
+  if (checked) ticked.set(box.value, box.dataset.choices.split(" ").filter(Boolean));
   else ticked.delete(box.value);
   for (const other of boxes) other.checked = ticked.has(other.value);
   showCommand();
@@ -202,7 +202,7 @@ function showCommand() {
 if (boxes.length) {
   for (const box of boxes) {
     box.onchange = () => {
-      tick(box);
+      tick(box, box.checked);
       box.closest("label").after(byId("copy-here")); // one Tab away, wherever the box is
     };
   }
@@ -210,6 +210,6 @@ if (boxes.length) {
     getSelection().selectAllChildren(byId("command")); // for a browser that grants no access to the clipboard
     navigator.clipboard?.writeText(byId("command").textContent).then(() => (target.textContent = "Copied"), () => {});
   };
-  addEventListener("pageshow", () => boxes.filter((box) => box.checked).forEach(tick));
+  addEventListener("pageshow", () => boxes.filter((box) => box.checked).forEach((box) => tick(box, true)));
   showCommand();
 }
