@@ -3,6 +3,9 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +15,18 @@ import torch
 import transformers
 from PIL import Image
 
-import nnexport
 from nnexport import cli, models, passes
+from tests.generation.decoders import TWO_PARTS, pretrained
 from tests.hub_models import bert, sentences
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
-NEEDS_A_GPU = re.compile("torch.tensorrt")
-QUICK = {"README.md", "usage.md", "adding-a-pass.md"}
+QUICK = {"README.md", "usage.md", "architecture.md"}
 NET = "from nnexport import models\n\ndef Net():\n    return models.CNN(3, [8], 4)\n"
 
 
 def examples(page):
-    blocks = re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-    return [(language, code) for language, code in blocks if not NEEDS_A_GPU.search(code)]
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture
@@ -69,6 +70,11 @@ def hub_stand_ins():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=45, max_position_embeddings=64, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(name)
+    Path(name, "chat_template.jinja").write_text("{{ messages[0].content }}")
+    bert(name := "openai/whisper-tiny", transformers.BertModel)
+    sizes = {"max_source_positions": 50, "vocab_size": 45, "begin_suppress_tokens": None}
+    pretrained("whisper", **TWO_PARTS["whisper"] | sizes).save_pretrained(name)
+    transformers.WhisperFeatureExtractor(8, chunk_length=1).save_pretrained(name)
     stack = [{"type": f"sentence_transformers.models.{x}", "path": x} for x in ("Transformer", "Pooling")]
     (encoder / "modules.json").write_text(json.dumps(stack))
     (encoder / "Pooling").mkdir()
@@ -83,12 +89,7 @@ def hub_stand_ins():
         if examples(PAGES[name])
     ],
 )
-def test_the_examples_run(name, readers_folder, monkeypatch):
-    if name == "inference.md":  # it starts from a result
-        nnexport.optimize("model.pt", "samples.npz")
-    if name == "models.md":  # tests/models checks the published weights
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: None)
-        monkeypatch.setattr("safetensors.torch.load_file", lambda _: models.resnet18().state_dict())
+def test_the_examples_run(name, readers_folder):
     names = {"__name__": "example"}
     for language, code in examples(PAGES[name]):
         if language == "python":
@@ -96,9 +97,22 @@ def test_the_examples_run(name, readers_folder, monkeypatch):
             continue
         for line in code.splitlines():
             program, *arguments = shlex.split(line, comments=True)
+            if program == "python":
+                subprocess.run(
+                    shlex.quote(sys.executable) + line.removeprefix(program), shell=True, check=True
+                )
+                continue
             with pytest.raises(SystemExit) as exit:
                 cli.main(arguments)
             assert (program, exit.value.code) == ("nnexport", 0), line
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_any_other_block_says_what_runs_it_or_that_nothing_has(name):
+    paragraphs = PAGES[name].read_text("utf-8").split("\n\n")
+    for before, block in pairwise(paragraphs):
+        if re.match(r"```(?!sh\n|python\n|text\n)", block):
+            assert re.search(r"never run|`\.ci/", before), block
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -17,7 +17,7 @@ from nnexport.results.records import Needs
 from nnexport.runtimes.versions import OLDEST, Version, parsed, spelled
 
 OPSETS = {20: OLDEST, 23: (1, 23)}  # the first runtime that reads each
-EIGHT_BIT_BLOCKS = (1, 22)  # MatMulNBits is older, but took only 4 bits
+EIGHT_BIT_BLOCKS = (1, 23)  # MatMulNBits is older, but took 8 bits only from 1.22, and on Arm from 1.23
 CACHE = (1, 22)  # GroupQueryAttention is older, but took no bias on a CPU
 
 

@@ -32,7 +32,8 @@ def _on_drift(report: Report) -> Iterator[Advice]:
     used = max((wording.budget_used(report, output) for output in report.outputs), default=0.0)
     if report.task and report.settings.max_loss is not None:
         used = max(used, rule.share_of(report.task.loss, report.settings.max_loss))
-    if used < _NEAR_BUDGET:
+    worst = (rule.limit_used(wording.worst_part(report, output)) for output in report.outputs)
+    if used <= 1 and max(worst, default=0) < _NEAR_BUDGET:  # the upper bound is near the limit by design
         return
     if flags := _keep_float_flags(report):
         state = "over" if used > 1 else "close to"

@@ -41,10 +41,7 @@ FUSIONS = (ATTENTION, NORMS, STEM)
 _WITH_ATTENTION = (1, 24)  # the first with all the kernels of opset 23, which that node belongs to
 
 
-@dataclass
 class Cpu(Target):
-    _gains: dict[str, float] = field(default_factory=dict)  # of each fusion that has been timed
-
     def check_available(self) -> None:
         if self.settings.shape_range:
             raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
@@ -69,7 +66,7 @@ class Cpu(Target):
         if chosen.fp16:
             save(with_size_checks(chosen.fp16.model, graph.conditions, graph.inputs), folder / MODEL_FILE)
             return Built(chosen.layers)
-        model, outcomes = self._fused(chosen, stopwatch)
+        model, outcomes = self._fused(chosen)
         save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
         return Built(chosen.layers, [outcome.record("fuse_kernels") for outcome in outcomes])
 
@@ -92,33 +89,17 @@ class Cpu(Target):
             return lower(exported, plan, self._fusions)
         return lower(exported, plan, ())
 
-    def _fused(self, chosen: Precisions, stopwatch: Stopwatch) -> tuple[ir.Model, list[Outcome]]:
+    def _fused(self, chosen: Precisions) -> tuple[ir.Model, list[Outcome]]:
+        """Fusions are not timed: they are exact, and on a busy machine timing drops some that gain 10%."""
+        exported = chosen.exported
         with optional("the fusion of kernels"):
-            using, outcomes = self._faster_fusions(chosen.exported, chosen.plan, stopwatch)
-            return lower(chosen.exported, chosen.plan, using), outcomes
-        return lower(chosen.exported, chosen.plan, ()), []
-
-    def _faster_fusions(
-        self, exported: Exported, plan: Plan, stopwatch: Stopwatch
-    ) -> tuple[set[str], list[Outcome]]:
-        """All but those that are clearly slower here. One that needs a newer runtime has to be faster."""
-        using = self._fusions
-        found = {
-            name: x for name, x in _nodes_to_fuse(exported.model.graph, plan).items() if x and name in using
-        }
-        untimed = [name for name in found if name not in self._gains]
-        if untimed and "tune_speed" not in self.settings.skip:
-            announce("Timing the fused kernels")
-            choices = (using, *(using - {name} for name in untimed))
-            fused, *others = stopwatch.seconds(lower(exported, plan, choice) for choice in choices)
-            self._gains |= {name: clear_ratio(x, fused) for name, x in zip(untimed, others, strict=True)}
-        using -= {name for name, gain in self._gains.items() if gain < 1 or (gain == 1 and name == ATTENTION)}
-        outcomes: list[Outcome] = []
-        for name, nodes in found.items():
-            layers = list(dict.fromkeys(call.name for node in nodes for call in exported.owners_of(node)))
-            slower = f"{name} is {'no faster' if name == ATTENTION else 'slower'} on this CPU"
-            outcomes.append(Applied(layers, name) if name in using else Refused(layers, slower))
-        return using, outcomes
+            outcomes: list[Outcome] = [
+                Applied(list(dict.fromkeys(call.name for x in nodes for call in exported.owners_of(x))), name)
+                for name, nodes in _nodes_to_fuse(exported.model.graph, chosen.plan).items()
+                if nodes and name in self._fusions
+            ]
+            return lower(exported, chosen.plan, self._fusions), outcomes
+        return lower(exported, chosen.plan, ()), []
 
 
 def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> ir.Model:
