@@ -16,7 +16,7 @@ STAGES = {
     "sensitivity": ("nnexport.precision.mix.predict_sensitivity", "int8"),
     "timing of integer kernels": ("nnexport.precision.speed.Speeds.measure", "int8"),
     "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),
-    "fusion of kernels": ("nnexport.targets.cpu.Cpu._faster_fusions", "int8"),
+    "fusion of kernels": ("nnexport.targets.cpu._nodes_to_fuse", "int8"),
     "stock export": ("nnexport.jobs.pipeline.compare_with_stock", "int8"),
 }
 

@@ -22,10 +22,10 @@ from nnexport.runtimes.scratch import Scratch
 
 _COVARIANCE_BYTES = 640 << 20  # at one time; the layers beyond it wait for another run over the samples
 _KEPT_ROWS = 256
-# Eight bits leave little error to make up for, so GPTQ does so only within runs of about this many columns.
-# Its work then grows with a layer's width, and not with the square or the cube of it.
-_GPTQ_COLUMNS = 768
-_ROWS_PER_COLUMN, _FEWEST_ROWS = 8, 4096  # enough for a covariance; the other rows count only for ranges
+# In eight bits, GPTQ works within runs of at most this many columns, so that its work grows with a wider
+# layer's width and not with the cube of it. With runs of 768, DistilBERT's error was a fifth higher.
+_GPTQ_COLUMNS = 3072
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 4096  # enough for a covariance; the other rows count only for ranges
 _MOST_OUTSIDE = 0.1  # if more of the samples would take the float branch, integers gain too little
 
 

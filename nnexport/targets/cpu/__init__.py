@@ -1,7 +1,6 @@
 """The default target: ONNX Runtime on a CPU."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -14,17 +13,16 @@ from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import attach_layer_map
 from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
-from nnexport.graph.outcome import Applied, Outcome, Refused
+from nnexport.graph.outcome import Applied, Outcome
 from nnexport.loading.data.split import Split
 from nnexport.optional import optional
 from nnexport.precision.forms import STATIC
 from nnexport.precision.plan import Kernels, Plan, Precisions
-from nnexport.progress import announce
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Pass
 from nnexport.runtimes.checks import run_checked
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
-from nnexport.runtimes.scratch import Scratch, Stopwatch, clear_ratio, save
+from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.runtimes.versions import Version, parsed
 from nnexport.targets.cpu import fusions, layouts, linears
 from nnexport.targets.cpu.convolutions import lower_convolutions
