@@ -27,7 +27,7 @@ from nnexport.progress import counted
 from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
-_LONGEST_SAMPLE, _MOST_SAMPLES, _MOST_BYTES = 512, 2048, 256 << 20
+_LONGEST_SAMPLE, _MOST_SAMPLES, _MOST_BYTES = 256, 2048, 256 << 20
 _ANSWERED, _ANSWER_LENGTH = 128, 32  # how many samples get a target from the model itself, and how long
 _ROWS, _LENGTH = 2, 5  # of the trial that shows the layout of the logits
 _TRIAL_LENGTH = 16
@@ -252,6 +252,8 @@ def _per_token(samples: Samples, name: str, time: int) -> Follower:
 
 def _real_value(samples: Samples, name: str) -> int:
     """What a mask holds for a real token: as in a row without padding, as the model shows, or by custom."""
+    if name.endswith("attention_mask") and hasattr(samples.layout.module, "generation_config"):
+        return 1  # as transformers defines it
     masks = [samples[n][name] for n in _spread(samples, 64)]
     if unpadded := [x for x in masks if x.size > 1 and x.min() == x.max()]:
         return int(unpadded[0].flat[0])

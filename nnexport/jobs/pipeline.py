@@ -39,6 +39,7 @@ from nnexport.progress import Progress, announce
 from nnexport.report.html import write_report
 from nnexport.results.folder import check_destination, staged
 from nnexport.results.records import Report, Settings
+from nnexport.runtimes.decoding.options import unapplied_settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
 from nnexport.targets import target_for
@@ -143,6 +144,7 @@ def optimize(
             task = judged.budget.task
             companions.write(folder, task.labels.names if task and task.labels else None)
             notes = [*source.notes, *companions.notes, *samples.notes]
+            notes += unapplied_settings(folder) if settings.generate else []
             report = assembled(source.name, runtime.settings, notes, prepared, judged)
             write_report(folder, report := report.model_copy(update={"command": command(model, given)}))
 
@@ -211,6 +213,7 @@ def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
         batched=bool(batch_axes) and graph.free_axes().issuperset(batch_axes),
         lossy=settings.lowest_precision != "fp32" or settings.prune,
         effort=4 if settings.precision == "int4" else 1,
+        many_answers=settings.generate,
     )
 
 

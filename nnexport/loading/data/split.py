@@ -111,30 +111,36 @@ class Split:
         )
 
 
-def split_samples(samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1) -> Split:
+def split_samples(
+    samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1, many_answers: bool = False
+) -> Split:
     """Two fifths calibrate, a fifth guides the search, and the rest is held out for the verdict.
 
     `flops` is the cost of one sample. Each part is capped by it, so time stops growing with the data. A
     seeded shuffle keeps data that is sorted by class from biasing any part. Without a `lossy` step
     nothing is fitted, and every sample may serve for measuring. `effort` multiplies the cap on calibration.
+    With `many_answers` in each sample, as a language model has, half as many samples are judged at first.
     """
 
     def cap(work: float, fewest: int, most: int) -> int:
         return int(np.clip(work / max(flops, 1), fewest, most))
 
+    def judged(work: float, fewest: int, most: int) -> int:
+        return cap(work, fewest // (1 + many_answers), most)
+
     order, warnings = _distinct(samples, np.random.default_rng(0).permutation(len(samples)).tolist())
     calibrates = lossy and not samples.synthetic and len(order) >= _FEWEST_TO_CALIBRATE
     calibration = min(math.ceil(0.4 * len(order)), effort * cap(*_CALIBRATION)) if calibrates else 0
-    end = calibration + (min((len(order) - calibration + 1) // 3, cap(*_SEARCH)) if lossy else 0)
+    end = calibration + (min((len(order) - calibration + 1) // 3, judged(*_SEARCH)) if lossy else 0)
     size = cap(*_BATCH) if batched else 1
-    held_out = Part(samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], first_draw=cap(*_HELD_OUT))
+    held_out = Part(samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], first_draw=judged(*_HELD_OUT))
     held_out.batch_size = cap(*_HELD_OUT_BATCH) if batched else 1
     search = order[calibration:end] or (order if lossy else [])  # a single sample has to serve both
     return Split(
         Part(samples, order[:calibration], size),
         Part(samples, search, size),
         held_out,
-        held_out.first(cap(*_LAYERS), size),
+        held_out.first(judged(*_LAYERS), size),
         len(order),
         warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
         cap(*_SERVED) if batched else 1,

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from nnexport.errors import InputError
+from nnexport.loading.raw.processors import read_settings
 from nnexport.progress import ShownWarning
 
 CONFIG_FILE = "generation_config.json"
@@ -112,6 +114,17 @@ def make_options(config: Mapping[str, Any], given: Mapping[str, Any]) -> Options
         wanted = Options.model_fields[name].description or "True or False"
         place = "" if name in given else f" in {CONFIG_FILE}"
         raise InputError(f"{name}{place} takes {wanted}, not {settings[name]!r}.") from error
+
+
+def unapplied_settings(folder: Path) -> list[str]:
+    """Notes on where decoding with this result departs from the model's configuration."""
+    config = read_settings(folder / CONFIG_FILE)
+    notes = [
+        f"{CONFIG_FILE} sets {name}, which nnexport cannot apply: pass {name}=None."
+        for name in lacking(config)
+    ]
+    greedy = f"{CONFIG_FILE} asks for sampling. Decoding is greedy unless you give a temperature."
+    return notes + [greedy] * bool(config.get("do_sample"))
 
 
 def lacking(settings: Mapping[str, Any], samples: bool = False) -> list[str]:
