@@ -46,8 +46,10 @@ class Blockwise(Form):
         """The kernel wants unsigned weights in whole blocks, each with a scale; both are made on loading."""
         op, (rows, columns), block = editor.op, weight.values.shape, self.block_size(weight)
         blocks = -(-columns // block)
-        unsigned = op("Cast", op("Add", op("Cast", weight.values, to=ir.DataType.INT32), np.int32(128)), to=2)
-        padded = op("Pad", unsigned, [0, 0, 0, blocks * block - columns], np.uint8(128))
+        # Adding 128 flips the top bit. A wider type would take ten times the weights' memory on loading.
+        padded = op("BitwiseXor", op("Cast", weight.values, to=ir.DataType.UINT8), np.uint8(128))
+        if columns % block:
+            padded = op("Pad", padded, [0, 0, 0, -columns % block], np.uint8(128))
         return op("Reshape", padded, [rows, blocks, block]), op("Expand", weight.row_scale(), [rows, blocks])
 
 
