@@ -27,8 +27,7 @@ from nnexport.optional import optional
 from nnexport.passes.sequence import apply_passes
 from nnexport.progress import announce
 from nnexport.results.records import Pass, Settings
-from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.scratch import Scratch
+from nnexport.runtimes.scratch import Opened, Scratch
 from nnexport.tensors import Axis, Batch, TensorSpec, resized
 from nnexport.verdict.outputs import Scores
 from nnexport.verdict.scores import find_scores
@@ -261,7 +260,7 @@ class _VerifiedExport:
             return why_different(graph, self.exported, self.scratch.open)
         return ""
 
-    def _open(self, graph: Graph) -> OrtRunner:
+    def _open(self, graph: Graph) -> Opened:
         model = standard.lowered(self.exported.model)
         try:
             return self.scratch.open(model)

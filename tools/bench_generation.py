@@ -83,7 +83,7 @@ class GenerationBench:
             two_parts = hf.AutoConfig.from_pretrained(self.case.model).is_encoder_decoder
             auto = hf.AutoModelForSeq2SeqLM if two_parts else hf.AutoModelForCausalLM
             self.model = auto.from_pretrained(self.case.model, dtype=torch.float32).eval()
-            self.tokenizer = hf.AutoTokenizer.from_pretrained(self.case.model)
+            self.tokenizer: Any = hf.AutoTokenizer.from_pretrained(self.case.model)
             self.tokens = np.array(self.tokenizer(unseen).input_ids)
         self.has_encoder = self.case.model is not None and self.model.config.is_encoder_decoder
 
@@ -134,7 +134,7 @@ class GenerationBench:
 
     def rows(self) -> Iterator[str]:
         session = nnexport.load(self.folder, threads=self.options.threads)
-        plain = {"stop": (), "prompt_lookup_num_tokens": 0}
+        plain: dict[str, Any] = {"stop": (), "prompt_lookup_num_tokens": 0}
         decoders: dict[str, Decode] = {
             "nnexport": lambda ids, count: session.generate(input_ids=ids, max_new_tokens=count, **plain)
         }

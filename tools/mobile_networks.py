@@ -28,7 +28,8 @@ class Gate(nn.Module):
     def __init__(self, wide: int, squeezed: int, hard: bool) -> None:
         super().__init__()
         self.conv_reduce, self.conv_expand = nn.Conv2d(wide, squeezed, 1), nn.Conv2d(squeezed, wide, 1)
-        self.inner, self.outer = (nn.ReLU(), nn.Hardsigmoid()) if hard else (nn.SiLU(), nn.Sigmoid())
+        self.inner: nn.Module = nn.ReLU() if hard else nn.SiLU()
+        self.outer: nn.Module = nn.Hardsigmoid() if hard else nn.Sigmoid()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x * self.outer(self.conv_expand(self.inner(self.conv_reduce(x.mean((2, 3), keepdim=True)))))
@@ -101,7 +102,7 @@ class MobileNetV3(nn.Module):
             [(480, 112, 3, 1, 120), (672, 112, 3, 1, 168)],
             [(672, 160, 5, 2, 168), (960, 160, 5, 1, 240), (960, 160, 5, 1, 240)],
         ]
-        activations: list[Activation] = [F.relu] * 3 + [F.hardswish] * 3
+        activations: list[Activation] = [*[F.relu] * 3, *[F.hardswish] * 3]
         self.conv_stem, self.bn1 = _convolution(3, 16, 3, 2), nn.BatchNorm2d(16)
         self.blocks = _stages(
             16, [(f, [Shape(*x) for x in xs]) for f, xs in zip(activations, shapes, strict=True)]

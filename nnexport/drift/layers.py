@@ -87,8 +87,8 @@ def measure_layers(
     exact = {name for name in tensors if _only_moves(present[name], tensors)}
     agreement = Tally()
     for batch in batches:
-        kept = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
-        references = _References(original, layer_map, batch, kept)
+        tokens = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
+        references = _References(original, layer_map, batch, tokens)
         feeds = references.feeds(cut.inputs)
         if len(feeds) + len(batch) >= len(cut.inputs):  # else the original took another path for this batch
             tallies.add_local(x for x in references.pairs(cut(batch | feeds)) if x[0] not in exact)

@@ -73,7 +73,7 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
 def _erfcx_polynomial() -> list[float]:
     """With t = 2 / (2 + z), erfcx(z) / t is smooth for all z >= 0. Highest power of 2t - 1 first."""
 
-    def exact(u: np.ndarray) -> np.ndarray:
+    def exact(u: Any) -> Any:
         with torch_private.untraced():
             return torch.special.erfcx(torch.from_numpy(4 / (u + 1) - 2)).numpy() * 2 / (u + 1)
 

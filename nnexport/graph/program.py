@@ -163,7 +163,7 @@ def _readings(
     if x.size == length and len(values) == 2:
         for end in (length - 1, 0):
             for padded, real in (values, values[::-1]):
-                hiding = np.where(np.arange(length).reshape(x.shape) == end, padded, real)
+                hiding: Any = np.where(np.arange(length).reshape(x.shape) == end, padded, real)
                 padding = Padding(name, padded.item(), samples.batch_axes.get(name, 0))
                 yield padding, end, hiding, np.full_like(x, real)
 

@@ -59,8 +59,8 @@ def _picks_alike(old: Any, new: Any) -> bool:
     """Whether both take the same nearest neighbours. They do in a pyramid, whose lengths about double."""
     a, b = (torch_private.example_size(n, fallback=0) for n in (old, new))
     if isinstance(old, int) and isinstance(new, int):
-        positions, a, b = np.arange(new, dtype=np.float32), np.float32(a), np.float32(b)
-        return np.array_equal(np.floor(positions * (a / b)), np.floor(positions / (b / a)))
+        positions, x, y = np.arange(new, dtype=np.float32), np.float32(a), np.float32(b)
+        return np.array_equal(np.floor(positions * (x / y)), np.floor(positions / (y / x)))
     symbols = [torch_private.size_expression(n).free_symbols for n in (old, new)]
     is_pyramid = symbols[0] == symbols[1] and abs(b - 2 * a) <= 1
     return is_pyramid or same(old, 1) or (a > 0 and same(new, b // a * old))

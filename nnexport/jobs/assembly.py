@@ -47,17 +47,16 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
     warnings = [*prepared.warnings, *pruned.warnings, *chosen.warnings, *built.warnings, *measured.warnings]
     notes = [*notes, *budget.notes(settings), *chosen.notes, *judged.notes, *_left_out(graph)]
     cuts = [outcome.record("prune") for outcome in pruned.outcomes]
+    fields = measured.fields()
+    fields["warnings"] = [
+        *warnings,
+        *lost_stages(),
+        *stock.warnings(settings.lowest_precision, chosen.precision),
+    ]
+    fields["notes"] = [*notes, *measured.notes, *stock.notes]
+    fields["layers"] = with_precisions(measured.layers, built.layers)
     report = Report(
-        **measured.fields()
-        | {
-            "warnings": [
-                *warnings,
-                *lost_stages(),
-                *stock.warnings(settings.lowest_precision, chosen.precision),
-            ],
-            "notes": [*notes, *measured.notes, *stock.notes],
-            "layers": with_precisions(measured.layers, built.layers),
-        },
+        **fields,
         model=model,
         ok=not problems,
         problems=problems,

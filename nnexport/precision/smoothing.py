@@ -20,7 +20,7 @@ _STRENGTHS = ((0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25))
 _WORTH_SCALING, _WORTH_SHIFTING = 1.5, 1.5
 _COMPENSATED = 0.4  # about what GPTQ leaves of the weights' squared error
 _MOST_ROWS = 512
-_LEAST_COLUMN = 1 / 4  # of the largest column of a weight whose input may have any size
+_LEAST_COLUMN = 1 / 2  # of the largest column of a weight whose input may have any size
 
 
 class Smoothing(NamedTuple):

@@ -71,7 +71,9 @@ class ClippingHistogram:
         if self.high > self.low:
             values = x.numpy().ravel()
             some = values[::7]
-            self.rounded += np.count_nonzero(some) * len(values) // max(len(some), 1)  # zero is always exact
+            self.rounded += (
+                int(np.count_nonzero(some)) * len(values) // max(len(some), 1)
+            )  # zero is always exact
             far = values > _NARROWEST * self.high
             tails = values.compress(far | (values < _NARROWEST * self.low) if self.low else far)
             self.counts += torch.histc(

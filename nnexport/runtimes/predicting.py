@@ -208,9 +208,11 @@ class Predictor:
                     raise InputError(
                         f"A prompt is one text, and {item.origin} is a pair. Use --columns NAME."
                     )
-                asked = (None, [{"role": "user", "content": item.source}]) if chat else (item.source, None)
+                prompt, messages = (
+                    (None, [{"role": "user", "content": item.source}]) if chat else (item.source, None)
+                )
                 try:
-                    yield item, {"text": generator.generate(*asked, None, given)}
+                    yield item, {"text": generator.generate(prompt, messages, None, given)}
                 except InputError as error:
                     raise InputError(f"Cannot answer {item.origin}. {error}") from error
             return

@@ -39,7 +39,13 @@ def interval(ratio: Ratio, samples: int, looks: int = 1, least: float = 0.0) -> 
     value, count, risk = float(errors.sum() / sizes.sum()), int(counts.sum()), _RISK / looks**2
     scatter = math.sqrt(np.square(errors - value * sizes).sum() * len(sizes) / max(len(sizes) - 1, 1))
     seen = NormalDist().inv_cdf(1 - risk) * scatter / sizes.sum()
-    worst = (errors - errors.sum() * (counts - 1) / count).max()
-    unseen = max((_WORSE + _FEW / max(samples, 1)) * worst, least) * count / sizes.sum()
-    high = value + math.hypot(seen, (1 - risk ** (1 / count)) * max(unseen - value, 0))
-    return value, value**2 / high if high else 0.0, float(high)
+    share = 1 - risk ** (1 / count)
+
+    def unseen(sums: np.ndarray, least: float = 0.0) -> float:
+        """An unseen sample's error or size, over the mean size."""
+        largest = (sums - sums.sum() * (counts - 1) / count).max()
+        return max((_WORSE + _FEW / max(samples, 1)) * largest, least) * count / sizes.sum()
+
+    high = value + math.hypot(seen, share * max(unseen(errors, least) - value, 0))
+    diluted = 1 + share * max(unseen(sizes) - 1, 0)  # by large samples with little error
+    return value, float(value**2 / high / diluted) if high else 0.0, float(high)

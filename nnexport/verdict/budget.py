@@ -228,5 +228,5 @@ def make_budget(
         reference=reference,
         task=task,
         questioner=Questioner(original, files) if settings.generate else None,
-        loop=state and Feedback(state, reference),
+        loop=Feedback(state, reference) if state else None,
     )

@@ -227,13 +227,13 @@ class Labels:
         """The rare values together, and alone each that occurs often enough to be judged."""
         if not (total := self.all[:, 1].sum()):
             return
-        yield Ratio(WHOLE, *self.all.T, allowance)
+        yield Ratio(WHOLE, *self.all.T)._replace(allowance=allowance)
         counts = {name: sums[:, 1].sum() for name, sums in (self.classes or {}).items()}
         if not self.classes or (len(counts) > 2 and 2 * max(counts.values()) < total):
             return  # with no usual class, none is rare
         rare = {name: sums for name, sums in self.classes.items() if counts[name] < _RARE * total}
         if len(rare) > 1:
-            yield Ratio("the rare values", *np.sum(list(rare.values()), 0).T, allowance)
+            yield Ratio("the rare values", *np.sum(list(rare.values()), 0).T)._replace(allowance=allowance)
         for name, sums in rare.items():
             if len(rare) == 1 or counts[name] >= _OFTEN:
-                yield Ratio(f"the rare value {name}", *sums.T, allowance)
+                yield Ratio(f"the rare value {name}", *sums.T)._replace(allowance=allowance)

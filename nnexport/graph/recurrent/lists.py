@@ -80,7 +80,7 @@ class _List:
         return self
 
 
-def _elementwise(operation: Callable[..., Tensor]) -> Callable[..., "_Array"]:
+def _elementwise(operation: Any) -> Callable[..., "_Array"]:
     return lambda *operands: _Array(operation(*map(_unwrapped, operands)))
 
 

@@ -112,7 +112,7 @@ def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool | 
         pairs = ([by_key[x], by_key[y]] for x, y in _PAIRS if x in by_key and y in by_key)
         texts = [n for n in free if n in words]
         named = [n for n in free if free[n] == "text"] or [n for n in texts if free[n] in _TEXTS] or texts
-        fed = next(pairs, None) or [n for n in [only(named, "hold the text")] if n is not None]
+        fed = next(pairs, []) or [n for n in [only(named, "hold the text")] if n is not None]
     if not (fed := fed if fed or is_text else list(free)):
         raise InputError(f"{path} has no column of {'text' if is_text else 'numbers'} to feed. {REMEDY}")
     if is_text and len(fed) > 2:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnexport.errors import InputError
 
@@ -93,7 +93,7 @@ def _separator(lines: Sequence[str], is_name: Callable[[str], bool]) -> str:
     csv.field_size_limit(2**31 - 1)
 
     def merit(separator: str) -> tuple[int, int]:
-        quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
         rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting))
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
         names = [sum(map(is_name, cells)) for cells in rows[:5] if len(cells) > 1]

@@ -108,7 +108,9 @@ def make_options(config: Mapping[str, Any], given: Mapping[str, Any]) -> Options
     if samples and given.get("num_beams") not in (None, 1):
         raise InputError("Beam search cannot sample. Give either beams or a temperature.")
     try:
-        return Options(**settings | {"do_sample": samples} | ({"num_beams": 1} if samples else {}))
+        return Options.model_validate(
+            settings | {"do_sample": samples} | ({"num_beams": 1} if samples else {})
+        )
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         wanted = Options.model_fields[name].description or "True or False"

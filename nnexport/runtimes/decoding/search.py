@@ -21,7 +21,7 @@ def decode(
     on_token: Callable[[int], object] = lambda _: None,
 ) -> None:
     """Fill in each row's new tokens. `others` are the encoder's inputs. `on_token` follows a single row."""
-    options, groups = rows[0].options, defaultdict(list)
+    options, groups = rows[0].options, defaultdict[int | None, list[int]](list)
     # Rows go in step, so the longest prompt is fed on until the longest answer has ended.
     longest = max(len(row.prompt) for row in rows) + max(row.limit for row in rows) - 1
     can_pad = decoder.takes_padding and longest <= (decoder.generation.context or longest)

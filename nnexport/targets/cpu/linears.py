@@ -31,7 +31,8 @@ class Blockwise(Form):
     """The kernel finds a scale for each block of a row of the input."""
 
     name, nominal_time = "blockwise", 0.7
-    ops, block = ("Linear", *RECURRENT), 128
+    ops: tuple[str, ...] = ("Linear", *RECURRENT)
+    block = 128
     readable = False
 
     def round_input(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:

@@ -38,7 +38,7 @@ def neighbours(node: ir.Node) -> np.ndarray:
 
     Its pairs are input channels 2k and 2k + 1 at one position of the kernel.
     """
-    _, channels, *kernel = np.shape(array(source(node, 1)))
+    _, channels, *kernel = np.asarray(array(source(node, 1))).shape
     columns = np.arange(channels * np.prod(kernel, dtype=int)).reshape(channels, -1)
     own = columns[: channels // 2 * 2].T.reshape(-1, 2)
     return np.concatenate([own, layouts.neighbours(node)])
