@@ -52,6 +52,19 @@ class LastStep(nn.Module):
         return self.head(self.recurrence(x)[0][:, -1])
 
 
+class Projected(nn.Module):
+    def __init__(self, recurrence):
+        super().__init__()
+        self.read, self.recurrence, self.head = (
+            nn.Linear(16, 32),
+            recurrence(32, 32, batch_first=True),
+            nn.Linear(32, 4),
+        )
+
+    def forward(self, x):
+        return self.head(self.recurrence(self.read(x))[0])
+
+
 class WrittenGru(nn.Module):
     def __init__(self):
         super().__init__()
@@ -119,6 +132,8 @@ CASES = {
     "recurrent": (Recurrent, lambda n: {"x": torch.randn(n, 7, 8)}),
     "gru": (lambda: LastStep(nn.GRU(48, 96, batch_first=True)), lambda n: {"x": torch.randn(n, 9, 48)}),
     "written gru": (lambda: LastStep(WrittenGru()), lambda n: {"x": torch.randn(n, 9, 48)}),
+    "projected gru": (lambda: Projected(nn.GRU), lambda n: {"x": torch.randn(n, 12, 16)}),
+    "projected lstm": (lambda: Projected(nn.LSTM), lambda n: {"x": torch.randn(n, 12, 16)}),
     "lengths": (Packed, lambda n: {"x": torch.randn(n, 7, 8), "lengths": torch.randint(1, 8, (n,))}),
     "loop": (Loop, lambda n: {"x": torch.randn(n, 7, 8)}),
 }

@@ -31,7 +31,7 @@ from nnexport.results.folder import LABELS_FILE, check_destination, staged
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Layer, Report
 from nnexport.runtimes.session import open_result
-from nnexport.settings import with_limits, with_task
+from nnexport.settings import FROM_PYTHON, with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
 from nnexport.tensors import TensorSpec
@@ -120,6 +120,7 @@ def drift(
             "ok": not problems,
             "problems": problems,
             "doubts": doubts,
+            "from_python": FROM_PYTHON.get(),
             "notes": [*source.notes, *samples.notes, *budget.notes(settings), *measured.notes],
         }
         | {

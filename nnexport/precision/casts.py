@@ -42,13 +42,24 @@ def activation_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def without_needless_rounding(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    """A node that only moves values gains nothing by fp16, so it keeps the precision in which they come."""
+    """A node that only moves values runs in fp16 only between others that do, or if it reads a weight.
+
+    TensorRT cannot build a recurrence whose input is transposed in fp16 and then cast.
+    """
     half: dict[ir.Node | None, ir.Node] = {}
     for node in nodes:
-        moved = [source(node, n) for n in _data_inputs(node)] if node.op_type in _MOVING else []
-        if all(x.producer() in half or array(x) is not None for x in moved):
+        if all(x.producer() in half for x in _moved(node)):
             half[node] = node
+    for node in reversed(list(half.values())):
+        readers = (user for y in node.outputs for user in y.consumers() if user.op_type not in _ANY_TYPE)
+        if _moved(node) and not all(user in half for user in readers):
+            del half[node]
     return list(half.values())
+
+
+def _moved(node: ir.Node) -> list[ir.Value]:
+    inputs = [source(node, n) for n in _data_inputs(node)] if node.op_type in _MOVING else []
+    return [x for x in inputs if array(x) is None]
 
 
 def int8_groups(model: ir.Model) -> dict[ir.Node, set[ir.Node]]:

@@ -14,7 +14,7 @@ _FEW_SAMPLES = 16  # below this, drift moves a lot with the choice of samples
 _NEAR_BUDGET = 0.8
 _FASTER_WITH_AMX = {"cpu": "openvino"}
 _SMALL_GAIN = 1.1
-_ROUNDING = 1e-5  # float32 noise: no layer is to blame for less
+ROUNDING = 1e-5  # float32 noise: no layer is to blame for less
 
 
 def worst_layers(report: Report, n: int) -> list[Layer]:
@@ -55,7 +55,7 @@ def _keep_float_flags(report: Report) -> list[str]:
     lowered = [
         layer
         for layer in worst_layers(report, len(report.layers))
-        if layer.name and layer.precision != "fp32" and rule.severity(layer.local_error) > _ROUNDING
+        if layer.name and layer.precision != "fp32" and rule.severity(layer.local_error) > ROUNDING
     ]
     if not lowered:
         return []
@@ -86,7 +86,7 @@ def _on_speed(report: Report) -> Iterator[Advice]:
     if not (slow and report.ok and report.settings.precision != "fp32"):
         return
     if report.settings.keep_float:
-        yield Advice(text="The gain in speed is small. Try keeping fewer layers in float.")
+        yield Advice(text="It gains little or no speed. Try keeping fewer layers in float.")
     budget_held_back = any("budget" in (layer.precision_reason or "") for layer in report.layers)
     if budget_held_back and math.isfinite(report.settings.max_drift):
         flags = ["--max-drift", f"{2 * report.settings.max_drift:g}"]
@@ -113,6 +113,6 @@ def _on_guesses(report: Report) -> Iterator[Advice]:
 def _on_target(report: Report) -> Iterator[Advice]:
     settings = report.settings
     other = _FASTER_WITH_AMX.get(settings.target)
-    if other and report.machine.amx and settings.precision == "int8" and not settings.generate:
+    if other and report.ok and report.machine.amx and settings.precision == "int8" and not settings.generate:
         text = f"This CPU has AMX, on which another target is often faster. It needs the {other} extra."
         yield Advice(text=text, flags=["--target", other])

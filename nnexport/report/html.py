@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from nnexport import formatting
 from nnexport.report import charts, wording
-from nnexport.report.advice import worst_layers
+from nnexport.report.advice import ROUNDING, worst_layers
 from nnexport.report.offers import offers, saved_ms, worth_keeping
 from nnexport.results.folder import PAGE_FILE, store_report
 from nnexport.results.records import Layer, Report
@@ -71,7 +71,8 @@ def _detailed_layers(report: Report) -> list[Layer]:
     return [
         layer
         for rank, layer in enumerate(worst_layers(report, len(report.layers)))
-        if layer.local_error != 0 and (layer.histogram or layer.channel_error or rank < _WORST_SHOWN)
+        if rule.severity(layer.local_error) > ROUNDING
+        and (layer.histogram or layer.channel_error or rank < _WORST_SHOWN)
     ]
 
 

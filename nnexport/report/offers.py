@@ -68,5 +68,5 @@ def _offer(report: Report, name: str, numbers: list[int]) -> Offer:
     effect = f"about {gain:.0%} less error" if gain >= _NOTICEABLE else "under 1% less error"
     if saved is not None:
         cost = saved * sum(x.time_share for x in choices)
-        effect += f", for {duration(round(cost, 3))}" if cost >= 0.001 else ", at no measurable cost"
+        effect += f", for {duration(round(cost, 3))}" if cost >= 0.001 else ", for no measurable time"
     return Offer(wording.arguments(report, flags), word, numbers, gain, effect)

@@ -53,3 +53,9 @@ def outside_range(entry: Input, x: np.ndarray) -> str | None:
         f"({low:.3g} to {high:.3g}) that the result was calibrated and measured on, so the outputs may be "
         "wrong. Scale it as they were, or optimize again with samples like it."
     )
+
+
+def unexpected_nan(entry: Input, x: np.ndarray) -> str | None:
+    if entry.missing_values or x.dtype.kind != "f" or not np.isnan(x.max(initial=0)):
+        return None
+    return f"{entry.name} holds NaN, as no sample did. Integer kernels can turn it into a plausible answer."

@@ -19,7 +19,7 @@ from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_opt
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.openvino import open_file, openvino_obstacle
 from nnexport.runtimes.predicting import Predictor
-from nnexport.runtimes.ranges import outside_range
+from nnexport.runtimes.ranges import outside_range, unexpected_nan
 from nnexport.runtimes.versions import parsed, spelled
 from nnexport.tensors import Batch
 
@@ -46,7 +46,8 @@ class Session:
         values = self._bind(positional, named)
         outputs = run_checked(self._runner, values)
         for name, entry in list(self._unwarned.items()):
-            if warning := outside_range(entry, np.asarray(values.get(name, ()))):
+            x = np.asarray(values.get(name, ()))
+            if warning := outside_range(entry, x) or unexpected_nan(entry, x):
                 self._unwarned.pop(name, None)
                 warnings.warn(warning, ShownWarning, stacklevel=2)
         return outputs

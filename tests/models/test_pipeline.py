@@ -13,7 +13,10 @@ BOUNDS = {"fp32": 1e-4, "int8": 0.08}
 # One of each family is in the quick tests.
 QUICK = {"LoRALinear", "Embedding", "GELU-tanh", "Conv2d-reflect", "ConvTranspose1d", "AdaptiveMaxPool1d"}
 QUICK |= {"GroupNorm", "LSTMCell", "MultiheadAttention-sizes", "MLP"}
-NEEDING_THE_SEARCH = {"ResNet-bottleneck"}  # its outputs barely vary, so all in int8 it exceeds the budget
+NEEDING_THE_SEARCH = {
+    "ResNet",
+    "ResNet-bottleneck",
+}  # their outputs barely vary, so all in int8 is too near the limit
 
 
 def flat(inputs):

@@ -288,7 +288,7 @@ def test_layers_are_offered_and_sorted_by_their_gain_and_say_why_they_have_none(
     page.click("th[data-key=gain] button")
     assert page.texts(NAMES) == ["quiet", "mid", "noisy", "relu"]
     assert page.texts("#layers .effect")[2:] == [
-        "under 1% less error, at no measurable cost",
+        "under 1% less error, for no measurable time",
         "no estimate: it has no rounded weight of its own",
     ]
     for name in ("mid", "relu"):

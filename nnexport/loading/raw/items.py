@@ -62,7 +62,7 @@ def _in_table(path: Path, columns: Columns, takes_text: bool | None) -> Items:
     chosen, notes = choose_columns(path, table, columns, takes_text), []
     fed = [chosen.names[n] for n in chosen.fed]
     if len(chosen.names) > 1 and [name.lower() for name in chosen.names] != ["text", "label"]:
-        label = "none" if chosen.label is None else shown(chosen.names[chosen.label])
+        label = "no column" if chosen.label is None else shown(chosen.names[chosen.label])
         notes.append(
             f"Of the columns of {path}, fed {listed(fed)}, and took {label} for the labels. {REMEDY}"
         )
@@ -74,6 +74,9 @@ def _rows(path: Path, table: Table, chosen: ColumnChoice, notes: list[str]) -> I
     width, needed, empty, count = len(chosen.names), max(*chosen.fed, chosen.label or 0) + 1, 0, 0
     comma = any(_DECIMAL_COMMA.fullmatch(cell) for n in chosen.fed for cell in table.columns[n])
     for count, (line, cells) in enumerate(table.rows, 1):
+        if not any(cells):
+            empty += 1
+            continue
         if any(cells[width:]) or len(cells) < needed:
             raise InputError(
                 f"Line {line} of {path} has {len(cells)} columns, and the table has {width}. Fill in every "
@@ -90,7 +93,9 @@ def _rows(path: Path, table: Table, chosen: ColumnChoice, notes: list[str]) -> I
             empty += 1
     if empty == count:
         raise InputError(f"{path} holds no text in {listed(chosen.names[n] for n in chosen.fed)}. {REMEDY}")
-    notes += [f"Left out {empty:,} rows of {path} that have no text."] * bool(empty)
+    notes += [
+        f"Left out {empty:,} rows of {path} that have no {'text' if chosen.is_text else 'numbers'}."
+    ] * bool(empty)
 
 
 def _number(cell: str, comma: bool, column: str, place: str) -> float:

@@ -45,9 +45,10 @@ def read_table(path: Path, is_name: Callable[[str], bool]) -> Table:
     separator = _separator(filled, is_name)
     tabs = Counter(line.count("\t") for _, line in first if "\t" in line).most_common(1)
     head = list(islice(rows := _split(path, lines, separator, tabs[0][0] if tabs else 0), _HEAD))
-    if (at := _header_row([cells for _, cells in head], is_name)) is None:
+    places = [n for n, (_, cells) in enumerate(head) if any(cells)]
+    if (at := _header_row([head[n][1] for n in places], is_name)) is None:
         return _table(None, chain(head, rows), all(f"{separator} " in line for line in filled))
-    header = head[at][1]  # it comes again where files were joined
+    header = head[at := places[at]][1]  # it comes again where files were joined
     return _table(header, (row for row in chain(head[at + 1 :], rows) if row[1] != header))
 
 
@@ -119,7 +120,9 @@ def _split(path: Path, lines: Iterator[Line], separator: str, tabs: int) -> Iter
                         f"Line {number} of {path} opens a quote that no cell closes. Put that text between "
                         "double quotes, and double those inside it."
                     ) from error
-        if any(cells := [cell.strip() for cell in cells]):
+        if (
+            any(cells := [cell.strip() for cell in cells]) or cells[1:]
+        ):  # a row of empty cells keeps its number
             yield number, cells
 
 

@@ -181,7 +181,7 @@ function totalEffect() {
   const total = (shares) => chosen.reduce((sum, number) => sum + Number(shares.split(" ")[number]), 0);
   const gain = Math.round(100 * (1 - Math.sqrt(Math.max(1 - total(drift), 0))));
   const ms = total(time) * saved;
-  const cost = ms >= 0.001 ? `, for ${Number(ms.toPrecision(3))} ms` : ", at no measurable cost";
+  const cost = ms >= 0.001 ? `, for ${Number(ms.toPrecision(3))} ms` : ", for no measurable time";
   const known = `Together: ${gain ? `about ${gain}` : "under 1"}% less error${saved ? cost : ""}`;
   const without = [...ticked.values()].filter((choices) => !choices.length).length;
   const cause = drift ? "no rounded weight of their own" : "no search weighed the layers";

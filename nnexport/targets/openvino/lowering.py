@@ -1,5 +1,7 @@
 """Standard ONNX in the Q/DQ patterns that OpenVINO fuses into its integer kernels."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +24,9 @@ def lower(exported: Exported, plan: Plan) -> ir.Model:
     for node in editor.each("Gather", *WEIGHTED):
         if node.op_type != "Gather":
             if (weight := plan.weight_of(node)) and not weight.form.integer:
-                weight.expand_in(editor, node)
+                # In bf16, OpenVINO 2026.5 crashes on a weight that has scales along both of its axes.
+                node.replace_input_with(0, weight.smoothed_input(editor, node, moved))
+                replace(weight, smoothing=None).expand_in(editor, node)
         elif is_lookup(node) and (table := plan.weights.get(str(source(node).name))):
             editor.replace(node.outputs[0], table.rows(editor, source(node, 1)))
     standard.lower_remaining(editor)

@@ -86,6 +86,9 @@ class GpuTarget(Target):
         checks = [*found.checks, *self.file_checks(ir.load(shipped.file)), plain]
         found = replace(found, checks=checks, simulated=True)
         fitting = within_profile(shipped.gpu.profile if shipped.gpu else {}, shipped.inputs, samples)
+        if not fitting:
+            warning = "No held-out sample fits the engine's sizes. Give samples of the size in --shape-range."
+            found = replace(found, warnings=[*found.warnings, warning])
         if shipped.provider in ("cuda", "tensorrt"):
             options = provider_options(shipped.provider, shipped.file, shipped.inputs, shipped.gpu)
             run = OrtRunner(shipped.file, threads=scratch.threads, provider=shipped.provider, options=options)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,16 @@ from torch import nn
 import nnexport
 from nnexport.errors import InputError
 from nnexport.jobs.remeasure import drift
+from nnexport.precision.forms import WEIGHT_ONLY, QuantizedWeight
+from nnexport.precision.plan import Plan
+from nnexport.precision.rounding import round_weight
+from nnexport.precision.speed import lone_linear
 from nnexport.progress import FallbackWarning
 from nnexport.runtimes import openvino
 from nnexport.runtimes.bench import bench
 from nnexport.targets import openvino as target
 from nnexport.targets.cpu import padding
+from nnexport.targets.openvino.lowering import lower
 from tests.jobs import Residual, error, layers, mlp, op_types, optimize, run_plain
 from tests.support import Net
 
@@ -224,3 +230,14 @@ def test_running_a_result_imports_neither_torch_nor_the_telemetry_package(cnn, t
     )
     runs = (subprocess.run([sys.executable, "-c", code], cwd=tmp_path) for code in (ours, "import openvino"))
     assert [run.returncode for run in runs] == [0, 7]
+
+
+@needs_bf16
+def test_a_float_layer_with_rescaled_columns_runs_in_bf16(tmp_path):
+    """With scales along both of the weight's axes, OpenVINO would kill the process."""
+    matrix, x = torch.randn(4, 768).numpy(), torch.randn(1, 768).numpy()
+    smoothing = np.linspace(1, 4, 768, dtype=np.float32)
+    values, scale = round_weight(matrix, np.zeros((0, 2), int), smoothing=smoothing)
+    plan = Plan({"weight": QuantizedWeight(WEIGHT_ONLY, values, scale, smoothing=smoothing)}, bf16=True)
+    ir.save(lower(lone_linear(matrix), plan), file := tmp_path / "model.onnx")
+    assert error(x @ matrix.T, openvino.OpenVinoRunner(file, threads=1)({"x": x})["y"]) < 0.05
