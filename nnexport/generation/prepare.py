@@ -221,7 +221,8 @@ class _Proof:
         affordable = min(_PROOF_LENGTH, _PROOF_LOGITS // generation.vocabulary)
         length = min(max(affordable, own + _STEPS), generation.context or _LONGEST)
         tokens = self._tokens(length)
-        edges = [*range(3, 3 + _STEPS), *range(length - _STEPS, length + 1)]
+        steps = _STEPS // 8 if self.others else _STEPS  # here, an encoder still runs again in each step
+        edges = [*range(3, 3 + steps), *range(length - steps, length + 1)]
         stepped = self._decode(tokens[None], sorted({n for n in edges if 0 < n <= length}))
         calls = [stepped[length]] if generation.last_only else list(stepped.values())
         whole = self._forward(tokens)

@@ -42,10 +42,7 @@ def activation_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def without_needless_rounding(nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    """A node that only moves values runs in fp16 only between others that do, or if it reads a weight.
-
-    TensorRT cannot build a recurrence whose input is transposed in fp16 and then cast.
-    """
+    """A node that only moves values runs in fp16 only between others that do, or if it reads a weight."""
     half: dict[ir.Node | None, ir.Node] = {}
     for node in nodes:
         if all(x.producer() in half for x in _moved(node)):

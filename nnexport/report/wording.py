@@ -305,7 +305,8 @@ def answers(report: Report) -> list[str]:
     if found.equal == found.prompts:
         return [equal]
     usual, worst = less_likely(found.usual_gap), less_likely(found.largest_gap)
-    return [equal, f"where they part, it finds our token usually {usual}, and at worst {worst}"]
+    gaps = worst if usual == worst else f"usually {usual}, and at worst {worst}"
+    return [equal, f"where they part, it finds our token {gaps}"]
 
 
 def less_likely(gap: float | None) -> str:

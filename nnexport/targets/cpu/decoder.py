@@ -15,6 +15,7 @@ from nnexport.errors import InputError
 from nnexport.export.exporter import Exported
 from nnexport.export.needs import CACHE
 from nnexport.export.size_checks import with_size_checks
+from nnexport.formatting import duration
 from nnexport.generation.encoder import joined, save_in_two
 from nnexport.generation.lowering import runs_each_step
 from nnexport.generation.prepare import generation_of
@@ -41,7 +42,7 @@ GENAI_FILE = "genai_config.json"
 _PROMPT, _STEPS, _ROUNDS = 64, 16, 5  # of the timing
 _UNLIMITED = 8192
 _LAYER_TOKENS = 128  # every layer's values are in memory at once, three times over
-_BASELINE = "Speed is that of one decoding step. It and the size are compared with the same decoder in fp32."
+_BASELINE = "Speed and size are compared with the same decoder in fp32, whose first token takes {}."
 
 
 class CpuDecoder(Cpu):
@@ -100,7 +101,7 @@ class CpuDecoder(Cpu):
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
         sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
         rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
-        (first, step), (_, fp32_step) = np.median(rounds, 0)[[0, -1]].tolist()
+        (first, step), (fp32_first, fp32_step) = np.median(rounds, 0)[[0, -1]].tolist()
         speed = Speed(
             fp32_ms=fp32_step,
             result_ms=step,
@@ -110,7 +111,11 @@ class CpuDecoder(Cpu):
         size = Size(fp32_bytes=_bytes(plain), result_bytes=_bytes(folder))
         _write_genai_config(decoders[0], folder)
         timings = {"timed_prompt": length, "first_token_ms": first, "tokens_per_second": 1000 / step}
-        comparison = Comparison(size, speed, [_BASELINE]) if decoders[1:] else Comparison(size, None, [])
+        comparison = (
+            Comparison(size, speed, [_BASELINE.format(duration(fp32_first))])
+            if decoders[1:]
+            else Comparison(size, None, [])
+        )
         return Built(chosen.layers, generation=generation.model_copy(update=timings), comparison=comparison)
 
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:

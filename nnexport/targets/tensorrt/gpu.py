@@ -31,6 +31,7 @@ from nnexport.targets.cpu.layouts import neighbours
 from nnexport.targets.qdq import lower
 from nnexport.targets.target import Profile, Shipped, Target
 from nnexport.targets.tensorrt.profiles import make_profile, shape_inputs, within_profile
+from nnexport.targets.tensorrt.spellings import with_recurrences_apart
 from nnexport.tensors import Runner
 from nnexport.verdict.budget import Budget
 from nnexport.verdict.rule import WHOLE, severity
@@ -62,6 +63,7 @@ class GpuTarget(Target):
 
     def save_onnx(self, graph: Graph, chosen: Precisions, folder: Path) -> None:
         model = chosen.fp16.model if chosen.fp16 else lower(chosen.exported, chosen.plan)
+        model = with_recurrences_apart(model) if chosen.plan.weights else model
         floats = ir.DataType.FLOAT  # TensorRT has no double
         save(with_size_checks(model, graph.conditions, graph.inputs, floats), folder / MODEL_FILE)
 

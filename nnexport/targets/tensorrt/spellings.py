@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.export import standard
-from nnexport.export.editing import DOMAIN, Editor, array, attribute, operand, rank, source
+from nnexport.export.editing import DOMAIN, RECURRENT, Editor, array, attribute, operand, rank, source
 from nnexport.export.exporter import Exported
 
 _FLOAT, _BYTE = ir.DataType.FLOAT, ir.DataType.UINT8
@@ -34,6 +34,25 @@ def respelled(exported: Exported) -> Exported:
     _name_grid_modes(editor)
     editor.finish()
     return exported
+
+
+def with_recurrences_apart(model: ir.Model) -> ir.Model:
+    """Transpose -> GRU   becomes   Transpose -> Add 0 -> GRU, as the last edit.
+
+    Beside int8 layers, TensorRT-RTX 1.7 fuses the two and then fails with "Mismatched number of elements".
+    """
+    editor = Editor(model.clone())
+    for node in editor.each(*RECURRENT, "Scan", domain=""):
+        for index, x in enumerate(node.inputs):
+            if (
+                x is not None
+                and x.dtype == _FLOAT
+                and (maker := x.producer())
+                and maker.op_type == "Transpose"
+            ):
+                node.replace_input_with(index, editor.op("Add", x, np.float32(0)))
+    editor.finish()
+    return editor.model
 
 
 def _scale_first_input(editor: Editor, node: ir.Node, op_type: str, factor: object) -> None:

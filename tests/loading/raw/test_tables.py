@@ -158,5 +158,5 @@ def test_what_is_ambiguous_is_named(tmp_path, content, suffix, cause):
 def test_an_empty_row_keeps_its_number_and_is_named(tmp_path):
     (file := tmp_path / "rows.csv").write_text(",\na,b\n1,2\n,\n\n3,4\n")
     found = find_items(file, given_columns(None, None), lambda: False)
-    assert [(x.source.tolist(), x.number) for x in found.items] == [([1, 2], 0), ([3, 4], 2)]
+    assert [(x.source.tolist(), x.row) for x in found.items] == [([1, 2], 0), ([3, 4], 2)]
     assert "Left out 1 rows" in found.notes[-1]
