@@ -40,6 +40,8 @@ _WITH_ATTENTION = (1, 24)  # the first with all the kernels of opset 23, which t
 
 
 class Cpu(Target):
+    unsuited: tuple[str, ...] = ()  # rewrites that a target built on this one does without
+
     def check_available(self) -> None:
         if self.settings.shape_range:
             raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
@@ -47,7 +49,7 @@ class Cpu(Target):
     def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
         passes: list[Pass] = []
         for name, rewrite in (("skip_padding", skip_padding), ("store_size_work", store_size_work)):
-            if name not in self.settings.skip and self.settings.lowest_precision != "fp16":
+            if name not in (*self.settings.skip, *self.unsuited) and self.settings.lowest_precision != "fp16":
                 with optional(f"the pass {name}"):
                     exported, outcomes = rewrite(exported, split, scratch)
                     passes += [outcome.record(name) for outcome in outcomes]

@@ -45,6 +45,7 @@ class OpenVino(Cpu):
     """It shares the default target's exact rewrites, such as skipping padding."""
 
     precisions = ("int8", "bf16", "fp32")
+    unsuited = ("store_size_work",)  # OpenVINO 2026.5 computes wrongly where an If's result is broadcast
 
     def check_available(self) -> None:
         super().check_available()

@@ -241,3 +241,15 @@ def test_a_float_layer_with_rescaled_columns_runs_in_bf16(tmp_path):
     plan = Plan({"weight": QuantizedWeight(WEIGHT_ONLY, values, scale, smoothing=smoothing)}, bf16=True)
     ir.save(lower(lone_linear(matrix), plan), file := tmp_path / "model.onnx")
     assert error(x @ matrix.T, openvino.OpenVinoRunner(file, threads=1)({"x": x})["y"]) < 0.05
+
+
+def test_a_resized_position_table_is_right_in_a_batch(tmp_path):
+    def forward(m, x):
+        table = F.interpolate(m.table.weight.view(1, 16, 8, 8), x.shape[2:], mode="bicubic")
+        tokens = x.flatten(2).mT + table.flatten(2).mT
+        return tokens + m.fc(F.layer_norm(tokens, (16,)))
+
+    model = Net(forward, table=nn.Embedding(16, 64), fc=nn.Linear(16, 16))
+    result = optimize(model, x := torch.randn(16, 16, 14, 14), tmp_path, target="openvino", precision="fp32")
+    assert result.report.ok and "If" not in op_types(result)
+    assert error(model(x[:3]), only(nnexport.load(result.path)(x[:3].numpy()))) < 1e-5
