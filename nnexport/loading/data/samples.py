@@ -266,6 +266,9 @@ def _check_pixels(samples: Samples, name: str, low: float, high: float, brightes
         return
     if not (is_flattened or (has_channels and low >= 0 and _RAW_PEAK <= high <= 255)):
         return
+    spread = np.linspace(0, len(samples) - 1, 9).astype(int).tolist()
+    if np.median([samples[index][name].max() for index in spread]) < _RAW_PEAK:  # only a few are bright
+        return
     trial = _run(samples, brightest)
     if trial.is_normalized or trial.first_layer_peak.get(name, 0) < _SCALED * high:
         return

@@ -180,6 +180,8 @@ def test_raw_pixels():
             load(cnn(), data)
     assert_holds(load(cnn(), pixels, "input=batch,3,input_2,input_3:float32"), input=pixels.float())
     assert_holds(load(model(lambda self, x: self.net(x / 255), net=cnn()), pixels), x=pixels)
+    one_bright = torch.rand(9, 3, 8, 8) * torch.tensor([200] + [1] * 8).view(-1, 1, 1, 1)
+    assert_holds(load(cnn(), one_bright), input=one_bright)
     trained_on_them = cnn()
     for _ in range(30):
         trained_on_them(pixels.float())
