@@ -174,7 +174,7 @@ def test_rows_are_written_before_the_data_is_read_to_its_end(tmp_path, monkeypat
     monkeypatch.setattr(predicting, "_WINDOW", 8)
     session = nnexport.load(text_result(tmp_path))
     preparer = predicting.python_preparer(TEXTS * 40, None, session.predictor.own, session.report)
-    ahead = [preparer.count - n for n, _ in enumerate(session.predictor.answers(preparer, None))]
+    ahead = [preparer.count - n for n, _ in enumerate(session.predictor.answers(preparer, {}))]
     assert len(ahead) == 200 and max(ahead[32:]) == 8
 
 

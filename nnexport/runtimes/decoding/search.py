@@ -65,7 +65,7 @@ def _with_guesses(
     position after it are at hand, so a wrong one changes neither the text nor the distribution.
     """
     most = row.options.prompt_lookup_num_tokens if decoder.can_rewind else 0
-    lookup = _Lookup([token for token in row.source if token < decoder.generation.vocabulary] + row.prompt)
+    lookup = _Guesser([token for token in row.source if token < decoder.generation.vocabulary] + row.prompt)
     decoding = decoder.start(others, 1, len(row.prompt) + row.limit)
     logits, guess = decoding.feed(np.array([row.prompt])), list[int]()
     while True:
@@ -82,7 +82,7 @@ def _with_guesses(
         logits = decoding.feed(np.array([[token, *guess]]), keep=1 + len(guess))
 
 
-class _Lookup:
+class _Guesser:
     """Guesses that the text goes on as it did where its last few tokens stood before."""
 
     def __init__(self, tokens: list[int]) -> None:
