@@ -41,7 +41,7 @@ def both(model, result, x):
 
 def test_the_search_holds_live_logits_to_the_budget_and_to_kl(tmp_path):
     model = Ends(lambda y, x: y + torch.where(x[:, :8] > 0.8, -1e4, 0))
-    data = torch.randn(200, 64)
+    data = torch.randn(1000, 64)  # with 200, even its most exact int8 mix stays in doubt
     assert not unsearched(model, data, tmp_path).ok
     result = optimize(model, data, tmp_path)
     reference, actual = both(model, result, torch.randn(400, 64))

@@ -16,12 +16,14 @@ from nnexport.loading.data.split import split_samples
 from nnexport.loading.model import load_model
 from nnexport.precision.fp16 import convert_to_fp16
 from nnexport.precision.plan import Fp16Model
+from nnexport.precision.validation import Validation
 from nnexport.prepare import prepare
 from nnexport.report.html import write_report
 from nnexport.results.records import Settings
 from nnexport.targets import target_for, torch_tensorrt
 from nnexport.targets.torch_tensorrt.program import export_program
 from nnexport.verdict.budget import Budget
+from nnexport.verdict.expected import Reference
 from nnexport.workspace import workspace
 from tests.gpu_models import case
 from tests.jobs import error, optimize
@@ -52,8 +54,12 @@ def test_the_program_has_the_profiles_bounds_and_the_chosen_precisions():
     with workspace(1) as scratch:
         options = {"keep_float": ["head"], "shape_range": {"ids_1": (1, 10, 24)}}
         model, samples, settings = prepared("transformer", scratch, **options)
-        split, budget = split_samples(samples, 1, batched=True, lossy=True), Budget(0.1, 0.02, model.scores)
-        chosen = convert_to_fp16(model.exported, model.graph.original, split, budget, settings, scratch)
+        split, reference = (
+            split_samples(samples, 1, batched=True, lossy=True),
+            Reference(model.graph.original, 0.1),
+        )
+        validation = Validation(Budget(0.1, 0.02, model.scores, reference=reference), split.search, scratch)
+        chosen = convert_to_fp16(model.exported, split, validation, settings)
         profile = target_for(settings).profile(model.graph, model.exported, samples)
         program = export_program(model.graph, profile, chosen.fp16)
     assert sorted(int(bounds.upper) for bounds in program.range_constraints.values()) == [24, 32]
