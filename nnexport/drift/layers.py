@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from nnexport.drift.detail import Detail, StepErrors
-from nnexport.export.editing import EXACT, FED, SEEN, attribute, extracted, instrumented
+from nnexport.export.editing import EXACT, FED, MOVING, SEEN, attribute, extracted, instrumented
 from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
 from nnexport.graph.layers import ROOT, Call
 from nnexport.graph.original import Original
@@ -24,10 +24,8 @@ from nnexport.verdict.metrics import Tally, finite
 from nnexport.verdict.rule import severity
 
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors
-_MOVING = {  # such an operation adds no error, though it passes on the rounding of what it reads
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Slice", "Split", "Concat"),
-    *("MaxPool", "Pad", "Expand", "DepthToSpace", "SpaceToDepth", "DequantizeLinear"),
-}
+# Such an operation adds no error, though it passes on the rounding of what it reads.
+_MOVING = {*MOVING, "MaxPool", "DequantizeLinear"}
 
 _Pair = tuple[str, np.ndarray, np.ndarray]  # a tensor's name, its reference and its value
 

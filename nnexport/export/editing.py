@@ -12,6 +12,10 @@ import torch
 from onnx_ir.passes import common
 
 DOMAIN = "nnexport"  # of the nodes that each target lowers its own way
+MOVING = {  # these only rearrange the values that they read
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Slice", "Split", "Concat"),
+    *("Pad", "Expand", "DepthToSpace", "SpaceToDepth"),
+}
 WEIGHTED = ("Linear", "Conv", "ConvTranspose")  # nodes whose second input is a weight
 RECURRENT = ("LSTM", "GRU", "RNN")  # these have two: for the input, then for the state
 FED, EXACT, SEEN = ".fed", ".exact", ".seen"  # see `instrumented`

@@ -122,15 +122,13 @@ def drift(
             "doubts": doubts,
             "from_python": FROM_PYTHON.get(),
             "notes": [*source.notes, *samples.notes, *budget.notes(settings), *measured.notes],
-        }
-        | {
             "settings": settings,
             "machine": describe_machine(),
             "speed": None,
             "size": None,
             "state": budget.state,
+            "layers": with_precisions(measured.layers, precisions),
         }
-        | {"layers": with_precisions(measured.layers, precisions)}
     )
     changed = _changed_layers(stored, report)
     report.warnings, report.advice = report.warnings + lost + changed, [] if changed else advise(report)

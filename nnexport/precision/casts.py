@@ -6,17 +6,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nnexport.export.editing import Editor, array, attribute, source
+from nnexport.export.editing import MOVING, Editor, array, attribute, source
 from nnexport.export.exporter import OPSET
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 MASKED = -30000.0  # what a score that a mask hides becomes in fp16: two masks still sum to a finite number
 QDQ = ("QuantizeLinear", "DequantizeLinear")
 _ANY_TYPE = {"Shape", "Size", "Cast"}  # these read fp16 as well as fp32
-_MOVING = {
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Tile", "Pad"),
-    *("Slice", "Split", "Concat", "Gather", "GatherElements", "GatherND", "DepthToSpace", "SpaceToDepth"),
-}
+_MOVING = {*MOVING, "Tile", "Gather", "GatherElements", "GatherND"}
 # The input at which a weight makes a node's result an activation, even in a model without float inputs.
 _WEIGHT_AT = {"Gather": 0, "Transpose": 0} | dict.fromkeys(
     ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"), 1

@@ -115,7 +115,8 @@ def _converted(
         return to_fp16(model, without_needless_rounding(in_fp16(without)), ranges.masks)
 
     costly = [] if "fit_budget" in settings.skip else _over_budget(model, in_fp16(()), rounded, validation)
-    half, left = without_needless_rounding(in_fp16(costly)), set(nodes).difference(in_fp16(costly))
+    allowed = in_fp16(costly)
+    half, left = without_needless_rounding(allowed), set(nodes).difference(allowed)
     whole = set(map(origin, half)) - set(map(origin, left))
     masking = {origin(node) for node in half if any(str(x.name) in ranges.masks for x in floats(node))}
     result = Fp16Model(rounded(costly), whole, whole & masking)

@@ -50,8 +50,11 @@ def _on_drift(report: Report) -> Iterator[Advice]:
 
 def _keep_float_flags(report: Report) -> list[str]:
     """The three layers that gain most or, without estimates, those that add nearly as much as the worst."""
-    if best := worth_keeping(report)[:3]:
-        return [flag for layer in best for flag in ("--keep-float", glob.escape(layer.name))]
+    names = [layer.name for layer in worth_keeping(report)] or _adding_most_error(report)
+    return [flag for name in names[:3] for flag in ("--keep-float", glob.escape(name))]
+
+
+def _adding_most_error(report: Report) -> list[str]:
     lowered = [
         layer
         for layer in worst_layers(report, len(report.layers))
@@ -60,8 +63,7 @@ def _keep_float_flags(report: Report) -> list[str]:
     if not lowered:
         return []
     floor = rule.severity(lowered[0].local_error) / 4
-    names = dict.fromkeys(layer.name for layer in lowered if rule.severity(layer.local_error) >= floor)
-    return [flag for name in list(names)[:3] for flag in ("--keep-float", glob.escape(name))]
+    return list(dict.fromkeys(x.name for x in lowered if rule.severity(x.local_error) >= floor))
 
 
 def _skip_flags(report: Report) -> list[str]:

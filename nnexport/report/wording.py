@@ -42,9 +42,8 @@ def gpu_check(report: Report, folder: str | Path | None = None) -> str:
     if report.from_python:
         return f"nnexport.assert_within_budget(model, {json.dumps(folder, ensure_ascii=False)}, data)"
     loading = {"--data": "DATA"} | {flag: given[flag] for flag in _LOADING_FLAGS if flag in given}
-    rest = [word for pair in loading.items() for word in pair] + ["--trust-pickle"] * (
-        "--trust-pickle" in words
-    )
+    rest = [word for pair in loading.items() for word in pair]
+    rest += ["--trust-pickle"] * ("--trust-pickle" in words)
     return shlex.join(["nnexport", "drift", words[2], folder, *rest])
 
 
