@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from nnexport.formatting import duration
+from nnexport.graph.layers import lineage
 from nnexport.report import wording
 from nnexport.results.records import Layer, Report
 
@@ -25,10 +26,10 @@ def offers(report: Report) -> dict[str, Offer]:
     """For each rounded layer, and each block that holds one."""
     inside: dict[str, dict[int, None]] = defaultdict(dict)
     for layer in report.layers:
-        if layer.precision != "fp32":
-            inside.update({name: {} for name in _holders(layer.name)})
+        if layer.name and layer.precision != "fp32":
+            inside.update({name: {} for name in lineage(layer.name)})
     for number, choice in enumerate(report.search.choices if report.search else ()):
-        for name in (name for layer in choice.layers for name in _holders(layer)):
+        for name in (name for layer in choice.layers if layer for name in lineage(layer)):
             inside[name][number] = None
     return {name: _offer(report, name, list(own)) for name, own in inside.items()}
 
@@ -49,11 +50,6 @@ def worth_keeping(report: Report) -> list[Layer]:
 def saved_ms(report: Report) -> float | None:
     """What the search's shares of time are shares of."""
     return max(report.speed.fp32_ms - report.speed.result_ms, 0) if report.speed else None
-
-
-def _holders(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[: n + 1]) for n in range(len(parts))]
 
 
 def _offer(report: Report, name: str, numbers: list[int]) -> Offer:
