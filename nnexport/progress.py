@@ -16,6 +16,7 @@ from rich.console import Console
 
 from nnexport.errors import InputError
 from nnexport.formatting import plain
+from nnexport.garbage import release_freed_memory
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
@@ -40,6 +41,7 @@ def announce(stage: str) -> None:
     """Say which stage of a long run begins."""
     _tell(stage)
     _stage.set(stage)
+    release_freed_memory()
     if (starts := _starts.get()) is not None:
         starts.append((stage, time.monotonic()))
 

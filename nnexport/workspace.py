@@ -30,11 +30,19 @@ _TALKATIVE = (
 
 @contextmanager
 def ordinary_torch() -> Iterator[None]:
-    """Leave the caller's `inference_mode`, `no_grad` and `autocast`.
+    """Leave the caller's `inference_mode`, `no_grad`, `autocast` and `set_float32_matmul_precision`.
 
     The search needs gradients, and the reference is the model in float32.
     """
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        ExitStack() as stack,
+    ):
+        for kernels in (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn):
+            stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
         yield
 
 

@@ -14,7 +14,7 @@ from nnexport.loading.data.split import Split
 from nnexport.progress import announce
 from nnexport.results.records import Precision, Size, Speed
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.scratch import Opened, Scratch, save, size_on_disk
+from nnexport.runtimes.scratch import Opened, Scratch, save_apart, size_on_disk
 from nnexport.runtimes.timing import interleaved
 from nnexport.tensors import Batch, resized
 
@@ -61,14 +61,14 @@ def compare_with_stock(
             sample = resized(sample, [(name, n)], length := graph.example[name].shape[n])
         notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
     try:
-        save(export_stock(graph, sample), stock)
+        save_apart(export_stock(graph, sample), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
     except OSError:
         raise
     except Exception:  # we handle some models that the stock exporter, or ONNX Runtime on its file, does not
         notes.append("The stock exporter fails on this model, so the baseline is our own fp32 export.")
-        save(standard.lowered(exported.model), stock)
+        save_apart(standard.lowered(exported.model), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
     size = Size(fp32_bytes=size_on_disk(stock), result_bytes=size_on_disk(result))
     speed = _speed(baseline, scratch.open_file(result), sample) if timed else None

@@ -1,7 +1,7 @@
 """Measure a result's file against the original. `optimize` and `drift` both end here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,8 @@ def verify(
     if provisional and any(budget.problems(found)):
         return Measurement(found, [], [], split.record(found.samples), [])
     max_drift = budget.max_drift
-    checks = list(check_other_shapes(original, inputs, split.held_out, run, max_drift))
+    some = replace(split.held_out, longest=split.layers.longest)
+    checks = list(check_other_shapes(original, inputs, some, run, max_drift))
 
     announce("Measuring each layer's drift")
     layers, disagreement = measure_layers(original, file, run, split.layers, scratch)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -133,7 +134,13 @@ def _tensor(data: np.ndarray) -> ir.TensorProtocol:
     if data.flags.c_contiguous:
         return ir.tensor(data)
     dtype, shape = ir.DataType.from_numpy(data.dtype), ir.Shape(data.shape)
-    return ir.LazyTensor(lambda: ir.tensor(torch.tensor(data).contiguous().numpy()), dtype, shape)
+    return ir.LazyTensor(lambda: ir.tensor(laid_out(data)), dtype, shape)
+
+
+def laid_out(view: np.ndarray) -> np.ndarray:
+    """A copy in row-major order. torch transposes several times as fast as NumPy."""
+    with warnings.catch_warnings(action="ignore"):  # the view may be read-only, and it is only read
+        return torch.from_numpy(view).clone(memory_format=torch.contiguous_format).numpy()
 
 
 def instrumented(model: ir.Model, tensors: Collection[str], *, cut: bool) -> ir.Model:
@@ -163,11 +170,18 @@ def instrumented(model: ir.Model, tensors: Collection[str], *, cut: bool) -> ir.
     return copy
 
 
-def extracted(model: ir.Model, tensors: Collection[str]) -> ir.Model:
-    """A copy that computes only `tensors`, and returns them as `instrumented` does."""
+def extracted(model: ir.Model, tensors: Collection[str], given: Collection[str] = ()) -> ir.Model:
+    """A copy that computes only `tensors`, and returns them as `instrumented` does.
+
+    It does not compute the `given` tensors, but takes them as inputs, under their names with `FED` added.
+    """
     copy = instrumented(model, tensors, cut=False)
     for _ in model.graph.outputs:
         copy.graph.outputs.pop(0)
+    values = ir.convenience.create_value_mapping(copy.graph)
+    for name in given:
+        copy.graph.inputs.append(ir.Value(name=name + FED, type=values[name].type, shape=values[name].shape))
+        values[name].replace_all_uses_with(copy.graph.inputs[-1])
     common.RemoveUnusedNodesPass()(copy)
     return copy
 

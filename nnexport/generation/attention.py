@@ -200,18 +200,18 @@ def _read_scale(line: Timeline, site: Site) -> tuple[float, float]:
     return small / 8, 0.0
 
 
-def _signature(node: fx.Node | None, site: Site) -> Any:
-    """Equal for two layers that compute their masks alike, so that those are read once."""
+def _signature(node: fx.Node | None, given: fx.Node | None) -> Any:
+    """Equal for two layers that compute a mask or a rotation alike from `given`, so that it is read once."""
     numbers: dict[fx.Node, int] = {}
     steps = []
 
     def name(x: fx.Node) -> str:
         return f"%{numbers[x]}" if x in numbers else str(x.meta["val"] if is_size(x) else shape(x))
 
-    for step in [] if node is None else _needed(node, site.scores):
+    for step in [] if node is None else _needed(node, given):
         steps.append((step.target, str(fx.node.map_arg((step.args, step.kwargs), name))))
         numbers[step] = len(numbers)
-    return tuple(steps), site.scores is None and arguments(site.result)["is_causal"]
+    return tuple(steps)
 
 
 def _head_order(line: Timeline, node: fx.Node) -> list[int]:
@@ -245,6 +245,7 @@ class Rewriter:
     line: Timeline
     visible: fx.Node | None = None  # (batch, time): the keys that are not padding
     _masks: dict[Any, _Mask] = field(default_factory=dict)
+    _rotations: dict[Any, tuple[Tensor, Tensor, int]] = field(default_factory=dict)
     _tables: list[tuple[Tensor, fx.Node]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -252,7 +253,8 @@ class Rewriter:
 
     def replace(self, site: Site) -> None:
         line, graph = self.line, self.line.graph
-        if (key := _signature(site.logits, site)) not in self._masks:
+        is_causal = site.scores is None and arguments(site.result)["is_causal"]
+        if (key := (_signature(site.logits, site.scores), is_causal)) not in self._masks:
             self._masks[key] = _read_mask(line, site)
         mask, (scale, softcap) = self._masks[key], _read_scale(line, site)
         if not self._agrees(site, mask, scale, softcap):
@@ -328,8 +330,10 @@ class Rewriter:
         for interleaved in (0, 1) if x.shape[3] % 2 == 0 else ():
             first, second = operators.pair_slices(half, interleaved)
             probe = torch.zeros(x.shape[3]).index_fill(0, torch.arange(x.shape[3])[first], 1)
-            table = self._through(source, operand, probe.expand(1, context, heads, -1))[0, :, 0]
-            rotation = table[:, first].clone(), table[:, second].clone(), interleaved
+            if (key := (_signature(operand, source), heads, half, interleaved)) not in self._rotations:
+                table = self._through(source, operand, probe.expand(1, context, heads, -1))[0, :, 0]
+                self._rotations[key] = table[:, first].clone(), table[:, second].clone(), interleaved
+            rotation = self._rotations[key]
             steps = torch.arange(length).expand(2, -1)
             (z,) = operators.rotate(x.flatten(2), steps, *rotation[:2], heads, interleaved)
             if same(y.flatten(2), z, _EXACT):

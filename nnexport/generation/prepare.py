@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import cast
 
 import numpy as np
@@ -33,6 +34,7 @@ from nnexport.verdict.shapes import check_axes, necessary_conditions
 _LONGEST, _LONGEST_UNSTATED = 8192, 4096  # the context, for a model that states a longer one, or none
 _EXAMPLE_LENGTH = 19
 _PROOF_LENGTH, _PROOF_LOGITS, _STEPS = 1024, 1 << 25, 32
+_COMPARED_LOGITS = 1 << 21  # of one call; with a large vocabulary, those of its last positions
 
 
 def prepare_decoder(original: Original, samples: Samples, settings: Settings, scratch: Scratch) -> Prepared:
@@ -223,16 +225,15 @@ class _Proof:
         tokens = self._tokens(length)
         steps = _STEPS // 8 if self.others else _STEPS  # here, an encoder still runs again in each step
         edges = [*range(3, 3 + steps), *range(length - steps, length + 1)]
-        stepped = self._decode(tokens[None], sorted({n for n in edges if 0 < n <= length}))
-        calls = [stepped[length]] if generation.last_only else list(stepped.values())
         whole = self._forward(tokens)
-        _compare(length, whole, np.concatenate(calls, 1), "step by step")
-        del stepped, calls
+        for end, logits in self._decode(tokens, sorted({n for n in edges if 0 < n <= length})):
+            if end == length or not generation.last_only:
+                _compare(end, whole[: len(whole) - length + end], logits, "step by step")
         others = (n for x in branches if x.is_computable for n in _other_lengths(graph, self.name, x))
         for count in sorted({1, 2, 3, 8, 13, length, *others}):
             if count <= length:
                 expected = whole if count == length else self._forward(tokens[:count])
-                _compare(count, expected, self._decode(tokens[None, :count], [count])[count], "as a prompt")
+                _compare(count, expected, next(self._decode(tokens, [count]))[1], "as a prompt")
         for row, logits in self._padded(tokens):
             _compare(len(row), self._forward(row), logits, "in a batch with padding")
         return length
@@ -245,12 +246,13 @@ class _Proof:
             tokens[5::11] = hidden
         return tokens
 
-    def _decode(self, tokens: np.ndarray, ends: list[int]) -> dict[int, np.ndarray]:
-        """The logits of each call, by the number of tokens that the cache holds after it."""
+    def _decode(self, tokens: np.ndarray, ends: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """For each call, the number of tokens that the cache holds after it, and its logits."""
+        most = max(1, _COMPARED_LOGITS // self.generation.vocabulary)
         try:
             decoding = self.decoder.start(self.others, 1, ends[-1])
-            spans = zip([0, *ends], ends, strict=False)
-            return {b: decoding.feed(tokens[:, a:b], keep=b - a) for a, b in spans}
+            for start, end in pairwise([0, *ends]):
+                yield end, decoding.feed(tokens[None, start:end], keep=min(end - start, most))
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise InputError(f"The decoder fails with its cache: {first_line(error)}\n{SCORING}") from error
 

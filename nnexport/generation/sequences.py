@@ -79,7 +79,9 @@ def token_samples(
     with ExitStack() as hooks:
         if start:  # texts and recordings feed only the encoder
             hooks.enter_context(module.register_forward_pre_hook(_starting_with(start), with_kwargs=True))
-        samples = companions.samples(data, inputs, preprocess, sample_rate)
+        samples = companions.samples(
+            data, inputs, preprocess, sample_rate, None if start else _LONGEST_SAMPLE
+        )
     if start and TARGET not in samples.binding.paths:
         samples = _answered(companions.source, samples)
         samples.notes.append(
@@ -93,7 +95,7 @@ def token_samples(
     )
     if not batches:
         raise InputError("Every sample is empty or a single token. Give --data longer sequences.")
-    if max(samples.shapes(n)[binding.own_name][not binding.time_first] for n in samples.starts[:-1]) > (
+    if max(samples.shapes(n)[binding.own_name][not binding.time_first] for n in samples.starts[:-1]) >= (
         _LONGEST_SAMPLE
     ):
         samples.notes.append(f"Drift is measured on the first {_LONGEST_SAMPLE} tokens of each sample.")
@@ -102,6 +104,11 @@ def token_samples(
     specs.append(TensorSpec(binding.name, (BATCH, time), "int64"))
     axes = {name: axis for name, axis in samples.batch_axes.items() if name in binding.paths}
     return samples.remade(batches, binding, axes | {binding.name: 0}, specs)
+
+
+def tokens_of(samples: Samples) -> str | None:
+    """The input that a decoder continues; None for any other model."""
+    return samples.binding.name if isinstance(samples.binding, TokenBinding) else None
 
 
 def _starting_with(start: list[int]) -> Callable[..., Any]:

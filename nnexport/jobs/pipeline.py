@@ -19,7 +19,7 @@ from nnexport.drift.baseline import Comparison, compare_with_stock
 from nnexport.errors import DriftWarning
 from nnexport.export.exporter import export
 from nnexport.generation.prepare import prepare_decoder, with_perplexity
-from nnexport.generation.sequences import token_samples
+from nnexport.generation.sequences import token_samples, tokens_of
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
 from nnexport.graph.program import Program, probe
@@ -213,7 +213,7 @@ def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
         batched=bool(batch_axes) and graph.free_axes().issuperset(batch_axes),
         lossy=settings.lowest_precision != "fp32" or settings.prune,
         effort=4 if settings.precision == "int4" else 1,
-        many_answers=settings.generate,
+        tokens=tokens_of(samples),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnexport import formatting
 from nnexport.errors import DriftWarning, InputError
-from nnexport.generation.sequences import token_samples
+from nnexport.generation.sequences import token_samples, tokens_of
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
 from nnexport.graph.program import keep_outputs, probe
@@ -91,7 +91,7 @@ def drift(
         program = probe(source, samples, zero_padding=settings.zero_padding)
         original = program.original
         scores = _scores(stored, program.first_outputs, settings.kl_forced)
-        split = all_held_out(samples)
+        split = all_held_out(samples, tokens_of(samples))
         classes = (
             (folder / LABELS_FILE).read_text("utf-8").splitlines()
             if (folder / LABELS_FILE).is_file()

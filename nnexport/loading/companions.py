@@ -35,12 +35,23 @@ class Companions:
             self.notes = huggingface.save_processors(self.source, self._folder, needed)
         return self._folder
 
-    def samples(self, data: Any, inputs: Sequence[str], preprocess: Any, rate: int | None = None) -> Samples:
-        """`data` may be arrays or raw files. `rate` is that to which recordings were resampled before."""
+    def samples(
+        self,
+        data: Any,
+        inputs: Sequence[str],
+        preprocess: Any,
+        rate: int | None = None,
+        continued: int | None = None,
+    ) -> Samples:
+        """`data` may be arrays or raw files. `rate` is that to which recordings were resampled before.
+
+        A decoder takes the first `continued` tokens of each text.
+        """
         if not (preparer := find_preparer(data, preprocess, self.folder, self._given)):
             source = replace(self.source, hints=self._hints()) if data is None and not inputs else self.source
             return load_samples(source, data, inputs)
         preparer.sample_rate, preparer.notes, self.columns = rate, self.notes, preparer.items.columns
+        preparer.continued = continued
         preparer.specs = parse_inputs(inputs)[0] or self.source.declared or ()
         raw = preparer.sampled()
         try:

@@ -1,32 +1,33 @@
 """Run the float model on the calibration samples, and collect what the quantizer needs."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
-from nnexport.export import standard
-from nnexport.export.editing import SEEN, instrumented, source
+from nnexport.export.editing import source
 from nnexport.export.exporter import Exported
 from nnexport.loading.data.split import Part
 from nnexport.precision import regions
 from nnexport.precision.equalize import equalize
 from nnexport.precision.forms import Form, QParams
 from nnexport.precision.plan import Kernels
+from nnexport.precision.sections import Sections
 from nnexport.precision.statistics import ClippingHistogram, EntryRange, Moments, Ranges, patches, some_of
 from nnexport.precision.weights import Weight
-from nnexport.progress import counted
 from nnexport.runtimes.scratch import Scratch
 
-_COVARIANCE_BYTES = 640 << 20  # at one time; the layers beyond it wait for another run over the samples
+_BLOCK_BYTES = 320 << 20  # of the float weights and the covariances that are in memory at one time
 _KEPT_ROWS = 256
 # In eight bits, GPTQ works within runs of at most this many columns, so that its work grows with a wider
 # layer's width and not with the cube of it. With runs of 768, DistilBERT's error was a fifth higher.
 _GPTQ_COLUMNS = 3072
-_ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 4096  # enough for a covariance; the other rows count only for ranges
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 2, 4096  # enough for a covariance; the other rows count only for ranges
+_EQUALIZING_SHARE, _FEWEST_TO_EQUALIZE = 4, 16  # one sample in four shows the channels' sizes well enough
 _MOST_OUTSIDE = 0.1  # if more of the samples would take the float branch, integers gain too little
+_NOT_FINITE = "its activations are not finite"
 
 
 @dataclass
@@ -46,26 +47,22 @@ class Calibrator:
     scratch: Scratch
 
     def blocks(self, forms: Mapping[Weight, Sequence[Form]]) -> Iterator[tuple[list[Weight], Calibration]]:
-        """The weights in blocks whose statistics fit into memory together. Most models are one block."""
+        """The weights in blocks, in the order in which they run. The first finds the convolutions' ranges."""
         histograms, entries, inherited = self._prepare_convolutions(forms)
-        activations: dict[str, QParams] = {}
-        for weights in _fitting_in_memory(forms):
+        sections, activations = Sections(self.exported.model, self.samples, self.scratch), None
+        blocks = list(_fitting_in_memory(self.exported.model.graph, forms))
+        for number, weights in enumerate(blocks, 1):
             result = self._empty_statistics({weight: forms[weight] for weight in weights})
-            self._collect(result, {} if activations else histograms | entries)
-            activations = activations or self._ranges(forms, histograms, entries, inherited)
+            stage = f"Calibrating on {len(self.samples)} samples"
+            stage += f": block {number} of {len(blocks)}" * (len(blocks) > 1)
+            if activations is None:
+                whole = Sections(self.exported.model, self.samples, self.scratch) if entries else sections
+                self._collect(whole, result, histograms | entries, stage)
+                activations = self._ranges(forms, histograms, entries, inherited)
+            else:
+                self._collect(sections, result, {}, stage)
             result.activations = activations
             yield weights, result
-
-    def _observe(self, names: Collection[str], stage: str) -> Iterator[dict[str, torch.Tensor]]:
-        """The named values of the float model, for one batch after another."""
-        if not names:
-            return
-        run = self.scratch.open(standard.lowered(instrumented(self.exported.model, names, cut=False)))
-        parts = [self.samples, *([self.samples.larger] if self.samples.larger else [])]
-        batches = (batch for part in parts for batch in part)
-        for batch in counted(batches, stage, total=sum(1 for part in parts for _ in part.groups())):
-            seen = run(batch)
-            yield {name: torch.from_numpy(seen[name + SEEN]) for name in names}
 
     def _prepare_convolutions(
         self, forms: Mapping[Weight, Sequence[Form]]
@@ -75,13 +72,12 @@ class Calibrator:
         static = [w for w, found in forms.items() if w.op != "Linear" and any(x.clips for x in found)]
         values, inherited = _values_to_quantize(graph, {node for weight in static for node in weight.nodes})
         ranges = {name: Ranges(axis=1) for name in values}
-        for seen in self._observe(values, "Finding the channels' ranges"):
+        some = self.samples.first(max(len(self.samples) // _EQUALIZING_SHARE, _FEWEST_TO_EQUALIZE))
+        for _, seen in Sections(self.exported.model, some, self.scratch).run(
+            values, "Equalizing the channels"
+        ):
             for name, x in seen.items():
-                ranges[name].add(x)
-        if not all(found.finite for found in ranges.values()):
-            for weight in static:
-                weight.unfit = "its activations are not finite"
-            return {}, {}, {}
+                ranges[name].add(x.nan_to_num(0, 0, 0))
         equalize(self.exported, list(forms), ranges)
         by_name = ir.convenience.create_value_mapping(graph)
         entering = {str(x.name) for stretch in regions.stretches(graph) for x in stretch.inputs}
@@ -99,6 +95,10 @@ class Calibrator:
         entries: Mapping[str, EntryRange],
         inherited: Mapping[str, str],
     ) -> dict[str, QParams]:
+        if not all(x.finite for x in (*histograms.values(), *entries.values())):
+            for weight in (weight for weight in forms if weight.op != "Linear"):
+                weight.unfit = _NOT_FINITE
+            return {}
         signed = self.kernels.signed
         found = {name: x.tested(x.qparams(signed)) for name, x in histograms.items()}
         found |= {name: x.qparams(signed) for name, x in entries.items()}
@@ -114,36 +114,43 @@ class Calibrator:
         return found
 
     def _empty_statistics(self, forms: Mapping[Weight, Sequence[Form]]) -> Calibration:
-        result, batches = Calibration(), -(-len(self.samples) // self.samples.batch_size)
+        result = Calibration()
         for weight, found in forms.items():
             if found and weight.op in ("Linear", "Conv") and not weight.recurrent:
-                kept = -(-_KEPT_ROWS // (batches * len(weight.nodes))) if weight.op == "Linear" else 0
-                result.moments[weight] = Moments(weight.groups == 1, kept, _gptq_columns(weight, found))
+                result.moments[weight] = Moments(weight.groups == 1, _gptq_columns(weight, found))
                 if weight.op == "Linear":
                     result.ranges[weight] = Ranges(axis=-1)
         return result
 
-    def _collect(self, result: Calibration, others: Mapping[str, ClippingHistogram | EntryRange]) -> None:
+    def _collect(
+        self,
+        sections: Sections,
+        result: Calibration,
+        others: Mapping[str, ClippingHistogram | EntryRange],
+        stage: str,
+    ) -> None:
         inputs = [str(source(node).name) for weight in result.moments for node in weight.nodes]
-        random, stage = np.random.default_rng(0), f"Calibrating on {len(self.samples)} samples"
-        for seen in self._observe(dict.fromkeys([*others, *inputs]), stage):
+        random = np.random.default_rng(0)
+        for count, seen in sections.run(dict.fromkeys([*others, *inputs]), stage):
+            share = count / len(self.samples)
             for name, statistic in others.items():
                 statistic.add(seen[name])
             for weight, moments in result.moments.items():
                 wanted = max(_ROWS_PER_COLUMN * (moments.block or 0), _FEWEST_ROWS)
                 for node in weight.nodes:
                     x = seen[str(source(node).name)]
-                    most = wanted * self.samples.batch_size // len(self.samples) + 1
+                    most = math.ceil(wanted * share)
                     if weight.op == "Conv":
                         moments.add(patches(x, node, weight.array.shape[2:], most, random))
                     else:
                         result.ranges[weight].add(x)
                         rows = x.reshape(-1, x.shape[-1])
-                        moments.add(rows[some_of(len(rows), most, random)])
+                        kept = math.ceil(_KEPT_ROWS * share / len(weight.nodes))
+                        moments.add(rows[some_of(len(rows), most, random)], kept)
         for weight, moments in list(result.moments.items()):
             ranges = result.ranges.get(weight)
             if not moments.count or not moments.variance.isfinite().all() or (ranges and not ranges.finite):
-                weight.unfit = "its activations are not finite"
+                weight.unfit = _NOT_FINITE
                 del result.moments[weight]
 
 
@@ -169,13 +176,15 @@ def _gptq_columns(weight: Weight, forms: Sequence[Form]) -> int:
     return columns // next(enough, max(counts, default=1))
 
 
-def _fitting_in_memory(forms: Mapping[Weight, Sequence[Form]]) -> Iterator[list[Weight]]:
+def _fitting_in_memory(graph: ir.Graph, forms: Mapping[Weight, Sequence[Form]]) -> Iterator[list[Weight]]:
+    places = {node: number for number, node in enumerate(graph)}
     block: list[Weight] = []
     used = 0
-    for weight, found in forms.items():
-        has_one = weight.op in ("Linear", "Conv") and weight.groups == 1
-        size = 3 * weight.array[0].size * _gptq_columns(weight, found) if has_one else 0  # the bands' bytes
-        if block and used + size > _COVARIANCE_BYTES:
+    for weight in sorted(forms, key=lambda x: max((places.get(node, 0) for node in x.nodes), default=0)):
+        size = weight.array.nbytes * bool(weight.nodes)
+        if weight.op in ("Linear", "Conv") and weight.groups == 1:
+            size += 3 * weight.array[0].size * _gptq_columns(weight, forms[weight])  # the bands' bytes
+        if block and used + size > _BLOCK_BYTES:
             yield block
             block, used = [], 0
         block.append(weight)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import RECURRENT, array, operand, source
+from nnexport.export.editing import RECURRENT, array, laid_out, operand, source
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibration, Calibrator
 from nnexport.precision.forms import CENTRED, DYNAMIC, STATIC, Form, QParams, QuantizedWeight, feeding_norm
@@ -56,7 +56,7 @@ def round_weights(
         for weight in counted(weights, "Rounding the weights"):
             rounded[weight] = candidates(weight, _fit(weight, forms[weight]), calibration, calibrator.kernels)
             calibration.moments.pop(weight, None)
-    return rounded, calibration.activations
+    return {weight: rounded[weight] for weight in forms}, calibration.activations
 
 
 def _fit(weight: Weight, forms: Sequence[Form]) -> list[Form]:
@@ -78,18 +78,21 @@ def candidates(
     bias = _scaled_bias(weight, calibration) if static else None
 
     found: Candidates = {}
+    smoothings: dict[tuple, Smoothing] = {}
     rounded: dict[tuple, tuple[np.ndarray, np.ndarray]] = {}  # forms that smooth alike share their integers
     for form in forms:
         if own := form.own_rounding(weight.array):
             found[form] = own
             continue
-        smoothing = _smoothing(weight, form, calibration, kernels)
+        if (kind := (form.smoothed, form.clips, form.centred, form.weight_format)) not in smoothings:
+            smoothings[kind] = _smoothing(weight, form, calibration, kernels)
+        smoothing = smoothings[kind]
         key = form.weight_format, b"" if smoothing.scale is None else smoothing.scale.tobytes()
         if key not in rounded:
             values, scale = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
             # These are written transposed, in every candidate's file.
             by_column = weight.op == "Linear" and form in (STATIC, DYNAMIC) and not weight.lookups
-            rounded[key] = np.asfortranarray(values) if by_column else values, scale
+            rounded[key] = values if by_column else laid_out(values), scale
         values, scale = rounded[key]
         found[form] = QuantizedWeight(form, values.reshape(weight.array.shape), scale, None, *smoothing)
         # A correction is the same for any input, so it would drown one that is far smaller than the samples.

@@ -98,6 +98,7 @@ def _with_larger_samples(split: Split, graph: Graph, exported: Exported, scratch
     A longer input reaches new positions, and with them activations outside the ranges of the given size.
     """
     dynamic = axes.dynamic_axes(graph.inputs) - set(split.calibration.samples.batch_axes.items())
+    dynamic -= split.layers.longest.keys()  # no layer of a decoding step has a fixed range
     if not dynamic or not split.calibration:
         return split
     run = scratch.open(standard.lowered(exported.model))
@@ -118,6 +119,6 @@ def _larger(part: Part, dynamic: set[Axis], original: Original, run: Runner) -> 
     for factor in _FACTORS:
         sizes = {(name, axis): int(longest[name][axis] * factor) for name, axis in dynamic}
         found = replace(part, indices=chosen, sizes=sizes)
-        if all(agrees(original, run, batch) for batch in found.first(2)):
+        if all(agrees(original, run, batch) for batch in found.first(1)):
             return found
     return None

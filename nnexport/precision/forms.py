@@ -132,10 +132,14 @@ class QuantizedWeight:
         if self.smoothing is None:
             return x
         if norm := feeding_norm(node):
-            weight, bias = array(norm.inputs[1]), array(operand(norm, 2))
+            rest, weight, bias = norm
             offset = sum(sign * part for sign, part in ((1, bias), (-1, self.shift)) if part is not None)
-            constants = (weight / self.smoothing, np.float32(offset / self.smoothing))
-            result = editor.op("LayerNormalization", norm.inputs[0], *constants, **norm.attributes)
+            weight, offset = weight / self.smoothing, np.float32(offset / self.smoothing)
+            if (maker := x.producer()) and maker.op_type == "LayerNormalization":
+                result = editor.op("LayerNormalization", rest, weight, offset, **maker.attributes)
+            else:
+                result = editor.op("Mul", rest, weight)
+                result = result if self.shift is None else editor.op("Add", result, offset)
             result.type, result.shape = x.type, x.shape
             moved[str(x.name)] = (str(result.name), Encoding(scale=self.smoothing, shift=self.shift))
             return result
@@ -143,14 +147,22 @@ class QuantizedWeight:
         return editor.op("Mul", centred, 1 / self.smoothing)
 
 
-def feeding_norm(node: ir.Node) -> ir.Node | None:
-    """The LayerNorm that feeds this node alone, whose weight and bias can then do the smoothing for free."""
+def feeding_norm(node: ir.Node) -> tuple[ir.Value, np.ndarray, np.ndarray | None] | None:
+    """The input, weight and bias of the LayerNorm or constant scale that feeds this node alone.
+
+    These can do the smoothing for free.
+    """
     x = source(node)
     norm = x.producer()
-    if norm is None or norm.op_type != "LayerNormalization" or len(x.uses()) > 1 or x.is_graph_output():
+    if norm is None or len(x.uses()) > 1 or x.is_graph_output():
         return None
-    constants = [array(value) for value in norm.inputs[1:] if value is not None]
-    return norm if all(known is not None and known.ndim == 1 for known in constants) else None
+    if norm.op_type not in ("LayerNormalization", "Mul"):
+        return None
+    rest, *constants = sorted(filter(None, norm.inputs), key=lambda value: array(value) is not None)
+    weight, bias = (*map(array, constants), None)[:2]
+    if weight is None or weight.ndim != 1 or any(array(value) is None for value in constants):
+        return None
+    return rest, weight, bias
 
 
 class Form(ABC):

@@ -23,7 +23,6 @@ from nnexport.verdict.budget import Budget
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float model's time
 _ROWS_TO_FETCH = 4  # fetching a weight from memory takes about as long as using it for this many rows
-_SENSITIVITY_BATCHES = 8
 # A fallback is taken even within the budget if 1% more time spares this many percent of the budget.
 _ALWAYS_WORTH = 30
 
@@ -96,11 +95,11 @@ class Mix:
     @cached_property
     def _sensitivity(self) -> Sensitivity:
         left = {w: {form: self.candidates[w][form] for form in times} for w, times in self.times.items()}
-        samples, budget = self.samples, self.budget
-        batches = samples.first(_SENSITIVITY_BATCHES * samples.batch_size)
         with optional("the prediction of each layer's sensitivity"):
-            return predict_sensitivity(self.graph, self.exported, left, self.activations, batches, budget)
-        return rough_sensitivity(left, budget)
+            return predict_sensitivity(
+                self.graph, self.exported, left, self.activations, self.samples, self.budget
+            )
+        return rough_sensitivity(left, self.budget)
 
     def _options(self) -> dict[Weight, list[Option[Form | None]]]:
         time = {w: w.array.size * (self.speeds.rows(w) + _ROWS_TO_FETCH) * bool(w.nodes) for w in self.times}

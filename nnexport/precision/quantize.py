@@ -1,6 +1,7 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
@@ -55,18 +56,10 @@ def quantize(
         with optional("the timing of integer kernels"):
             speeds.measure()
     forms = {weight: list(times) for weight, times in speeds.times.items()}
-    rounded, activations = round_weights(forms, Calibrator(equalized, split.calibration, kernels, scratch))
+    samples = replace(split.calibration, batch_size=split.held_out.batch_size)
+    rounded, activations = round_weights(forms, Calibrator(equalized, samples, kernels, scratch))
     speeds.keep_only(rounded)
-    mix = Mix(
-        graph,
-        equalized,
-        kernels,
-        rounded,
-        activations,
-        speeds,
-        split.calibration or split.search,
-        budget,
-    )
+    mix = Mix(graph, equalized, kernels, rounded, activations, speeds, split.for_gradients(), budget)
 
     def search(validation: Validation | None) -> Precisions:
         mix.choose(validation)

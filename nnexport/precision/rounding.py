@@ -7,13 +7,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from nnexport.export.editing import laid_out
 from nnexport.precision.forms import INT8, WeightFormat
 
 PAIR_LIMIT = 128  # 255 * 128 still fits the 16 bits in which CPUs without VNNI add two products
 _SUM_LIMIT = 2**30  # half of the 32-bit accumulator for the products, and half for the bias
 _DAMPING = 0.05
-_BLOCK = 32
-_ROWS_AT_ONCE = 8192
+_TURNS, _MOST_AT_ONCE = 128, 16  # columns are rounded in at least so many turns, and at most so many in one
+_DEALT_TO = 8
+_ROWS_AT_ONCE = 4096
 _GROUP_RANGES = (0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1)  # as shares of a group's largest weight
 
 
@@ -21,11 +23,11 @@ _GROUP_RANGES = (0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1)  # as shares of a group's
 class Gptq:
     """How the columns not yet rounded can make up for each rounding error, given the inputs' covariance.
 
-    This is GPTQ (Frantar et al., 2022). Columns are taken in order of falling variance.
+    This is GPTQ (Frantar et al., 2022). Columns are taken in order of falling variance, a few in each turn.
     """
 
     order: np.ndarray
-    spill: np.ndarray  # [i, j] for j > i: how much of column i's error to add to column j
+    spill: np.ndarray  # [i, j] for j in a later turn than i: how much of column i's error to add to column j
     variance: np.ndarray  # of each column's input, in their own order
     reach: float = np.inf  # by how many steps a weight may move, to make up for others
 
@@ -37,7 +39,7 @@ class Gptq:
         )
         if not variance.max() > 0:
             return nothing
-        order = variance.argsort(descending=True, stable=True)
+        order = variance.argsort(descending=True, stable=True)[_dealt(len(variance))]
         # Worked out on correlations, so that outlier channels neither set the damping nor ruin float32.
         # An input that never moved in calibration may move later, so it counts as small, not as zero.
         deviation = (variance[order] + 0.01 * variance.median() + 1e-10 * variance.max()).sqrt()
@@ -48,7 +50,21 @@ class Gptq:
         if failed:
             return nothing
         factor = lower.flip(0, 1).mul_(deviation[:, None])  # upper triangular: covariance = factor @ factor.T
-        return cls(order.numpy(), factor.div_(factor.diagonal().clone()).numpy(), variance.numpy(), reach)
+        for turn in _turns(len(order)):
+            above = factor[: turn.start, turn]
+            above.copy_(torch.linalg.solve_triangular(factor[turn, turn], above, upper=True, left=False))
+        return cls(order.numpy(), factor.numpy(), variance.numpy(), reach)
+
+
+def _turns(columns: int) -> list[slice]:
+    size = min(max(columns // _TURNS, 1), _MOST_AT_ONCE)
+    return [slice(start, start + size) for start in range(0, columns, size)]
+
+
+def _dealt(columns: int) -> np.ndarray:
+    """Neighbouring ranks go to different turns: they are often one channel at neighbouring pixels."""
+    ranks = np.arange(columns)
+    return np.lexsort((ranks % _DEALT_TO, ranks // (_DEALT_TO * _turns(columns)[0].stop)))
 
 
 def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, largest: int) -> np.ndarray:
@@ -56,11 +72,12 @@ def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, 
 
     `bias` is the largest bias of each row, divided by the input's scale.
     """
-    size = np.abs(weight)
+    size, columns = np.abs(weight), weight.T
     scale = size.max(1) / np.float32(largest)
-    if len(pairs):
-        scale = np.maximum(scale, np.abs(weight[:, pairs[:, 0]] + weight[:, pairs[:, 1]]).max(1) / PAIR_LIMIT)
-    scale = np.maximum(scale, size.sum(1, dtype=np.float64) * 255 / _SUM_LIMIT)
+    for start in range(0, len(pairs), _MOST_AT_ONCE):
+        first, second = pairs[start : start + _MOST_AT_ONCE].T
+        scale = np.maximum(scale, np.abs(columns[first] + columns[second]).max(0) / PAIR_LIMIT)
+    scale = np.maximum(scale, size.sum(1) * 255.0 / _SUM_LIMIT)
     if bias is not None:
         scale = np.maximum(scale, np.abs(bias) / (_SUM_LIMIT / 2))
     return np.where(scale > 0, np.maximum(scale, 1e-30), max(scale.max(), 1e-12)).astype(np.float32)
@@ -86,13 +103,14 @@ def round_weight(
             for part in parts
         ]
         return np.concatenate([x for x, _ in rounded]), np.concatenate([x for _, x in rounded])
-    values, scale = np.empty(weight.shape, np.int8), np.empty(len(weight), np.float32)
+    values, scale = np.empty(weight.shape, np.int8, order="F"), np.empty(len(weight), np.float32)
     largest = weight_format.largest
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        smoothed = weight[rows] * factor
-        scale[rows] = _row_scales(smoothed, pairs, None if bias is None else bias[rows], largest)
-        steps = smoothed / scale[rows, None]
+        steps = laid_out(weight[rows].T).T  # all that follows goes column by column
+        steps *= factor
+        scale[rows] = _row_scales(steps, pairs, None if bias is None else bias[rows], largest)
+        steps /= scale[rows, None]
         values[rows] = (
             _round_gptq(steps, pairs, (-largest, largest), gptq, factor)
             if gptq
@@ -133,19 +151,24 @@ def _round_groups(
 
 def _round_to_nearest(steps: np.ndarray, pairs: np.ndarray, largest: int) -> np.ndarray:
     values = np.rint(steps).clip(-largest, largest)
-    while len(pairs):  # both of a pair may have been rounded up
-        sums = values[:, pairs[:, 0]] + values[:, pairs[:, 1]]
-        rows, which = np.nonzero(np.abs(sums) > PAIR_LIMIT)
-        if not len(rows):
-            break
-        values[rows, pairs[which, 1]] -= np.sign(sums[rows, which])
+    _limit_pairs(values.T, pairs)  # both of a pair may have been rounded up
     return values
+
+
+def _limit_pairs(columns: np.ndarray, pairs: np.ndarray) -> None:
+    """Move the second of each pair towards zero, which breaks no other pair, until their sum is in range."""
+    while len(pairs):
+        sums = np.add(columns[pairs[:, 0]], columns[pairs[:, 1]], dtype=np.int16, casting="unsafe")
+        if np.abs(sums).max(initial=0) <= PAIR_LIMIT:
+            return
+        which, rows = np.nonzero(np.abs(sums) > PAIR_LIMIT)
+        columns[pairs[which, 1], rows] -= np.sign(sums[which, rows])
 
 
 def _round_gptq(
     steps: np.ndarray, pairs: np.ndarray, ends: tuple[int, int], gptq: Sequence[Gptq], smoothing: np.ndarray
 ) -> np.ndarray:
-    values, width = np.empty(steps.shape, np.int8), steps.shape[1] // len(gptq)
+    values, width = np.empty(steps.shape, np.int8, order="F"), steps.shape[1] // len(gptq)
     for number, own in enumerate(gptq):
         run = slice(number * width, (number + 1) * width)
         inside = pairs[pairs[:, 0] // width == number] - run.start
@@ -156,29 +179,16 @@ def _round_gptq(
 def _round_columns(
     steps: np.ndarray, pairs: np.ndarray, ends: tuple[int, int], gptq: Gptq, smoothing: np.ndarray
 ) -> np.ndarray:
-    """Round column by column. Each first takes on what it can of the errors of those before it."""
-    order, place = gptq.order, np.argsort(gptq.order)
-    earlier: list[list[int]] = [[] for _ in order]
-    for first, second in np.sort(place[pairs], axis=1).tolist():
-        earlier[second].append(first)
-    wanted, factor = np.ascontiguousarray(steps.T[order]), np.ascontiguousarray(smoothing[order])
-    lows, highs = (np.rint(wanted + np.float32(move)).clip(*ends) for move in (-gptq.reach, gptq.reach))
-    values, errors = np.empty_like(wanted), np.empty_like(wanted)  # errors are kept without the smoothing
-    for start in range(0, len(order), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        carried = (torch.from_numpy(gptq.spill[:start, block]).T @ torch.from_numpy(errors[:start])).numpy()
-        near = np.ascontiguousarray(gptq.spill[block, block].T)
-        for n, column in enumerate(range(*block.indices(len(order)))):
-            value = values[column]
-            np.einsum("i,ij->j", near[n, :n], errors[start:column], out=value)
-            value += carried[n]
-            value *= factor[column]
-            value += wanted[column]
-            np.minimum(
-                np.maximum(np.rint(value, out=value), lows[column], out=value), highs[column], out=value
-            )
-            for other in earlier[column]:
-                np.maximum(value, -PAIR_LIMIT - values[other], out=value)
-                np.minimum(value, PAIR_LIMIT - values[other], out=value)
-            errors[column] = (wanted[column] - value) / factor[column]
-    return values[place].T
+    """Each column first takes on what it can of the errors of those that were rounded before it."""
+    order, places = gptq.order, np.sort(np.argsort(gptq.order)[pairs], axis=1)
+    values = np.empty(steps.shape[::-1], np.int8)
+    errors = np.empty(values.shape, np.float32)  # in the order of rounding, and without the smoothing
+    for turn in _turns(len(order)):
+        columns = order[turn]
+        wanted, factor = steps.T[columns], smoothing[columns].reshape(len(columns), -1)
+        spill, earlier = map(torch.from_numpy, (gptq.spill[: turn.start, turn], errors[: turn.start]))
+        moved = ((spill.T @ earlier).numpy() * factor).clip(-gptq.reach, gptq.reach)
+        values[columns] = np.rint(wanted + moved).clip(*ends)
+        _limit_pairs(values, order[places[(turn.start <= places[:, 1]) & (places[:, 1] < turn.stop)]])
+        errors[turn] = (wanted - values[columns]) / factor
+    return values.T

@@ -30,7 +30,7 @@ Sensitivity = dict[tuple[Weight, Form], float]
 
 # Errors also act through argmax and the like, so a local error always counts a little.
 _WITHOUT_GRADIENT = 1e-4
-_ROWS = 32  # of a linear layer, for each batch: about this many at random, and as many that weigh most
+_ROWS = 48  # of a linear layer, for each batch: about this many at random, and as many that weigh most
 _MASK, _FEWEST_VALUES = -1e9, 8
 
 

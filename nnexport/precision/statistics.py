@@ -1,5 +1,6 @@
 """Streamed statistics of activations. None of them grows with the number of samples."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from nnexport.export.editing import attribute
 from nnexport.precision.forms import QParams, RangeTest
 
-_BINS = 2048
+_BINS, _SPARSELY = 2048, 31
 # Clipping hits the strongest responses, and always in one direction, so it costs more than its square.
 _CLIPPING_WEIGHT = 8.0
 _NARROWEST = 0.2  # the least share of the observed range that clipping leaves
@@ -57,10 +58,13 @@ class ClippingHistogram:
     """Counts of the values that clipping may hit, from which the range with the least error follows."""
 
     def __init__(self, low: float, high: float, bounds: tuple[float, float]) -> None:
-        """The range stays inside `bounds`, because its ends stand in for the activation that sets them."""
-        self.low, self.high = max(min(low, 0.0), bounds[0]), min(max(high, 0.0), bounds[1])
-        self.bounds, self.extent = bounds, min(high, self.high) - max(low, self.low)
-        self.counts = torch.zeros(_BINS, dtype=torch.float64)
+        """`low` and `high` are the extremes so far.
+
+        The range stays inside `bounds`, because its ends stand in for the activation that sets them.
+        """
+        self.bounds, self.finite, self._extremes = bounds, True, (low, high)
+        self.low, self.high, self.counts = 0.0, 0.0, np.zeros(_BINS)
+        self._widen(low, high)
         self.rows = self.rounded = self.values = 0
         self.shape: tuple[int, ...] = ()  # of the first sample
 
@@ -68,21 +72,33 @@ class ClippingHistogram:
         self.rows += x.numel() // max(x.shape[1], 1)
         self.values += x.numel()
         self.shape = self.shape or tuple(x.shape[1:])
-        if self.high > self.low:
+        low, high = map(float, x.aminmax()) if x.numel() else self._extremes
+        self.finite &= math.isfinite(high - low)
+        if self.finite and not self._extremes[0] <= low <= high <= self._extremes[1]:
+            self._widen(low, high)
+        if self.finite and self.high > self.low:
             values = x.numpy().ravel()
-            some = values[::7]
-            self.rounded += (
-                int(np.count_nonzero(some)) * len(values) // max(len(some), 1)
-            )  # zero is always exact
+            some = values[::_SPARSELY]  # of those that are not zero, which is always exact
+            self.rounded += int(np.count_nonzero(some)) * len(values) // max(len(some), 1)
             far = values > _NARROWEST * self.high
             tails = values.compress(far | (values < _NARROWEST * self.low) if self.low else far)
-            self.counts += torch.histc(
-                torch.from_numpy(tails).clamp(*self.bounds), _BINS, self.low, self.high
-            )
+            places = (tails - self.low) * (_BINS / (self.high - self.low))
+            self.counts += np.bincount(places.clip(0, _BINS - 1).astype(np.intp), minlength=_BINS)
+
+    def _widen(self, low: float, high: float) -> None:
+        low, high = self._extremes = min(low, self._extremes[0]), max(high, self._extremes[1])
+        centres = self._centres
+        self.low, self.high = max(min(low, 0.0), self.bounds[0]), min(max(high, 0.0), self.bounds[1])
+        self.extent = min(high, self.high) - max(low, self.low)
+        if self.counts.any():
+            self.counts = np.histogram(centres, _BINS, (self.low, self.high), weights=self.counts)[0]
+
+    @property
+    def _centres(self) -> np.ndarray:
+        return self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
 
     def qparams(self, signed: bool) -> QParams:
-        counts = self.counts.numpy()
-        centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
+        counts, centres = self.counts, self._centres
         shares = np.linspace(1, _NARROWEST, 33)
         lows, highs = self.low * shares, self.high * shares
         below = (np.maximum(lows[:, None] - centres, 0) ** 2 * counts).sum(1)
@@ -105,8 +121,9 @@ class ClippingHistogram:
         )
         low = low if self.bounds[0] + 2 * scale < low < 0 else -np.inf
         high = high if 0 < high < self.bounds[1] - 2 * scale else np.inf
-        centres = self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
-        clipped = float(self.counts.numpy()[(centres < low) | (centres > high)].sum()) / max(self.values, 1)
+        clipped = float(self.counts[(self._centres < low) | (self._centres > high)].sum()) / max(
+            self.values, 1
+        )
         size, axes = int(np.prod(self.shape)), len(self.shape) - 1
         stride = max(1, round((size / _TESTED_VALUES) ** (1 / axes))) if axes else 1
         spread = min(self.extent, 255 * scale) * _LEAST_INNER_SPREAD * (size >= _FEWEST_VALUES)
@@ -125,6 +142,10 @@ class EntryRange:
             rows = x.reshape(len(x), -1)
             self.ends = torch.cat([self.ends, torch.stack([rows.amin(1), rows.amax(1)], 1)])
             self.size = rows.shape[1]
+
+    @property
+    def finite(self) -> bool:
+        return bool(self.ends.isfinite().all())
 
     @property
     def least_spread(self) -> float:
@@ -156,8 +177,8 @@ class Moments:
     With `block`, the covariance is kept only within each run of so many columns.
     """
 
-    def __init__(self, full: bool, kept_per_batch: int = 0, block: int | None = None) -> None:
-        self.full, self.kept_per_batch, self.block = full, kept_per_batch, block
+    def __init__(self, full: bool, block: int | None = None) -> None:
+        self.full, self.block = full, block
         self.count = 0
         self.rows = torch.empty(0)  # one tensor, since many small ones would fragment the heap
         # For each block, the upper half of its sum of products, which is symmetric.
@@ -165,7 +186,8 @@ class Moments:
         self._waiting = 0  # rows in the buffer: a product of a few alone would only wait for memory
         self._random = torch.Generator().manual_seed(0)
 
-    def add(self, rows: torch.Tensor) -> None:
+    def add(self, rows: torch.Tensor, kept: int = 0) -> None:
+        """So many of them are `kept`."""
         if not len(rows):
             return
         if not self.count:  # sums are taken around the first mean, or float32 would lose a small variance
@@ -181,9 +203,8 @@ class Moments:
         self._squares += centred.square().sum(0)
         if self._bands:
             self._add_products(centred)
-        if self.kept_per_batch:
-            kept = torch.randperm(len(rows), generator=self._random)[: self.kept_per_batch]
-            self.rows = torch.cat([self.rows, rows[kept]])
+        if kept:
+            self.rows = torch.cat([self.rows, rows[torch.randperm(len(rows), generator=self._random)[:kept]]])
 
     @property
     def mean(self) -> torch.Tensor:

@@ -29,11 +29,11 @@ def advise(report: Report) -> list[Advice]:
 
 
 def _on_drift(report: Report) -> Iterator[Advice]:
-    used = max((wording.budget_used(report, output) for output in report.outputs), default=0.0)
-    if report.task and report.settings.max_loss is not None:
-        used = max(used, rule.share_of(report.task.loss, report.settings.max_loss))
+    limit = report.settings.max_loss
+    loss = rule.share_of(report.task.loss, limit) if report.task and limit is not None else 0.0
+    used = max([loss, *(wording.budget_used(report, output) for output in report.outputs)])
     worst = (rule.limit_used(wording.worst_part(report, output)) for output in report.outputs)
-    if used <= 1 and max(worst, default=0) < _NEAR_BUDGET:  # the upper bound is near the limit by design
+    if used <= 1 and max([loss, *worst]) < _NEAR_BUDGET:  # the upper bound is near the limit by design
         return
     if flags := _keep_float_flags(report):
         state = "over" if used > 1 else "close to"

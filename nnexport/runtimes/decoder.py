@@ -18,7 +18,7 @@ LOGITS, KEEP = "logits", "logits_to_keep"
 METADATA_KEY = "nnexport.generation"
 
 _CACHE, _STATE = "past_key_values.", "past_state."
-_STEPS = 16
+_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Decoder:
         self.inputs = [*self.others, self.specs[generation.tokens]]
         carried = {Names.present(spec.name) for spec in (*self.caches, *self.states)}
         self.outputs = [spec for spec in step.outputs if spec.name not in carried]
-        if not generation.last_only:
+        if not generation.last_only and self.outputs[0].name == LOGITS:
             shape = (*self.inputs[-1].shape, self.outputs[0].shape[2])
             self.outputs[0] = self.outputs[0]._replace(shape=shape)
 
@@ -143,7 +143,8 @@ class Stepwise:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.inputs, self.outputs = decoder, decoder.inputs, decoder.outputs
         holds_encoder = decoder.others and decoder.encoder is None
-        self._run = decoder if self.outputs[1:] or holds_encoder else decoder.stepwise
+        is_copy = [spec.name for spec in self.outputs] != [LOGITS]
+        self._run = decoder if is_copy or holds_encoder else decoder.stepwise
 
     def __call__(self, batch: Batch) -> Batch:
         with failures_explained(batch := checked_batch(batch, self.inputs)):

@@ -1,7 +1,5 @@
 """Write ONNX models, and open and time the short-lived ones that calibration, search and drift try out."""
 
-import ctypes
-import platform
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -13,6 +11,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.garbage import release_freed_memory
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.timing import undisturbed
 from nnexport.tensors import Batch, TensorSpec
@@ -38,12 +37,6 @@ def size_on_disk(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
 
 
-def _release_freed_memory() -> None:
-    """glibc keeps what the last stage freed for small blocks, so a session's large ones would come on top."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class Opened(Protocol):
     """A model in some runtime: named arrays in, named arrays out."""
 
@@ -66,7 +59,7 @@ class Scratch:
     def open(self, model: ir.Model) -> Opened:
         path = self.path("model.onnx")
         save_apart(model, path)  # through protobuf, there would be two more copies of the weights
-        _release_freed_memory()
+        release_freed_memory()
         try:
             return self.open_file(path)
         finally:

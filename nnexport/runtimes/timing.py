@@ -51,11 +51,12 @@ def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int =
     return rounds
 
 
-def undisturbed(calls: Sequence[Timed], *, seconds: float, min_rounds: int = 8) -> np.ndarray:
+def undisturbed(calls: Sequence[Timed], *, seconds: float, min_rounds: int = 6) -> np.ndarray:
     """The seconds that each call takes when nothing else wants the CPU, to choose between the calls.
 
     They run in turn, for about `seconds`. Other work only ever adds time, so a low quantile counts. On a
-    machine so busy that even the fastest calls were disturbed, the rounds go on for up to four times as long.
+    machine so busy that even the fastest calls were disturbed, the rounds go on for up to four times as long,
+    unless their ranking is beyond doubt.
     """
     for call in calls:
         _time_each(call, 0, 2)  # ONNX Runtime takes two calls to plan and allocate its memory
@@ -67,7 +68,8 @@ def undisturbed(calls: Sequence[Timed], *, seconds: float, min_rounds: int = 8) 
             for call, found in zip(calls, times, strict=True):
                 found.extend(_time_each(call, _BLOCK_SECONDS / 5, 1))
         low, next_lowest = np.array([np.quantile(found, [0.05, 0.25]) for found in times]).T
-        if (next_lowest < (1 + _NOISY / 2) * low).all():
+        is_ranked = (np.sort(next_lowest)[:-1] * (1 + _NOISY) < np.sort(low)[1:]).all()
+        if is_ranked or (next_lowest < (1 + _NOISY / 2) * low).all():
             break
     return low
 

@@ -29,7 +29,7 @@ from nnexport.verdict.outputs import Limits
 
 _PROMPT, _ANSWER = 32, 32  # the most tokens of each
 _DRAWS = (16, 32, 64, 128)  # prompts, while the verdict is in doubt
-_SHOWN, _SHOWN_TOKENS = 3, 8  # answers that part, and how far the original goes on from there
+_SHOWN, _SHOWN_TOKENS = 3, 6  # answers that part, and how far the original goes on from there
 _GREEDY = {"do_sample": False, "num_beams": 1, "min_length": None, **dict.fromkeys(LACKING)}
 
 

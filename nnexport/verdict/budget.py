@@ -78,6 +78,7 @@ class Budget(Limits):
                 if task:
                     task.add(batch, expected.outputs, actual)
                 drawn += len(group)
+                del expected, actual
             looks, stage = looks + 1, stage and "Drawing more samples, since the verdict is in doubt"
             outputs = _with_late_steps(tally.record(looks), late.record(looks))
             score = task.record() if task and (self.max_loss is not None or drawn == len(samples)) else None

@@ -28,7 +28,7 @@ _SELECTING = {"nonzero", "masked_select", "_unique2", "nms"}  # the length of th
 _SUMMING = {"mm", "addmm", "bmm", "baddbmm", "convolution", "sum", "mean", "_softmax", "native_layer_norm"}
 _EPSILON = float(torch.finfo(torch.float32).eps)
 _MOST_TIED = 0.25  # of a threshold's rarer side, so that a threshold near zero does not tie with everything
-_NOISE_MARGIN, _ENOUGH_VALUES = 8, 32
+_NOISE_MARGIN, _ENOUGH_VALUES = 8, 8
 
 
 @dataclass
@@ -62,8 +62,11 @@ class Reference:
         if outputs is not None or self._folder is None:
             return self._expected(batch, self.original(batch) if outputs is None else outputs)
         if (file := self._folder / digest(batch)).exists():
-            return pickle.loads(file.read_bytes())
-        file.write_bytes(pickle.dumps(expected := self._expected(batch, self.original(batch))))
+            with file.open("rb") as stored:
+                return pickle.load(stored)
+        expected = self._expected(batch, self.original(batch))
+        with file.open("wb") as stored:
+            pickle.dump(expected, stored, pickle.HIGHEST_PROTOCOL)  # which makes no copy of an array
         return expected
 
     def _expected(self, batch: Batch, outputs: Batch) -> Expected:

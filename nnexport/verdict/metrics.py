@@ -87,18 +87,20 @@ class ScoreTally:
         step = max(1, _CHUNK // max(1, a.shape[1]))
         kl = np.zeros(len(a))
         for start in range(0, len(a), step):
-            p, q = (self._log_probabilities(x[start : start + step]) for x in (a, b))
-            kl[start : start + step] = np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(1)
+            (p, weights, total), (q, _, other) = (self._softmax(x[start : start + step]) for x in (a, b))
             self.agreeing += int((p.argmax(1) == q.argmax(1)).sum())
+            gaps = np.subtract(p, q, out=np.zeros_like(p), where=p != -np.inf)
+            kl[start : start + step] = np.einsum("ij,ij->i", weights, gaps) / total + np.log(other / total)
         kl[(a.max(1) == -np.inf) & (b.max(1) == -np.inf)] = 0  # a row in which every class is masked
         self.total, self.rows = self.total + float(kl.sum()), self.rows + len(a)
         return kl.reshape([1 if n == self.axis else size for n, size in enumerate(result.shape)])
 
-    def _log_probabilities(self, rows: np.ndarray) -> np.ndarray:
+    def _softmax(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The scores below each row's best, their exponentials, and the sum of those."""
         scores = rows.astype(np.float64)
         scores = np.log(np.maximum(scores, 1e-38)) if self.probabilities else scores
         scores -= scores.max(1, keepdims=True)
-        return scores - np.log(np.exp(scores).sum(1, keepdims=True))
+        return scores, (weights := np.exp(scores)), weights.sum(1)
 
     @property
     def kl(self) -> float:

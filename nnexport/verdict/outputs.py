@@ -24,6 +24,7 @@ _PADDING_ALLOWANCE = 2  # known padding is seldom read, but the file must not gi
 # Scores with the budget's error flip about a third as many clear decisions as the budget's own figure.
 _CLEAR_ALLOWANCE = 1 / 3
 _FLOAT_TIES = 1e-4
+_PIECE = 1 << 18  # values
 _REAL = "the real positions"
 
 # From a batch and an output's name and shape: which of its positions are known to be padding, if any.
@@ -118,7 +119,7 @@ class _Drift:
         self.scored = (
             None if self.scores.axis is None else ScoreTally(self.scores.axis, self.scores.probabilities)
         )
-        self._plain_kl: tuple[np.ndarray, np.ndarray | None] = np.zeros(0), None
+        self._plain_kl: tuple[tuple[int, ...], np.ndarray | None] = (), None
         self.samples = self.values = self.tied = 0
         self.sound, self.decides, self.guessed_padding = True, False, False
         self.whole, self.magnitudes, self.labels, self.real_labels = (
@@ -139,7 +140,7 @@ class _Drift:
         self.dtype = reference.dtype
         self.plain.add(reference, result)
         if self.scored:
-            self._plain_kl = reference, self.scored.add(reference, result)
+            self._plain_kl = reference.shape, self.scored.add(reference, result)
         if reference.dtype.kind != "f" and alike(reference, result):
             self.differing += int((reference.ravel() != result.ravel()).sum())
 
@@ -174,42 +175,42 @@ class _Drift:
             self.labels.add(folds, reference, result, counted)
             self.real_labels.add(folds, reference, result, real)
             return
-        live = ~informative.filled(reference, result)
-        error = np.where(live, beyond_noise(reference, result, expected.noise.get(self.name, 0.0)), 0)
-        if not np.isfinite(error).all():
-            self.sound = False
-            return
-        low = informative.masked(reference) & live
-        live &= ~low
-        self.whole.add(folds, reference, error, live & counted)
-
-        def reading(name: str) -> _Reading:
-            return self.readings.setdefault(name, _Reading(Channels(channels, order)))
-
-        reading("masked").channels.add(folds, reference, error, low)
-        values, classes = reference, order.index(self.kl_axis or 0)
-        if self.logits:
-            values, error, channels = _centred(values, live, classes), _centred(error, live, classes), []
-            leads = np.where(live & real, values, -np.inf).max(classes)
-            leads = leads[np.isfinite(leads)] ** 2 / (2 * math.log(max(values.shape[classes], 2)))
-            self.leads += leads.sum(), leads.size
-        else:
-            self._add_values(folds, (values, error, live & counted), channels, positions, inputs)
-        kl = self._kl(pair)
+        kl, noise = self._kl(pair), expected.noise.get(self.name, 0.0)
         # A guess at the padding may only tighten the verdict, so the output is judged with it and without.
-        for name, where in {"counted": counted, "real": real}.items():
-            if name == "counted" or (positions and known is None):
-                reading(name).channels.add(folds, values, error, live & where)
-                if kl is not None:  # a row in which every class is masked would dilute it
-                    rows = (where & (reference > informative.MASKED)).any(classes, keepdims=True)
-                    terms = (np.where(rows, arranged(kl), 0), rows)
+        counting = {"counted": counted} | ({"real": real} if positions and known is None else {})
+        counting |= {} if known is None else {"padded": ~counted}
+        classes = order.index(self.kl_axis or 0)
+        for piece in _pieces(reference.shape, [n for n in positions if n != classes] * self.logits):
+            values, actual = reference[piece], result[piece]
+            live = ~informative.filled(values, actual)
+            error = np.where(live, beyond_noise(values, actual, noise), 0)
+            if not np.isfinite(error).all():
+                self.sound = False
+                return
+            low = informative.masked(values) & live
+            live &= ~low
+            self.whole.add(folds, values, error, live & counted[piece])
+            self._reading("masked", channels, order).channels.add(folds, values, error, low)
+            scored = values > informative.MASKED  # a row in which every class is masked would dilute the KL
+            if self.logits:
+                values, error = _centred(values, live, classes), _centred(error, live, classes)
+                leads = values.max(classes, where=live & real[piece], initial=-np.inf)
+                leads = leads[np.isfinite(leads)] ** 2 / (2 * math.log(max(values.shape[classes], 2)))
+                self.leads += leads.sum(), leads.size
+            else:
+                self._add_values(folds, (values, error, live & counted), channels, positions, inputs)
+            for name, where in counting.items():
+                reading = self._reading(name, [] if self.logits else channels, order)
+                reading.channels.add(folds, values, error, live & where[piece])
+                if kl is not None and name != "padded":
+                    rows = (where[piece] & scored).any(classes, keepdims=True)
+                    terms = (np.where(rows, arranged(kl)[piece], 0), rows)
                     np.add.at(
-                        reading(name).kl,
-                        folds,
-                        np.stack([x.reshape(len(folds), -1).sum(1) for x in terms], 1),
+                        reading.kl, folds, np.stack([x.reshape(len(folds), -1).sum(1) for x in terms], 1)
                     )
-        if known is not None:
-            reading("padded").channels.add(folds, values, error, live & ~counted)
+
+    def _reading(self, name: str, channels: list[int], order: list[int]) -> _Reading:
+        return self.readings.setdefault(name, _Reading(Channels(channels, order)))
 
     def _add_values(
         self,
@@ -251,8 +252,8 @@ class _Drift:
         """Of each row of classes."""
         if self.kl_axis is None:
             return None
-        plain, rows = self._plain_kl
-        if pair.tied or plain.shape != pair.reference.shape or rows is None:
+        shape, rows = self._plain_kl
+        if pair.tied or shape != pair.reference.shape or rows is None:
             return ScoreTally(self.kl_axis, self.scores.probabilities).add(pair.reference, pair.result)
         return rows
 
@@ -343,6 +344,16 @@ class _Drift:
             yield padded._replace(allowance=_PADDING_ALLOWANCE)
         if self._has("masked"):
             yield self.readings["masked"].channels.against_deviation("the masked values", True, variance)
+
+
+def _pieces(shape: tuple[int, ...], positions: list[int]) -> Iterator[tuple[slice, ...]]:
+    """Indices that step along the first of `positions`, so that a vocabulary's logits take little memory."""
+    if not positions:
+        yield ()
+        return
+    axis = positions[0]
+    step = max(1, _PIECE * shape[axis] // math.prod(shape))
+    yield from ((*[slice(None)] * axis, slice(n, n + step)) for n in range(0, shape[axis], step))
 
 
 def _centred(values: np.ndarray, live: np.ndarray, axis: int) -> np.ndarray:

@@ -189,6 +189,8 @@ class Channels:
 
 def _summed(factors: Sequence[np.ndarray], axis: int) -> np.ndarray:
     """Their product, for each sample and each place along `axis`."""
+    if factors[0].dtype == bool and not axis:
+        return np.array([np.count_nonzero(x) for x in factors[0]])
     axes = list(range(factors[0].ndim))
     return np.einsum(*(x for each in factors for x in (each, axes)), sorted({0, axis}), dtype=np.float64)
 

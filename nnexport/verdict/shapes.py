@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from nnexport.errors import InputError, first_line
@@ -264,7 +265,7 @@ def check_other_shapes(
                 for n in samples.indices
                 if samples.samples.shapes(n) == samples.samples.shapes(samples.indices[0])
             ]
-            batch = samples.samples.stack((alike * 3)[:3])
+            (batch,) = replace(samples, indices=(alike * 3)[:3], batch_size=3, first_draw=None)
             yield check(f"{name} of size 3", batch, original.attempt(batch))
             continue
         for size in (own - own // 4, own // 2, own + 1, 2 * own):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array
@@ -287,15 +288,13 @@ def _flat(rows: Sequence[np.ndarray]) -> np.ndarray:
 
 def _surprise(batch: Batch, logits: np.ndarray) -> list[tuple[float, int]]:
     """For each row, the summed negative log-likelihood of its next tokens, and their number."""
-    from scipy.special import logsumexp
-
     ids = _token_ids(batch, logits)
     assert ids is not None
     masks = (x for name, x in batch.items() if "mask" in name and x.shape == ids.shape)
     real = next(masks, np.ones_like(ids)) != 0
     found = []
     for row, tokens, counted in zip(logits[:, :-1], ids[:, 1:], real[:, :-1] & real[:, 1:], strict=True):
-        surprise = logsumexp(row, 1) - row[np.arange(len(tokens)), tokens]
+        surprise = torch.logsumexp(torch.from_numpy(row), 1).numpy() - row[np.arange(len(tokens)), tokens]
         found.append((float(surprise[counted].sum(dtype=np.float64)), int(counted.sum())))
     return found
 

@@ -19,8 +19,10 @@ _SEARCH = (2.5e11, 24, 256)
 _HELD_OUT = (5e11, 64, 1024)  # at the first look
 _MOST_DRAWN = 16  # times as many, while the verdict is in doubt
 _LAYERS = (4e10, 4, 64)
-_BATCH = (1e9, 1, 16)
-_HELD_OUT_BATCH = (2.5e10, 1, 16)  # no inner values are kept, so there is room for more
+_BATCH = (5e10, 1, 16)
+_SMALL_BATCH = (1e9, 1, 16)  # where inner values are kept
+_GRADIENT_BATCHES = 4
+_INNER_TOKENS = 64  # of a language model's sample, where every layer's values are in memory at once
 _SERVED = (6e10, 1, 256)
 _FEWEST_TO_CALIBRATE = 8  # ranges from fewer samples clip too much of what comes later
 _LAYER_SAMPLES = 16
@@ -39,6 +41,7 @@ class Part:
     sizes: Mapping[Axis, int] = field(default_factory=dict)  # the samples are repeated or cut to these
     larger: "Part | None" = None  # some of the same samples, at a size that the data does not show
     first_draw: int | None = None  # so many are judged first; None for all
+    longest: Mapping[Axis, int] = field(default_factory=dict)  # and cut to these
     states: Mapping[int, Batch] = field(default_factory=dict)  # by sample, inputs that replace its own
 
     def __len__(self) -> int:
@@ -52,6 +55,8 @@ class Part:
                 batch[name] = x if along is None else np.concatenate(rows, along)
             for axis, size in self.sizes.items():
                 batch = resized(batch, [axis], size)
+            for (name, axis), size in self.longest.items():
+                batch = resized(batch, [(name, axis)], min(size, batch[name].shape[axis]))
             yield batch
 
     def groups(self) -> Iterator[list[int]]:
@@ -98,6 +103,12 @@ class Split:
         batches.sort(key=lambda rows: len(rows) * sum(map(math.prod, samples.shapes(rows[0]).values())))
         return samples.stack(batches[len(batches) // 2])
 
+    def for_gradients(self) -> Part:
+        """A few samples that the verdict does not see."""
+        count = min(_GRADIENT_BATCHES * self.layers.batch_size, max(len(self.layers), 2))
+        some = (self.calibration or self.search).first(count)
+        return replace(some, batch_size=self.layers.batch_size, longest=self.layers.longest)
+
     def record(self, judged: int) -> Data:
         """`judged` are those of the held-out samples that the verdict drew."""
         samples = self.held_out.samples
@@ -112,47 +123,53 @@ class Split:
 
 
 def split_samples(
-    samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1, many_answers: bool = False
+    samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1, tokens: str | None = None
 ) -> Split:
     """Two fifths calibrate, a fifth guides the search, and the rest is held out for the verdict.
 
     `flops` is the cost of one sample. Each part is capped by it, so time stops growing with the data. A
     seeded shuffle keeps data that is sorted by class from biasing any part. Without a `lossy` step
     nothing is fitted, and every sample may serve for measuring. `effort` multiplies the cap on calibration.
-    With `many_answers` in each sample, as a language model has, half as many samples are judged at first.
+    A language model answers at each of its `tokens`, so half as many of its samples are judged at first.
     """
 
     def cap(work: float, fewest: int, most: int) -> int:
         return int(np.clip(work / max(flops, 1), fewest, most))
 
     def judged(work: float, fewest: int, most: int) -> int:
-        return cap(work, fewest // (1 + many_answers), most)
+        return cap(work, fewest // (2 if tokens else 1), most)
 
     order, warnings = _distinct(samples, np.random.default_rng(0).permutation(len(samples)).tolist())
     calibrates = lossy and not samples.synthetic and len(order) >= _FEWEST_TO_CALIBRATE
     calibration = min(math.ceil(0.4 * len(order)), effort * cap(*_CALIBRATION)) if calibrates else 0
     end = calibration + (min((len(order) - calibration + 1) // 3, judged(*_SEARCH)) if lossy else 0)
-    size = cap(*_BATCH) if batched else 1
-    held_out = Part(samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], first_draw=judged(*_HELD_OUT))
-    held_out.batch_size = cap(*_HELD_OUT_BATCH) if batched else 1
+    size, small = (cap(*_BATCH), cap(*_SMALL_BATCH)) if batched else (1, 1)
+    held_out = Part(
+        samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], size, first_draw=judged(*_HELD_OUT)
+    )
     search = order[calibration:end] or (order if lossy else [])  # a single sample has to serve both
     return Split(
-        Part(samples, order[:calibration], size),
+        Part(samples, order[:calibration], small),
         Part(samples, search, size),
         held_out,
-        held_out.first(judged(*_LAYERS), size),
+        replace(held_out.first(judged(*_LAYERS), small), longest=_cut(tokens)),
         len(order),
         warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
         cap(*_SERVED) if batched else 1,
     )
 
 
-def all_held_out(samples: Samples) -> Split:
+def _cut(tokens: str | None) -> dict[Axis, int]:
+    return {(tokens, 1): _INNER_TOKENS} if tokens else {}
+
+
+def all_held_out(samples: Samples, tokens: str | None = None) -> Split:
     """For measuring a result again. The layers are compared on a few samples, spread over the data."""
     order, warnings = _distinct(samples, range(len(samples)))
     some = [order[n] for n in np.unique(np.linspace(0, len(order) - 1, _LAYER_SAMPLES).astype(int))]
     nothing = Part(samples, [])
-    return Split(nothing, nothing, Part(samples, order), Part(samples, some), len(order), warnings)
+    layers = Part(samples, some, longest=_cut(tokens))
+    return Split(nothing, nothing, Part(samples, order), layers, len(order), warnings)
 
 
 def _distinct(samples: Samples, order: Sequence[int]) -> tuple[list[int], list[str]]:

@@ -115,7 +115,8 @@ def _prepare(source: Source) -> Source:
     check_values(module)
     sanitize_names(module)
     hints = huggingface.adapt(module) or source.hints
-    return replace(source, module=module, hints=hints, notes=source.notes + notes, given=source.module)
+    given = None if source.pretrained else source.module  # a library's own model has no hooks to lose
+    return replace(source, module=module, hints=hints, notes=source.notes + notes, given=given)
 
 
 def _identify(path: Path) -> FileKind:

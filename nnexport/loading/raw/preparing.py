@@ -51,6 +51,7 @@ class Preparer:
     notes: Sequence[str] = ()  # why a tokenizer or processor is missing
     warnings: list[str] = field(default_factory=list)
     whole: bool = False  # the model takes a long recording window by window, so it is not cut
+    continued: int | None = None  # for a decoder: so many tokens of each text are used, without padding
     cut: list[str] = field(default_factory=list)  # where the items are that were too long
     count: int = 0  # of the items that were prepared
 
@@ -81,7 +82,9 @@ class Preparer:
     def prepared(self, items: Iterable[Item]) -> Iterator[RawBatch]:
         """Texts come in padded batches, as they are often served, so that the padding is measured too."""
         singles, own, kind = self.singly(items), cast(Processors, self.processors), self.items.kind
-        alone = self.function or (kind == "text" and kind in own.kinds and own.pad_id is None)
+        alone = self.function or (
+            kind == "text" and kind in own.kinds and (self.continued or own.pad_id is None)
+        )
         while group := list(islice(singles, 1 if alone else _IN_A_BATCH.get(kind, 1))):
             members, contents = zip(*group, strict=True)
             if kind == "text" and not alone:
@@ -167,6 +170,8 @@ class Preparer:
         own = self.processors
         prepare = own.tokenize if self.items.kind == "text" else partial(own.process, whole=self.whole)
         batch, cut = prepare(self._read(item), item.origin)
+        if self.continued and self.items.kind == "text":
+            return {name: x[:, : self.continued] for name, x in batch.items()}
         self.cut += [item.origin] * cut
         return batch
 

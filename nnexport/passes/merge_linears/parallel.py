@@ -178,3 +178,4 @@ class _Siblings(Merge):
         for number, node in enumerate(self.nodes):
             with graph.editing(node):
                 graph.replace(node, graph.call(operator.getitem, split, number))
+        graph.original.share_memory([x.weight for x in self.layers], weights[0].weight.split(widths))

@@ -20,6 +20,7 @@ from nnexport.passes.merge_linears.operations import Linear, LinearOp, LinearOps
 
 aten = torch.ops.aten
 
+_ROOTS: dict[Any, Any] = {aten.mul.Tensor: aten.rsqrt.default, aten.div.Tensor: aten.sqrt.default}
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 _ONE_HOT_FORMS = (aten.one_hot.default, aten.scatter.value, aten.index.Tensor, aten.embedding.default)
 
@@ -50,8 +51,11 @@ def scales_after(ops: LinearOps, _: WeightSharing) -> Iterator[Merge]:
 
 
 def scales_before(ops: LinearOps, _: WeightSharing) -> Iterator[Merge]:
-    """A constant scale or shift, a norm's included, folds into every layer that reads it."""
-    for affine in ops.of(Affine):
+    """A constant scale or shift, a norm's included, folds into every layer that reads it.
+
+    That of a written-out RMSNorm stays, because runtimes make one kernel of the norm only with its scale.
+    """
+    for affine in (affine for affine in ops.of(Affine) if not _divides_by_a_root(affine.x)):
         readers = list(ops.after(affine.node))
         chains = [
             Chain([affine, *views, layer])
@@ -67,6 +71,11 @@ def scales_before(ops: LinearOps, _: WeightSharing) -> Iterator[Merge]:
             yield _KeptNorm(
                 chains, "", "the norm's output is also used by something other than a linear layer"
             )
+
+
+def _divides_by_a_root(node: fx.Node) -> bool:
+    root = _ROOTS.get(node.target)
+    return root is not None and any(x.target is root for x in node.all_input_nodes)
 
 
 class _KeptNorm(Merge):

@@ -16,6 +16,7 @@ from nnexport.export.exporter import Exported
 from nnexport.export.needs import CACHE
 from nnexport.export.size_checks import with_size_checks
 from nnexport.formatting import duration
+from nnexport.garbage import release_freed_memory
 from nnexport.generation.encoder import joined, save_in_two
 from nnexport.generation.lowering import runs_each_step
 from nnexport.generation.prepare import generation_of
@@ -27,7 +28,7 @@ from nnexport.precision.plan import Kernels, Plan, Precisions
 from nnexport.progress import announce
 from nnexport.results.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.results.records import Pass, Size, Speed
-from nnexport.runtimes.decoder import LOGITS, TARGET, TOKENS, Decoder, Names, Stepwise
+from nnexport.runtimes.decoder import LOGITS, TOKENS, Decoder, Names, Stepwise
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save, save_apart, size_on_disk
 from nnexport.runtimes.session import open_decoder
@@ -39,9 +40,8 @@ from nnexport.tensors import Batch, Runner, resized
 from nnexport.verdict.budget import Budget
 
 GENAI_FILE = "genai_config.json"
-_PROMPT, _STEPS, _ROUNDS = 64, 16, 5  # of the timing
+_PROMPT, _STEPS, _ROUNDS = 64, 10, 3  # of the timing
 _UNLIMITED = 8192
-_LAYER_TOKENS = 128  # every layer's values are in memory at once, three times over
 _BASELINE = "Speed and size are compared with the same decoder in fp32, whose first token takes {}."
 
 
@@ -69,11 +69,10 @@ class CpuDecoder(Cpu):
         own = tuple(form for form in DECODING_FORMS if form.weight_format.bits >= bits)
 
         def suits(node: ir.Node, form: Form) -> bool:
-            in_a_step = node.op_type == "Linear" and runs_each_step(node)
-            in_float = (
-                form is WEIGHT_ONLY
-            )  # as convolutions are: a guard's branches would not split in two files
-            return in_float or (node.op_type != "Conv" and (form in own) == in_a_step)
+            """Convolutions compute in float, since a guard's branches would not split in two files."""
+            if node.op_type == "Linear" and runs_each_step(node):
+                return form in own
+            return form is WEIGHT_ONLY or (node.op_type != "Conv" and form not in own)
 
         usual = super().kernels
         return replace(usual, forms=(*own, *usual.forms), neighbours=_neighbours, timed=False, suits=suits)
@@ -84,20 +83,23 @@ class CpuDecoder(Cpu):
     def build(
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
-        def write(plan: Plan, into: Path) -> Decoder:
+        def write(plan: Plan, into: Path) -> Path:
             model = lower(chosen.exported, plan, self._fusions)
             model = with_size_checks(model, graph.conditions, graph.inputs)
             if generation.tokens == TOKENS:
                 (save if into == folder else save_apart)(model, into / MODEL_FILE)
             else:
                 save_in_two(model, into, stopwatch.sample)
-            return open_decoder(into, generation, threads=stopwatch.scratch.threads)
+            return into
 
-        generation = generation_of(chosen.exported.model)
-        decoders = [write(chosen.plan, folder)]
-        plain = stopwatch.scratch.path(MODEL_FILE).parent if chosen.plan.weights else folder
         announce("Timing the decoder")
-        decoders += [write(Plan(), plain)] if chosen.plan.weights else []
+        generation, scratch = generation_of(chosen.exported.model), stopwatch.scratch
+        write(chosen.plan, folder)
+        plain = write(Plan(), scratch.path(MODEL_FILE).parent) if chosen.plan.weights else folder
+        decoders: list[Decoder] = []
+        for place in dict.fromkeys((plain, folder)):  # the larger first, since loading takes extra memory
+            release_freed_memory()
+            decoders.insert(0, open_decoder(place, generation, threads=scratch.threads))
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
         sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
         rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
@@ -128,13 +130,9 @@ class CpuDecoder(Cpu):
         self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
     ) -> Measurement:
         """The layers are measured on one model, so the encoder joins the decoder again."""
-        file, tokens = shipped.file, TOKENS
+        file, run = shipped.file, self.open(shipped, scratch)
         if (shipped.folder / ENCODER_FILE).exists():
-            file, tokens = scratch.path(MODEL_FILE), TARGET
-            save_apart(joined(shipped.folder), file)
-        run, part = self.open(shipped, scratch), split.layers
-        if long := [n for n in part.indices if part.samples.shapes(n)[tokens][1] > _LAYER_TOKENS]:
-            split = replace(split, layers=replace(part, indices=long, sizes={(tokens, 1): _LAYER_TOKENS}))
+            save_apart(joined(shipped.folder), file := scratch.path(MODEL_FILE))
         return verify(
             original,
             run,
