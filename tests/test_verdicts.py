@@ -74,7 +74,7 @@ def test_a_detector_keeps_int8_though_its_near_ties_swap(tmp_path):
         scores, index = y[..., 0].sigmoid().topk(12)
         return y.gather(1, index[..., None].expand(-1, -1, 8)), scores, index
 
-    model, data = Ends(best, gain=1.0), torch.randn(64, 50, 64)
+    model, data = Ends(best, gain=1.0), torch.randn(256, 50, 64)
     result = optimize(model, data, tmp_path)
     boxes = result.report.outputs[0]
     assert result.report.ok and boxes.error > 0.2 and boxes.tied > 0.02

@@ -5,6 +5,7 @@ from torch import nn
 
 import nnexport
 from nnexport.jobs import inspection
+from nnexport.workspace import ordinary_torch
 from tests.jobs import mlp, optimize
 
 
@@ -23,3 +24,14 @@ def test_inference_mode_changes_nothing(tmp_path):
         assert torch.is_inference_mode_enabled()
     assert inside.ok
     assert inside.layers == job().layers  # which also replaces the first result
+
+
+def test_the_reference_multiplies_in_float32_whatever_the_caller_chose():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with ordinary_torch():
+            assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+        assert torch.get_float32_matmul_precision() == "medium"
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.set_float32_matmul_precision("highest")

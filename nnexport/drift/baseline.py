@@ -20,7 +20,7 @@ from nnexport.tensors import Batch, resized
 
 _NO_GAIN, _LOSS = 1.05, 0.95
 _NO_INT8 = "int8 gains nothing for this model here, so the result is fp32. The layers give the reasons."
-_TIMING: dict[str, Any] = {"seconds": 1, "min_rounds": 15}
+_TIMING: dict[str, Any] = {"seconds": 1, "min_rounds": 10}
 
 
 class Comparison(NamedTuple):
@@ -60,6 +60,7 @@ def compare_with_stock(
         for name, n in longer:
             sample = resized(sample, [(name, n)], length := graph.example[name].shape[n])
         notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
+    run = scratch.open_file(result) if timed else None  # first, since expanding its weights takes memory
     try:
         save_apart(export_stock(graph, sample), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
@@ -71,8 +72,7 @@ def compare_with_stock(
         save_apart(standard.lowered(exported.model), stock)
         baseline = OrtRunner(stock, threads=scratch.threads)
     size = Size(fp32_bytes=size_on_disk(stock), result_bytes=size_on_disk(result))
-    speed = _speed(baseline, scratch.open_file(result), sample) if timed else None
-    return Comparison(size, speed, notes)
+    return Comparison(size, _speed(baseline, run, sample) if run else None, notes)
 
 
 def _speed(baseline: OrtRunner, result: Opened, sample: Batch) -> Speed:

@@ -18,7 +18,7 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.loading.messages import explained
 from nnexport.results.records import Layer
-from nnexport.runtimes.scratch import Scratch
+from nnexport.runtimes.scratch import Scratch, store, stored
 from nnexport.tensors import Batch, Runner, TensorSpec
 from nnexport.verdict.metrics import Tally, finite
 from nnexport.verdict.rule import severity
@@ -46,10 +46,8 @@ class _Tallies:
         return sorted(self.local, key=lambda name: -severity(self.local[name].error))[:_DETAILED]
 
     def add_local(self, pairs: Iterable[_Pair]) -> None:
-        """A tensor's details are gathered from the batch on in which it first is among the worst."""
         for name, reference, result in pairs:
             self.local[name].add(reference, result)
-        self.details = {name: Detail() for name in self.worst()} | self.details
 
     def add_accumulated(self, pairs: Iterable[_Pair]) -> None:
         for name, reference, result in pairs:
@@ -81,22 +79,26 @@ def measure_layers(
         steps={probe.tensor: StepErrors(probe.time) for probe in probes if probe.time is not None}
     )
     finder = scratch.open(extracted(model, [layer_map.kept])) if layer_map.kept in present else None
-    cut, whole = (scratch.open(instrumented(model, tensors, cut=x)) for x in (True, False))
     exact = {name for name in tensors if _only_moves(present[name], tensors)}
-    agreement = Tally()
-    for batch in batches:
+    # One copy of the file is open at a time, and the original's values wait on disk in between.
+    cut, folder = scratch.open(instrumented(model, tensors, cut=True)), scratch.path("layers").parent
+    for number, batch in enumerate(batches):
         tokens = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
         references = _References(original, layer_map, batch, tokens)
         feeds = references.feeds(cut.inputs)
         if len(feeds) + len(batch) >= len(cut.inputs):  # else the original took another path for this batch
             tallies.add_local(x for x in references.pairs(cut(batch | feeds)) if x[0] not in exact)
-        del feeds
+        store(references, folder / str(number))
+        del references, feeds
+    del cut
+    tallies.details = {name: Detail() for name in tallies.worst()}
+    whole, agreement = scratch.open(instrumented(model, tensors, cut=False)), Tally()
+    for number, batch in enumerate(batches):
         seen = whole(batch)
-        tallies.add_accumulated(references.pairs(seen))
+        tallies.add_accumulated(stored(folder / str(number)).pairs(seen))
         for name, output in shipped(batch).items():
             agreement.add(output, seen[name])
-        del references, seen
-    tallies.details = {name: tallies.details[name] for name in tallies.worst()}
+        del seen
     return LayerDrift(_records(layer_map, tallies), agreement.error)
 
 

@@ -1,6 +1,5 @@
 """The user's untouched model: the reference for every figure."""
 
-import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +27,6 @@ from nnexport.tensors import Batch, is_ascending
 
 Listener = Callable[[Call, Literal["in", "out"], list[torch.Tensor]], None]
 
-_WATCHED_SIZES = 3
-
 
 @dataclass
 class Original:
@@ -39,24 +36,18 @@ class Original:
     export_branch: bool = False  # what `torch.onnx.is_in_onnx_export()` says in a trace
     other_branch: str | None = None  # the line that asks that, if the branch behind it gives other outputs
     operation_counts: dict[tuple, int | None] = field(default_factory=dict)  # of one run, by input shapes
-    _writes: dict[tuple, bool] = field(default_factory=dict)  # whether `forward` did, by the inputs' shapes
+    _read_only: set[tuple] = field(default_factory=set)  # the input shapes at which `forward` writes nothing
 
     def call(self, batch: Batch) -> Any:
         """What `forward` returns. Every call finds the model as it was given, with its caches unfilled."""
-        sizes = tuple(size for x in batch.values() for size in x.shape)
-        if self._only_reads(sizes):
+        shapes = tuple(x.shape for x in batch.values())
+        if shapes in self._read_only:
             return self.run(batch)
         with undone(self.module) as before:
             result = before.detached(self.run(batch))
-            self._writes[sizes] = bool(before.changes())
+            if not before.changes():
+                self._read_only.add(shapes)
         return result
-
-    def _only_reads(self, sizes: tuple[int, ...]) -> bool:
-        """Watching a call doubles its time. A cache by size shows at the second size, or at a larger one."""
-        if sizes in self._writes:
-            return not self._writes[sizes]
-        is_covered = any(all(map(operator.le, sizes, seen)) for seen in self._writes)
-        return is_covered and len(self._writes) >= _WATCHED_SIZES and not any(self._writes.values())
 
     def run(self, batch: Batch) -> Any:
         """`call`, but what `forward` writes to the model stays. It gets copies of the inputs."""

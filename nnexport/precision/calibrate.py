@@ -55,12 +55,9 @@ class Calibrator:
             result = self._empty_statistics({weight: forms[weight] for weight in weights})
             stage = f"Calibrating on {len(self.samples)} samples"
             stage += f": block {number} of {len(blocks)}" * (len(blocks) > 1)
+            self._collect(sections, result, histograms | entries if activations is None else {}, stage)
             if activations is None:
-                whole = Sections(self.exported.model, self.samples, self.scratch) if entries else sections
-                self._collect(whole, result, histograms | entries, stage)
                 activations = self._ranges(forms, histograms, entries, inherited)
-            else:
-                self._collect(sections, result, {}, stage)
             result.activations = activations
             yield weights, result
 
@@ -131,7 +128,7 @@ class Calibrator:
     ) -> None:
         inputs = [str(source(node).name) for weight in result.moments for node in weight.nodes]
         random = np.random.default_rng(0)
-        for count, seen in sections.run(dict.fromkeys([*others, *inputs]), stage):
+        for count, seen in sections.run(inputs, stage, beyond=others):
             share = count / len(self.samples)
             for name, statistic in others.items():
                 statistic.add(seen[name])

@@ -52,9 +52,11 @@ class Mix:
         """Without a `validation`, the fastest forms. A second call ends at a more exact mix."""
         fewest = 0 if self.taken is None else self.taken + 1
         while True:
-            self.forms = self._inside_budget(validation, fewest) if validation else self._all_fastest()
-            if self.speeds.confirm(self.forms, self.plan):
-                return
+            # If integers are no faster even where every layer has them, the search need not try them.
+            if self.speeds.confirm(fastest := self._all_fastest(), self.plan):
+                self.forms = self._inside_budget(validation, fewest) if validation else fastest
+                if self.speeds.confirm(self.forms, self.plan):
+                    return
             fewest = 0  # forms were ruled out, so the steps are others
 
     def fell_back(self, weight: Weight) -> bool:

@@ -1,6 +1,5 @@
 """Run the float model on the samples one section after another, so that memory follows one section."""
 
-import pickle
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from nnexport.export.editing import FED, SEEN, extracted
 from nnexport.graph.positions import dependents
 from nnexport.loading.data.split import Part
 from nnexport.progress import counted
-from nnexport.runtimes.scratch import Scratch
+from nnexport.runtimes.scratch import Scratch, store, stored
 
 _BATCH_BYTES = 48 << 20  # of the values that one call returns
 
@@ -28,11 +27,16 @@ class Sections:
         self._given: list[str] = []
         self._batch_size = 0
 
-    def run(self, names: Collection[str], stage: str) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
-        """For one batch after another, its number of samples and the named values."""
-        if not names:
+    def run(
+        self, inside: Collection[str], stage: str, beyond: Collection[str] = ()
+    ) -> Iterator[tuple[int, dict[str, torch.Tensor]]]:
+        """For one batch after another, its number of samples and the named values.
+
+        Those `beyond` the section are computed too, but do not move its end.
+        """
+        if not (names := dict.fromkeys([*beyond, *inside])):
             return
-        given, self._given = self._given, _crossing(self._model.graph, names)
+        given, self._given = self._given, _crossing(self._model.graph, inside)
         run = self._scratch.open(extracted(self._model, dict.fromkeys([*names, *self._given]), given))
         if not self._batch_size:
             size = sum(y.nbytes for y in run(self._parts[0].sample()).values())
@@ -41,8 +45,8 @@ class Sections:
         counts = [len(group) for part in parts for group in part.groups()]
         for number, batch in enumerate(counted((x for part in parts for x in part), stage, len(counts))):
             file = Path(self._folder, str(number))
-            seen = run(batch | (pickle.loads(file.read_bytes()) if given else {}))
-            file.write_bytes(pickle.dumps({name + FED: seen[name + SEEN] for name in self._given}))
+            seen = run(batch | (stored(file) if given else {}))
+            store({name + FED: seen[name + SEEN] for name in self._given}, file)
             yield counts[number], {name: torch.from_numpy(seen[name + SEEN]) for name in names}
             del seen
 

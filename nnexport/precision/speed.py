@@ -43,6 +43,7 @@ class Speeds:
     reasons: dict[Weight, str] = field(default_factory=dict)  # why timing ruled out a weight's faster forms
     _float_seconds: dict[Weight, float] = field(default_factory=dict)  # of the layers that were timed alone
     _measured: bool = False
+    _confirmed: list[Forms] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._scale = sample_ratio(self.graph, self.stopwatch.sample)
@@ -90,7 +91,7 @@ class Speeds:
 
     def confirm(self, forms: Forms, plan: Callable[[Forms], Plan]) -> bool:
         """Whether the whole model is faster for its integer arithmetic. If not, some forms are ruled out."""
-        if not self._measured:
+        if not self._measured or forms in self._confirmed:
             return True
         integer = {weight: form for weight, form in forms.items() if form and form.integer}
         convolutions = [weight for weight in integer if weight.op.startswith("Conv")]
@@ -108,6 +109,7 @@ class Speeds:
             and not self._faster(plan(forms | dict.fromkeys(others)), plan(forms))
         ):
             return self._rule_out(others, "integer arithmetic made this model no faster on this CPU")
+        self._confirmed.append(forms)
         return True
 
     def _faster(self, baseline: Plan, other: Plan) -> bool:

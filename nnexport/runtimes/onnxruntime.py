@@ -8,6 +8,7 @@ from typing import Any
 import onnxruntime as ort
 
 from nnexport.errors import InputError
+from nnexport.garbage import release_freed_memory
 from nnexport.runtimes.timing import checked_threads
 from nnexport.runtimes.versions import parsed
 from nnexport.tensors import Batch, TensorSpec
@@ -47,9 +48,11 @@ class OrtRunner:
         settings = [dict(_PROVIDER_OPTIONS.get(name, {})) for name in providers]
         settings[0].update(options or {})
         source = model if isinstance(model, bytes) else str(model)
+        release_freed_memory()
         self.session = ort.InferenceSession(
             source, _options(threads, alone), providers, settings, enable_fallback=0
         )
+        release_freed_memory()
         if providers[0] not in self.session.get_providers():
             raise InputError(
                 f"ONNX Runtime could not start its {provider} provider. "

@@ -1,17 +1,17 @@
 """Write ONNX models, and open and time the short-lived ones that calibration, search and drift try out."""
 
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.garbage import release_freed_memory
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.timing import undisturbed
 from nnexport.tensors import Batch, TensorSpec
@@ -37,6 +37,17 @@ def size_on_disk(path: Path) -> int:
     return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.exists())
 
 
+def store(value: object, file: Path) -> None:
+    """Put something aside until later in this run."""
+    with file.open("wb") as stream:
+        pickle.dump(value, stream, pickle.HIGHEST_PROTOCOL)  # which makes no copy of an array
+
+
+def stored(file: Path) -> Any:
+    with file.open("rb") as stream:
+        return pickle.load(stream)
+
+
 class Opened(Protocol):
     """A model in some runtime: named arrays in, named arrays out."""
 
@@ -59,7 +70,6 @@ class Scratch:
     def open(self, model: ir.Model) -> Opened:
         path = self.path("model.onnx")
         save_apart(model, path)  # through protobuf, there would be two more copies of the weights
-        release_freed_memory()
         try:
             return self.open_file(path)
         finally:

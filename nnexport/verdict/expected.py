@@ -6,7 +6,6 @@ are closer than the budget lets them move. `nnexport.verdict.ties` holds a resul
 """
 
 import math
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch
 
 from nnexport import torch_private
 from nnexport.graph.original import Original
+from nnexport.runtimes.scratch import store, stored
 from nnexport.tensors import Batch, digest
 from nnexport.verdict.informative import masked
 
@@ -62,11 +62,8 @@ class Reference:
         if outputs is not None or self._folder is None:
             return self._expected(batch, self.original(batch) if outputs is None else outputs)
         if (file := self._folder / digest(batch)).exists():
-            with file.open("rb") as stored:
-                return pickle.load(stored)
-        expected = self._expected(batch, self.original(batch))
-        with file.open("wb") as stored:
-            pickle.dump(expected, stored, pickle.HIGHEST_PROTOCOL)  # which makes no copy of an array
+            return stored(file)
+        store(expected := self._expected(batch, self.original(batch)), file)
         return expected
 
     def _expected(self, batch: Batch, outputs: Batch) -> Expected:
@@ -120,7 +117,7 @@ class _Jitter:
     """Moves the result of each sum by about one bit, and notes which kinds of decision the model takes."""
 
     def __init__(self) -> None:
-        self.random = torch.Generator().manual_seed(0)
+        self.random = np.random.default_rng(0)
         self.scale = 0.0
         self.seen: set[str] = set()
 
@@ -135,8 +132,9 @@ class _Jitter:
         elif self.scale and (name in _COMPARING | _ROUNDING or _chooses(name, result)):
             self.seen.add("decides")  # before the first sum, scores are the inputs themselves, and exact
         if name in _SUMMING and (y := result[0] if isinstance(result, tuple) else result).numel():
-            self.scale = max(self.scale, float(y.nan_to_num(0, 0, 0).abs().mean()))
-            y.mul_(1 + _EPSILON * torch.randint(-1, 2, y.shape, generator=self.random, dtype=y.dtype))
+            self.scale = max(self.scale, float(y.nan_to_num(0, 0, 0).abs_().mean()))
+            bits = torch.from_numpy(self.random.integers(-1, 2, y.shape, np.int8))
+            y.mul_(bits.to(y.dtype).mul_(_EPSILON).add_(1))
         return result
 
 

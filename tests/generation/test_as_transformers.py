@@ -14,7 +14,7 @@ import transformers
 import nnexport
 from nnexport import cli
 from nnexport.runtimes.decoding import options
-from nnexport.runtimes.decoding.text import TextStream
+from nnexport.runtimes.decoding.text import TextStream, Vocabulary
 from tests import jobs
 from tests.generation.decoders import DECODERS, LIMIT, TWO_PARTS, VOCABULARY, pretrained, samples
 
@@ -168,17 +168,32 @@ def test_a_template_cannot_reach_python(made, tmp_path):
 
 
 @pytest.mark.parametrize("cut", range(10))
-def test_a_stream_never_splits_a_character(cut):
+def test_a_stream_never_splits_a_character(cut, tmp_path):
     vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {"a": 256}
     own = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     own.decoder = tokenizers.decoders.Sequence(
         [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
     )
     text, pieces = "a\u5c64\U0001f600\u00e9a\u5c64\u5c64\u5c64\U0001f600a", []
-    stream = TextStream(own, own.encode(text[:cut]).ids, pieces.append)
+    own.save(str(tmp_path / "tokenizer.json"))
+    stream = TextStream(Vocabulary(tmp_path), own.encode(text[:cut]).ids, pieces.append)
     for token in own.encode(text[cut:]).ids:
         stream.add(token)
     assert stream.finish() == "".join(pieces) == text[cut:] and len(pieces) == len(text[cut:])
+
+
+@pytest.mark.parametrize("asked", [True, False])
+def test_spaces_before_punctuation_are_cleaned_up_as_the_tokenizer_says(asked, tmp_path):
+    words = ["it", "is", "n", "'", "t", "n't", "'s", "'ve", "'r", "e", ",", ".", "?"]
+    own = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "it"))
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=own, clean_up_tokenization_spaces=asked)
+    theirs.save_pretrained(tmp_path)
+    for tokens in np.random.default_rng(0).integers(len(words), size=(200, 8)).tolist():
+        pieces = []
+        stream = TextStream(Vocabulary(tmp_path), [], pieces.append)
+        for token in tokens:
+            stream.add(token)
+        assert stream.finish() == "".join(pieces) == theirs.decode(tokens)
 
 
 @slow

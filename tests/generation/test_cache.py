@@ -161,7 +161,7 @@ def test_what_has_no_cache_is_refused_with_its_layer(name, tmp_path):
 def test_a_wrong_cache_does_not_pass_the_comparison(tmp_path, monkeypatch):
     """A window of 60 shows neither in the samples nor in the probes."""
     monkeypatch.setattr(attention, "_read_mask", lambda *_: attention._Mask(60, None))
-    with pytest.raises(nnexport.InputError, match=r"differs from forward by .* at position 95 of 96"):
+    with pytest.raises(nnexport.InputError, match=r"differs from forward by .* at position 63 of 64"):
         optimize(GPT(), samples(), tmp_path)
 
 

@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import functools
+import operator
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from nnexport import torch_private
 _LARGEST_ARRAY = 1 << 20  # elements; no kernel tells of a write to a NumPy array, so it is copied in advance
 _DEEPEST = 6  # objects inside objects, counted from the nearest module
 _PLAIN = (str, bytes, int, float, type(None), type, types.ModuleType)
+_TABLES = (dict, OrderedDict, set)
 _MISSING = object()
 
 
@@ -32,7 +34,7 @@ def reachable(root: Any, *, through_functions: bool = True) -> Iterator[tuple[st
             continue
         seen[id(value)] = value
         yield path, value
-        for step, item in _held(value):
+        for step, item in () if type(value) in _TABLES and not value else _held(value):
             if isinstance(item, _PLAIN):
                 continue
             entry = (f"{path}{step}".lstrip("."), item, 0 if isinstance(item, nn.Module) else depth + 1)
@@ -173,8 +175,7 @@ class Snapshot:
 
     def changes(self) -> list[Place]:
         found = []
-        for path, holder, before, by_name in self._holders.values():
-            now = _contents(holder)
+        for path, holder, before, by_name, now in self._touched():
             keys = [
                 key for key in before | now if not _same(before.get(key, _MISSING), now.get(key, _MISSING))
             ]
@@ -188,8 +189,7 @@ class Snapshot:
         return found + [Place(path, now) for path, now, old in self._arrays if now.tobytes() != old.tobytes()]
 
     def restore(self) -> None:
-        for _, holder, before, _ in self._holders.values():
-            now = _contents(holder)
+        for _, holder, before, _, now in self._touched():
             if list(now) != list(before) or not all(map(_same, now.values(), before.values())):
                 _refill(holder, before)
         for storage, saved in list(self._written.values()):
@@ -200,6 +200,14 @@ class Snapshot:
         for _, array, old in self._arrays:
             if array.tobytes() != old.tobytes():
                 array[...] = old
+
+    def _touched(self) -> Iterator[tuple[str, Any, dict[Any, Any], bool, dict[Any, Any]]]:
+        """The holders that do not hold the very same objects as before, each with its contents now."""
+        for path, holder, before, by_name in self._holders.values():
+            if before or holder:  # most are a module's empty tables of hooks
+                now = _contents(holder)
+                if list(now) != list(before) or not all(map(operator.is_, now.values(), before.values())):
+                    yield path, holder, before, by_name, now
 
     def detached(self, result: Any) -> Any:
         """What `forward` returned, safe from `restore`: it may be one of the model's own tensors or lists."""

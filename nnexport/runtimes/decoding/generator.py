@@ -46,7 +46,7 @@ class Generator:
         stop = self.config["stop"] + ([] if messages is None else self.vocabulary.end_of_turn)
         options = make_options(self.config | {"stop": list(dict.fromkeys(stop))}, given)
         continues = messages is None and not self.decoder.others
-        streams = [TextStream(self.vocabulary.tokenizer, ids * continues, on_text) for ids in prompts]
+        streams = [TextStream(self.vocabulary, ids * continues, on_text) for ids in prompts]
 
         def show(token: int, row: int = 0) -> None:
             if token not in options.stop:
@@ -87,7 +87,8 @@ class Generator:
     def text(self, tokens: list[int]) -> str:
         """Without special tokens and timestamps."""
         words = [token for token in tokens if token not in self.config["stop"]]
-        return self.vocabulary.tokenizer.decode(self.speech.words(words) if self.speech else words)
+        text = self.vocabulary.tokenizer.decode(self.speech.words(words) if self.speech else words)
+        return self.vocabulary.cleaned_up(text)
 
     def _prompts(self, prompt: Any, messages: Any) -> tuple[list[list[int]], bool]:
         """The ids of each, and whether a single one was given."""

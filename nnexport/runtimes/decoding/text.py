@@ -1,6 +1,7 @@
 """Texts and chats into token ids, and new tokens back into text."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -14,6 +15,8 @@ from nnexport.loading.raw.processors import read_settings
 
 TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 _UNFINISHED = "\ufffd"
+_ATTACHED = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")  # a space before these is dropped
+_MAY_ATTACH = re.compile(r"( [ 'nrv]*)?\Z")  # the end of a text, where one of those may be beginning
 
 
 class Vocabulary:
@@ -48,6 +51,17 @@ class Vocabulary:
         tokenizer = self.tokenizer
         with explained("The tokenizer fails on the prompt", "Repair that text."):
             return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @cached_property
+    def cleans_up(self) -> bool:
+        """transformers ignores this setting for BPE, whose tokens hold their own spaces."""
+        is_asked = bool(self._settings.get("clean_up_tokenization_spaces"))
+        return is_asked and type(self.tokenizer.model).__name__ != "BPE"
+
+    def cleaned_up(self, text: str) -> str:
+        for mark in _ATTACHED if self.cleans_up else ():
+            text = text.replace(f" {mark}", mark.strip())
+        return text
 
     def chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The conversation, up to where the model's turn begins. The template writes the special tokens."""
@@ -107,9 +121,12 @@ def _refuse(message: str) -> NoReturn:
 class TextStream:
     """An answer's text, piece by piece. It follows `before`, since a text's first word loses its space."""
 
-    def __init__(self, tokenizer: Any, before: list[int], on_text: Callable[[str], object] | None) -> None:
-        self._tokenizer, self._on_text, self._pieces = tokenizer, on_text, list[str]()
-        self._restart([] if tokenizer.decode(before).endswith(_UNFINISHED) else before)
+    def __init__(
+        self, vocabulary: Vocabulary, before: list[int], on_text: Callable[[str], object] | None
+    ) -> None:
+        self._vocabulary, self._tokenizer, self._on_text = vocabulary, vocabulary.tokenizer, on_text
+        self._pieces, self._held = list[str](), ""
+        self._restart([] if self._tokenizer.decode(before).endswith(_UNFINISHED) else before)
 
     def add(self, token: int) -> None:
         self._waiting.append(token)
@@ -124,6 +141,7 @@ class TextStream:
 
     def finish(self) -> str:
         self._flush()
+        self._show("", is_last=True)
         return "".join(self._pieces)
 
     def _flush(self) -> None:
@@ -134,7 +152,10 @@ class TextStream:
         self._stream = library("tokenizers.decoders", "hf").DecodeStream(before, skip_special_tokens=True)
         self._waiting = list[int]()
 
-    def _show(self, piece: str) -> None:
-        self._pieces.append(piece)
+    def _show(self, piece: str, is_last: bool = False) -> None:
+        piece, self._held = self._held + piece, ""
+        if self._vocabulary.cleans_up and not is_last and (end := _MAY_ATTACH.search(piece)):
+            piece, self._held = piece[: end.start()], end[0]
+        self._pieces.append(piece := self._vocabulary.cleaned_up(piece))
         if piece and self._on_text:
             self._on_text(piece)

@@ -16,7 +16,6 @@ from nnexport.export.exporter import Exported
 from nnexport.export.needs import CACHE
 from nnexport.export.size_checks import with_size_checks
 from nnexport.formatting import duration
-from nnexport.garbage import release_freed_memory
 from nnexport.generation.encoder import joined, save_in_two
 from nnexport.generation.lowering import runs_each_step
 from nnexport.generation.prepare import generation_of
@@ -96,10 +95,8 @@ class CpuDecoder(Cpu):
         generation, scratch = generation_of(chosen.exported.model), stopwatch.scratch
         write(chosen.plan, folder)
         plain = write(Plan(), scratch.path(MODEL_FILE).parent) if chosen.plan.weights else folder
-        decoders: list[Decoder] = []
-        for place in dict.fromkeys((plain, folder)):  # the larger first, since loading takes extra memory
-            release_freed_memory()
-            decoders.insert(0, open_decoder(place, generation, threads=scratch.threads))
+        places = dict.fromkeys((plain, folder))  # the larger first, since loading takes extra memory
+        decoders = [open_decoder(place, generation, threads=scratch.threads) for place in places][::-1]
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
         sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
         rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
