@@ -40,6 +40,9 @@ def write_decoder(folder: Path, blocks: int | None) -> tuple[list[str], int]:
     widths = {"hidden_size": 2048, "intermediate_size": 5632, "num_key_value_heads": 4}
     config = LlamaConfig.from_dict(widths | {"num_hidden_layers": blocks or 22})
     model, ids = LlamaForCausalLM(config).eval(), torch.randint(config.vocab_size, (50, 64))
+    nn.init.normal_(
+        model.model.embed_tokens.weight
+    )  # or the blocks would amplify rounding as no trained one does
     model.save_pretrained(folder / "llama")
     np.save(folder / "data.npy", ids[2:].numpy())
     with torch.no_grad():

@@ -107,11 +107,14 @@ class Editor:
         content = data.tobytes() if data.size <= 16 else (data.ctypes.data, data.strides)
         key = (content, data.shape, data.dtype)
         if key not in self._constants:
-            layer = str(self.anchor.name).rpartition("/")[0] if self.anchor and data.size > 16 else ""
-            value = ir.val(self.fresh(f"{layer}.c"), const_value=_tensor(data))
-            self.model.graph.register_initializer(value)
-            self._constants[key] = (value, data)
+            self._constants[key] = (self.initializer(_tensor(data)), data)
         return self._constants[key][0]
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        layer = str(self.anchor.name).rpartition("/")[0] if self.anchor and tensor.size > 16 else ""
+        value = ir.val(self.fresh(f"{layer}.c"), const_value=tensor)
+        self.model.graph.register_initializer(value)
+        return value
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """`new`, a node's fresh output, takes over the name, the type and the users of `old`."""

@@ -95,8 +95,8 @@ class CpuDecoder(Cpu):
         generation, scratch = generation_of(chosen.exported.model), stopwatch.scratch
         write(chosen.plan, folder)
         plain = write(Plan(), scratch.path(MODEL_FILE).parent) if chosen.plan.weights else folder
-        places = dict.fromkeys((plain, folder))  # the larger first, since loading takes extra memory
-        decoders = [open_decoder(place, generation, threads=scratch.threads) for place in places][::-1]
+        places = dict.fromkeys((folder, plain))
+        decoders = [open_decoder(place, generation, threads=scratch.threads) for place in places]
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
         sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
         rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])

@@ -4,11 +4,13 @@
 other rows, so no form uses it.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from nnexport.export.editing import RECURRENT, Editor, is_lookup, source
+from nnexport.export.editing import RECURRENT, Editor, is_lookup, rank, source
 from nnexport.export.layer_map import Moved
 from nnexport.export.needs import EIGHT_BIT_BLOCKS
 from nnexport.precision.forms import (
@@ -43,15 +45,26 @@ class Blockwise(Form):
         """The kernel takes powers of two from 16."""
         return min(self.block, max(16, 1 << (weight.values.shape[1] - 1).bit_length()))
 
+    def stored(self, editor: Editor, weight: QuantizedWeight) -> ir.Value:
+        """Unsigned, as the kernel takes them: converting them on loading would take four copies."""
+        (rows, columns), block = weight.values.shape, self.block_size(weight)
+        shape = (rows, columns) if columns % block else (rows, columns // block, block)
+        return _made_on_saving(editor, weight, shape, lambda: weight.values.view(np.uint8) ^ 128)
+
     def blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
-        """The kernel wants unsigned weights in whole blocks, each with a scale; both are made on loading."""
+        """The kernel wants whole blocks, each with a scale."""
         op, (rows, columns), block = editor.op, weight.values.shape, self.block_size(weight)
-        blocks = -(-columns // block)
-        # Adding 128 flips the top bit. A wider type would take ten times the weights' memory on loading.
-        padded = op("BitwiseXor", op("Cast", weight.values, to=ir.DataType.UINT8), np.uint8(128))
+        blocks, values = -(-columns // block), self.stored(editor, weight)
         if columns % block:
-            padded = op("Pad", padded, [0, 0, 0, -columns % block], np.uint8(128))
-        return op("Reshape", padded, [rows, blocks, block]), op("Expand", weight.row_scale(), [rows, blocks])
+            padded = op("Pad", values, [0, 0, 0, -columns % block], np.uint8(128))
+            values = op("Reshape", padded, [rows, blocks, block])
+        return values, op("Expand", weight.row_scale(), [rows, blocks])
+
+    def rows(self, editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
+        """Of a table that shares the stored weight, in blocks."""
+        op, stored = editor.op, self.stored(editor, table)
+        rows = op("Sub", op("Cast", op("Gather", stored, ids), to=ir.DataType.FLOAT), np.float32(128))
+        return op("Mul", rows, op("Gather", table.scale.reshape(-1, *[1] * ((rank(stored) or 0) - 1)), ids))
 
 
 class Decoding8Bit(Blockwise):
@@ -77,14 +90,34 @@ class Decoding4Bit(Blockwise):
     precision, ops = "int4", ("Linear",)
     readable, smoothed, centred = True, True, False
 
+    def stored(self, editor: Editor, weight: QuantizedWeight) -> ir.Value:
+        (rows, columns), block = weight.values.shape, self.block_size(weight)
+
+        def packed() -> np.ndarray:
+            unsigned = (np.pad(weight.values, [(0, 0), (0, -columns % block)]) + 8).view(np.uint8)
+            return unsigned[:, ::2] | unsigned[:, 1::2] << 4
+
+        return _made_on_saving(editor, weight, (rows, -(-columns // block), block // 2), packed)
+
     def blocks(self, editor: Editor, weight: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
-        if (packed := editor.shared.get((weight, "packed"))) is None:
-            block = self.block_size(weight)
-            padded = np.pad(weight.values, [(0, 0), (0, -weight.values.shape[1] % block)])
-            unsigned = (padded + 8).view(np.uint8).reshape(len(padded), -1, block)
-            packed = editor.constant(unsigned[..., ::2] | unsigned[..., 1::2] << 4)
-        editor.shared[weight, "packed"] = packed
-        return packed, editor.constant(weight.scale)
+        return self.stored(editor, weight), editor.constant(weight.scale)
+
+    def rows(self, editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
+        op, (packed, scale) = editor.op, self.blocks(editor, table)
+        pairs = np.stack(np.divmod(np.arange(256), 16)[::-1], 1).astype(np.float32) - 8
+        rows = op("Gather", pairs, op("Cast", op("Gather", packed, ids), to=ir.DataType.INT32))
+        return op("Mul", rows, op("Unsqueeze", op("Gather", scale, ids), [-2, -1]))
+
+
+def _made_on_saving(
+    editor: Editor, weight: QuantizedWeight, shape: tuple[int, ...], make: Callable[[], np.ndarray]
+) -> ir.Value:
+    """Bytes that stand for the weight, and take no memory until the file is written."""
+    if (key := (weight.values.ctypes.data, weight.values.strides, shape)) not in editor.shared:
+        tensor = ir.LazyTensor(lambda: ir.tensor(make().reshape(shape)), ir.DataType.UINT8, ir.Shape(shape))
+        editor.shared[key] = editor.initializer(tensor)
+        editor.shared[key].shape = tensor.shape
+    return editor.shared[key]
 
 
 BLOCKWISE = Blockwise()
@@ -139,12 +172,9 @@ def product(
 
 
 def look_up(editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:
-    if not isinstance(table.form, Decoding4Bit):
+    if not isinstance(table.form, Blockwise):
         return table.rows(editor, ids)
-    op, (packed, scale) = editor.op, table.form.blocks(editor, table)
-    pairs = np.stack(np.divmod(np.arange(256), 16)[::-1], 1).astype(np.float32) - 8
-    rows = op("Gather", pairs, op("Cast", op("Gather", packed, ids), to=ir.DataType.INT32))
-    rows = op("Mul", rows, op("Unsqueeze", op("Gather", scale, ids), [-2, -1]))
+    op, rows = editor.op, table.form.rows(editor, table, ids)
     rows = op("Reshape", rows, op("Concat", op("Shape", ids), [-1], axis=0))
     rows = op("Slice", rows, [0], [table.values.shape[1]], [-1])
     return rows if table.smoothing is None else op("Div", rows, table.smoothing)
