@@ -15,7 +15,7 @@ from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.graph.outcome import Applied, Outcome, Refused
-from nnexport.loading.data.split import Split
+from nnexport.loading.data.split import Part, Split
 from nnexport.optional import optional
 from nnexport.precision.forms import DYNAMIC, STATIC, WEIGHT_ONLY
 from nnexport.precision.plan import Kernels, Precisions
@@ -35,6 +35,7 @@ from nnexport.tensors import Runner
 from nnexport.verdict.agreement import FLOAT_NOISE, difference
 from nnexport.verdict.budget import Budget
 
+_WITHOUT_BF16 = "OpenVINO without bf16"
 _ELSEWHERE = (
     "bf16 is used on CPUs that have AMX or AVX-512 BF16. Other CPUs, and ONNX Runtime, compute those layers "
     "in fp32; the checks hold that to the same budget."
@@ -103,12 +104,12 @@ class OpenVino(Cpu):
         if shipped.provider or (shipped.provisional and found.problems(budget)):
             return found
         checks, notes = list(found.checks), list(found.notes)
-        for name, run in _other_arithmetic(shipped.file, scratch.threads):
-            drift = budget.measure(run, split.held_out, stage=f"Measuring drift in {name}")
+        for name, run, samples in _other_arithmetic(shipped.file, split.held_out, scratch.threads):
+            drift = budget.measure(run, samples, stage=f"Measuring drift in {name}")
             worst = max((output.error or 0 for output in drift.outputs), default=0)
             detail = " ".join(budget.problems(drift)).rstrip(".") or f"error {worst:.3g}"
             checks.append(Check(name=name, passed=budget.passes(drift), detail=detail))
-            notes += [_ELSEWHERE] if isinstance(run, OpenVinoRunner) else []
+            notes += [_ELSEWHERE] * (name == _WITHOUT_BF16)
         return replace(found, checks=checks, notes=notes)
 
     def _with_fixed_shapes(
@@ -135,9 +136,13 @@ class _InOpenVino(Scratch):
         return OpenVinoRunner(path, threads=self.threads)
 
 
-def _other_arithmetic(file: Path, threads: int) -> Iterator[tuple[str, Runner]]:
-    """The ways in which the file runs on other machines."""
+def _other_arithmetic(file: Path, samples: Part, threads: int) -> Iterator[tuple[str, Runner, Part]]:
+    """The ways in which the file runs at its fixed shapes, and on other machines."""
     plain = OpenVinoRunner(file, threads=threads, allow_bf16=False)
+    if shapes := plain.setup.fixed:
+        rows = next((shapes[name][axis] for name, axis in samples.samples.batch_axes.items()), 1)
+        batches = replace(samples, batch_size=rows)
+        yield "OpenVINO at the fixed shapes", OpenVinoRunner(file, threads=threads), batches
     if plain.setup.bf16 and has_bf16():
-        yield "OpenVINO without bf16", plain
-    yield "plain ONNX Runtime", OrtRunner(file, threads=threads)
+        yield _WITHOUT_BF16, plain, samples
+    yield "plain ONNX Runtime", OrtRunner(file, threads=threads), samples

@@ -185,6 +185,24 @@ def test_fixed_shapes_serve_their_own_size_and_leave_others_working(tmp_path, mo
 
 
 @pytest.mark.slow
+def test_the_copy_at_fixed_shapes_is_judged_on_the_held_out_samples(tmp_path, monkeypatch):
+    """It goes wrong only after the one sample on which it was timed."""
+    call, seen = openvino.OpenVinoRunner.__call__, set()
+
+    def spoilt(runner, batch):
+        outputs = call(runner, batch)
+        if runner.setup.fixed.get("input") == batch["input"].shape:
+            seen.add(batch["input"].tobytes())
+            return {name: -y if len(seen) > 1 else y for name, y in outputs.items()}
+        return outputs
+
+    monkeypatch.setattr(target, "undisturbed", lambda *_, **__: (2, 1))
+    monkeypatch.setattr(openvino.OpenVinoRunner, "__call__", spoilt)
+    with pytest.warns(nnexport.DriftWarning, match="OpenVINO at the fixed shapes"):
+        optimize(mlp(16, 32, 4), torch.randn(32, 16), tmp_path, target="openvino", precision="fp32", skip=[])
+
+
+@pytest.mark.slow
 def test_a_size_that_was_not_captured_is_refused(tmp_path):
     model = Net(lambda m, x: m.layer(x) if x.shape[1] < 20 else -m.layer(x), layer=nn.Linear(4, 4)).eval()
     result = optimize(model, torch.randn(16, 6, 4), tmp_path, target="openvino", precision="fp32")
