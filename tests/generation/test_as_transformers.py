@@ -125,6 +125,29 @@ def test_arguments_override_the_configuration_and_what_is_not_applied_is_named(m
     assert new[0].tolist() == theirs(model, [9, 20], max_new_tokens=20)
 
 
+def test_padding_without_a_mask_is_found_as_transformers_finds_it(made, tmp_path):
+    model, _, folder = made("llama")
+    session, ids = with_config(folder, tmp_path, pad_token_id=0), [[9, 20, 33, 7], [0, 0, 0, 41]]
+    settings = {"max_new_tokens": 6, "min_new_tokens": 6, "use_cache": True}
+    expected = model.generate(torch.tensor(ids), pad_token_id=0, **settings)[:, 4:].tolist()
+    assert session.generate(input_ids=ids, **settings).tolist() == expected
+    kept = theirs(model, ids[1], **settings)
+    assert kept != expected[1]
+    assert session.generate(input_ids=ids[1:], attention_mask=[[1] * 4], **settings)[0].tolist() == kept
+    assert session.generate(input_ids=ids[:1], eos_token_id=expected[0][0]).tolist() == [expected[0][:1]]
+
+
+@slow
+def test_an_encoder_takes_lists_of_any_lengths_and_no_negative_id(made):
+    model, _, folder = made("t5")
+    session, prompts = nnexport.load(folder, threads=1), [[9, 20, 33, 7], [41]]
+    settings = {"max_new_tokens": 6, "min_new_tokens": 6}
+    new = session.generate(input_ids=prompts, **settings)
+    assert new.tolist() == [theirs(model, prompt, **settings) for prompt in prompts]
+    with pytest.raises(nnexport.InputError, match="input_ids holds -1"):
+        session.generate(input_ids=[[5, -1]])
+
+
 def test_every_setting_of_transformers_is_applied_or_named_or_leaves_the_tokens_alone():
     harmless = ("cache", "output_", "return_dict", "compile", "assistant", "lookbehind", "version", "_from")
     harmless += (

@@ -13,7 +13,7 @@ from nnexport.progress import ShownWarning
 from nnexport.runtimes.checks import checked_batch, failures_explained
 from nnexport.runtimes.decoder import TOKENS, Decoder
 from nnexport.runtimes.decoding.continuation import Continuation
-from nnexport.runtimes.decoding.inputs import source_rows, split_inputs, text_inputs
+from nnexport.runtimes.decoding.inputs import source_rows, split_inputs, text_inputs, with_inferred_mask
 from nnexport.runtimes.decoding.options import CONFIG_FILE, NAMES, Options, make_options
 from nnexport.runtimes.decoding.search import decode
 from nnexport.runtimes.decoding.speech import Speech
@@ -37,7 +37,13 @@ class Generator:
         given = {name: x for name, x in named.items() if name in NAMES}
         inputs = {name: x for name, x in named.items() if name not in NAMES}
         if prompt is None and messages is None:
-            rows = self.answers(inputs, make_options(self.config, given))
+            options = make_options(self.config, given)
+            pad = (
+                None
+                if options.pad_token_id in (*options.stop, *self.config["stop"])
+                else options.pad_token_id
+            )
+            rows = self.answers(with_inferred_mask(self.decoder, inputs, pad), options)
             width = max(map(len, rows))
             return np.array([row + row[-1:] * (width - len(row)) for row in rows], np.int64)
         prompts, is_single = self._prompts(prompt, messages)

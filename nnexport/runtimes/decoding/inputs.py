@@ -1,12 +1,14 @@
 """Sort a call's inputs into the decoder's prompts and what an encoder reads."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.runtimes.decoder import TOKENS, Decoder
-from nnexport.tensors import BATCH, Batch
+from nnexport.tensors import BATCH, Batch, TensorSpec
 
 
 def split_inputs(decoder: Decoder, inputs: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
@@ -15,13 +17,13 @@ def split_inputs(decoder: Decoder, inputs: dict[str, Any]) -> tuple[list[list[in
     specs = {spec.name: spec for spec in decoder.others}
     name = names.tokens if names.tokens in others or TOKENS in specs else TOKENS
     tokens, mask = others.pop(name, None), others.pop(names.mask, None)
-    if "attention_mask" in specs and "attention_mask" not in others and TOKENS in others:
-        others["attention_mask"] = np.ones(np.shape(others[TOKENS]), specs["attention_mask"].dtype)
-    elif "attention_mask" not in specs and np.all(others.get("attention_mask", 0)):
+    if TOKENS in others and TOKENS in specs:
+        others |= _source_inputs(others[TOKENS], others.get("attention_mask"), specs)
+    if "attention_mask" not in specs and np.all(others.get("attention_mask", 0)):
         del others["attention_mask"]  # it hides nothing
     takes = f"The model takes {', '.join([*specs, names.tokens, names.mask])}."
     if unknown := [name for name in others if name not in specs]:
-        raise InputError(f"There is no input {unknown[0]!r}. {takes}")
+        raise InputError(f"There is no input {unknown[0]!r}, and no such setting. {takes}")
     needed = [name for name in specs if name not in others]
     if missing := needed + [names.tokens] * (tokens is None and not generation.start):
         raise InputError(f"Input {missing[0]!r} is missing. {takes}")
@@ -34,7 +36,25 @@ def split_inputs(decoder: Decoder, inputs: dict[str, Any]) -> tuple[list[list[in
     return [row.tolist() for row in rows], others
 
 
-def _prompt_rows(name: str, tokens: Any, mask: Any, vocabulary: int) -> list[np.ndarray]:
+def with_inferred_mask(decoder: Decoder, inputs: dict[str, Any], pad: int | None) -> dict[str, Any]:
+    """As in transformers, a prompt without a mask has its padding where it holds the pad token."""
+    if decoder.others or pad is None or TOKENS not in inputs or inputs.get("attention_mask") is not None:
+        return inputs
+    return inputs | {"attention_mask": [row != pad for row in _prompt_rows(TOKENS, inputs[TOKENS])]}
+
+
+def _source_inputs(tokens: Any, mask: Any, specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+    """The encoder's ids and mask. Lists of any lengths are padded at their ends."""
+    rows = _prompt_rows(TOKENS, tokens, mask)
+    if mask is not None:
+        return {}
+    real = np.arange(max(map(len, rows))) < np.array([[len(row)] for row in rows])
+    padded = np.zeros(real.shape, specs[TOKENS].dtype)
+    padded[real] = np.concatenate(rows)
+    return {TOKENS: padded, "attention_mask": real.astype(specs.get("attention_mask", specs[TOKENS]).dtype)}
+
+
+def _prompt_rows(name: str, tokens: Any, mask: Any = None, vocabulary: int | None = None) -> list[np.ndarray]:
     """Each prompt's ids without its padding, from an array or from lists of any lengths."""
     try:
         rows = [np.asarray(row) for row in tokens]
@@ -54,8 +74,10 @@ def _prompt_rows(name: str, tokens: Any, mask: Any, vocabulary: int) -> list[np.
         raise InputError("A prompt is empty. Give at least one token to continue from.")
     if any(row.dtype.kind not in "iu" for row in rows):
         raise InputError(f"{name} must hold whole numbers, not {rows[0].dtype}.")
-    if outside := [int(x) for row in rows for x in (row.min(), row.max()) if not 0 <= x < vocabulary]:
-        raise InputError(f"{name} holds {outside[0]}, and the model's ids are 0 to {vocabulary - 1}.")
+    ends = (int(x) for row in rows for x in (row.min(), row.max()))
+    if outside := [x for x in ends if not 0 <= x < (vocabulary or math.inf)]:
+        ids = f"are 0 to {vocabulary - 1}" if vocabulary else "begin at 0"
+        raise InputError(f"{name} holds {outside[0]}, and the model's ids {ids}.")
     return rows
 
 
@@ -63,17 +85,12 @@ def text_inputs(decoder: Decoder, prompts: list[list[int]], given: dict[str, Any
     """A text's ids go to the encoder, if there is one."""
     if TOKENS in given or "attention_mask" in given:
         raise InputError(f"Give a prompt as text or as {TOKENS}, not both.")
-    if not decoder.others:
-        return given | {TOKENS: prompts}
-    if TOKENS not in (names := [spec.name for spec in decoder.others]):
+    if decoder.others and TOKENS not in (names := [spec.name for spec in decoder.others]):
         raise InputError(
             f"This model's encoder takes {', '.join(names)}, not text. Use `nnexport run`, or in Python "
             "session.predict(items)."
         )
-    width = max(map(len, prompts))
-    tokens = np.array([row + [0] * (width - len(row)) for row in prompts], np.int64)
-    mask = np.array([[n < len(row) for n in range(width)] for row in prompts], np.int64)
-    return given | {TOKENS: tokens, "attention_mask": mask}
+    return given | {TOKENS: prompts}
 
 
 def source_rows(others: Batch, count: int) -> list[list[int]]:

@@ -49,6 +49,8 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     stop: Ids = _ids()
+    pad_token_id: int | None = Field(None, description="a token id")
+    use_cache: bool = True  # it changes no answer
     max_new_tokens: int | None = _count(None)
     max_length: int | None = _count(None, 1)
     min_new_tokens: int | None = _count(None)
@@ -83,11 +85,13 @@ class Options(BaseModel):
     return_timestamps: bool = False
 
 
-NAMES = {*Options.model_fields, *LACKING, *LACKING_IN_SAMPLING}
+NAMES = {"eos_token_id", *Options.model_fields, *LACKING, *LACKING_IN_SAMPLING}
 
 
 def make_options(config: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
     """An argument of None switches a setting off. Only an argument turns sampling on."""
+    if "eos_token_id" in given:
+        given = {"stop": given["eos_token_id"], **given}
     samples = bool(given.get("do_sample", given.get("temperature")))
     if config.get("do_sample") and not given.keys() & {"do_sample", "temperature"}:
         warnings.warn(
