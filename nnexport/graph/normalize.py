@@ -42,6 +42,9 @@ def normalize(graph: Graph) -> None:
     split_complex(graph)
     for node in graph.nodes(aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default  # a view would fail once a pass changes its input's strides
+    for node in graph.nodes(aten.where.Scalar):
+        if node.meta["val"].is_floating_point():  # torch 2.11's exporter fails on an int beside a float
+            node.args = tuple(float(x) if isinstance(x, int) else x for x in node.args)
     if not any(graph.nodes(aten.as_strided.default, aten.view.dtype, aten.view_as_complex.default)):
         for node in graph.nodes(*_COPIES, *_SAME_IF_UNCHANGED):
             if node.target in _COPIES or same_type(node.args[0], node):

@@ -137,7 +137,9 @@ def test_compiles_through_inductor(case, device):
 
 
 @every_case
-def test_exports_with_dynamic_axes(case, device):
+def test_exports_with_dynamic_axes(case, device, request):
+    if torch.__version__ < "2.12" and case.name.startswith(("MaxPool1d", "AvgPool1d")):
+        request.applymarker(pytest.mark.xfail(reason="torch.export fixes length % stride", strict=True))
     model = case.build(device=device)
     dynamic = case.map_specs(
         lambda spec: {i: Dim.DYNAMIC for i, axis in spec.axes().items() if axis == "batch" or not case.loops}

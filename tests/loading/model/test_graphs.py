@@ -93,7 +93,9 @@ def test_a_graph_becomes_an_ordinary_module_in_eval_mode(kind, training, tmp_pat
 
 
 @pytest.mark.parametrize("kind", ["scripted", "traced"])
-def test_torchscript_with_recurrence_and_attention(kind, tmp_path):
+def test_torchscript_with_recurrence_and_attention(kind, tmp_path, request):
+    if torch.__version__ < "2.12" and kind == "scripted":
+        request.applymarker(pytest.mark.xfail(reason="torch.export lacks the fused encoder", strict=True))
     model, ids, other = Reader().eval(), torch.randint(9, (2, 3)), torch.randint(9, (4, 3))
     module = load_model(save(kind, model, ids, tmp_path / "reader.pt")).module
     torch.testing.assert_close(export(module, ids).module()(other), model(other))
