@@ -167,6 +167,7 @@ class Generation(Record):
     timed_prompt: int = 0
     first_token_ms: float = 0.0
     tokens_per_second: float = 0.0
+    guess_cost: float = 0.0  # what each guessed token adds to a step, as a share of it
 
 
 class AnswerPair(Record):

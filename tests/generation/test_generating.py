@@ -113,6 +113,14 @@ def test_guessed_tokens_save_passes_and_change_no_token(model, session, options,
     assert len(fed) < 120 < sum(fed[1:])  # some guesses were right, and some were taken back
 
 
+def test_no_token_is_guessed_that_costs_more_than_it_can_spare(model, session, monkeypatch):
+    fed, feed = [], Decoding.feed
+    monkeypatch.setattr(Decoding, "feed", lambda *a, **k: fed.append(a[1].shape[1]) or feed(*a, **k))
+    monkeypatch.setattr(session.report.generation, "guess_cost", 1.01)
+    session.generate(input_ids=[[5, 6, *greedy(model, [5, 6], 60)]], max_new_tokens=120)
+    assert fed[1:] == [1] * 119
+
+
 def test_guessing_stops_while_guesses_fail(session, monkeypatch):
     fed, feed = [], Decoding.feed
     monkeypatch.setattr(Decoding, "feed", lambda *a, **k: fed.append(a[1].shape[1]) or feed(*a, **k))

@@ -78,7 +78,7 @@ def _with_guesses(
                 break
             del guess[0]
         decoding.rewind(len(guess))
-        guess = lookup.guess()[: min(most, row.limit - len(row.new) - 1)]
+        guess = lookup.guess(min(most, row.limit - len(row.new) - 1), decoder.generation.guess_cost)
         logits = decoding.feed(np.array([[token, *guess]]), keep=1 + len(guess))
 
 
@@ -101,10 +101,13 @@ class _Guesser:
             self._streak = self._streak + 1 if is_right else 0
         self._append(token)
 
-    def guess(self) -> list[int]:
-        if self._place is None or self._success < _WORTH_GUESSING:
+    def guess(self, most: int, cost: float) -> list[int]:
+        """Each guessed token takes `cost` steps, and spares one if it and those before it are right."""
+        count = min(max(_FIRST_GUESS, self._streak), most)
+        spared = sum(self._success**n for n in range(1, count + 1))
+        if self._place is None or self._success < _WORTH_GUESSING or spared < cost * count:
             return []
-        return self._tokens[self._place : self._place + max(_FIRST_GUESS, self._streak)]
+        return self._tokens[self._place : self._place + count]
 
     def _append(self, token: int) -> None:
         self._tokens.append(token)

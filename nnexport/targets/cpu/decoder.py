@@ -39,7 +39,7 @@ from nnexport.tensors import Batch, Runner, resized
 from nnexport.verdict.budget import Budget
 
 GENAI_FILE = "genai_config.json"
-_PROMPT, _STEPS, _ROUNDS = 64, 10, 3  # of the timing
+_PROMPT, _STEPS, _GUESSES, _ROUNDS = 64, 10, 3, 3  # of the timing
 _UNLIMITED = 8192
 _BASELINE = "Speed and size are compared with the same decoder in fp32, whose first token takes {}."
 
@@ -100,7 +100,7 @@ class CpuDecoder(Cpu):
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
         sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
         rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
-        (first, step), (fp32_first, fp32_step) = np.median(rounds, 0)[[0, -1]].tolist()
+        (first, step, guessing), (fp32_first, fp32_step, _) = np.median(rounds, 0)[[0, -1]].tolist()
         speed = Speed(
             fp32_ms=fp32_step,
             result_ms=step,
@@ -110,6 +110,8 @@ class CpuDecoder(Cpu):
         size = Size(fp32_bytes=_bytes(plain), result_bytes=_bytes(folder))
         _write_genai_config(decoders[0], folder)
         timings = {"timed_prompt": length, "first_token_ms": first, "tokens_per_second": 1000 / step}
+        if guessing and "tune_speed" not in self.settings.skip:
+            timings["guess_cost"] = max(guessing / step - 1, 0) / _GUESSES
         comparison = (
             Comparison(size, speed, [_BASELINE.format(duration(fp32_first))])
             if decoders[1:]
@@ -152,8 +154,11 @@ class _DecoderScratch(Scratch):
         return Stepwise(Decoder(cast(OrtRunner, super().open(model)), generation_of(model)))
 
 
-def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:
-    """Milliseconds to the first token, the encoder included, and for each later one."""
+def _time(decoder: Decoder, sample: Batch) -> tuple[float, float, float]:
+    """Milliseconds to the first token, the encoder included; for each later one; and for a step with guesses.
+
+    The last is 0 if the decoder takes no guesses.
+    """
     tokens = sample[decoder.generation.tokens][:1]
     steps = min(_STEPS, (decoder.generation.context or _UNLIMITED) - tokens.shape[1])
     marks = [time.perf_counter()]
@@ -162,7 +167,13 @@ def _time(decoder: Decoder, sample: Batch) -> tuple[float, float]:
         decoding.feed(fed)
         marks.append(time.perf_counter())
     first, *later = 1000 * np.diff(marks)
-    return first, float(np.median(later))
+    guessing = []
+    for _ in range(3 if decoder.can_rewind and steps > _GUESSES else 0):
+        decoding.rewind(1 + _GUESSES)
+        start = time.perf_counter()
+        decoding.feed(tokens[:, -1:].repeat(1 + _GUESSES, 1), keep=1 + _GUESSES)
+        guessing.append(1000 * (time.perf_counter() - start))
+    return first, float(np.median(later)), float(np.median(guessing or 0))
 
 
 def _bytes(folder: Path) -> int:
