@@ -103,8 +103,10 @@ class Masks:
         known = array(mask)
         if known is not None and (known if known.dtype == bool else known > never).any(-1).all():
             return bias, None
-        live = op("Greater", op("ReduceMax", bias, [-1]), never)
-        return op("Where", live, bias, zero), op("Cast", live, to=dtype)
+        # Not the maximum of the bias: OpenVINO's is never below the lowest finite float.
+        seen = mask if mask.dtype == ir.DataType.BOOL else op("Greater", bias, never)
+        live = op("ReduceMax", op("Cast", seen, to=dtype), [-1])
+        return op("Where", op("Greater", live, zero), bias, zero), live
 
     def above_lowest(self, bias: ir.Value, mask: ir.Value) -> ir.Value:
         """`bias` with the lowest float raised by one step, which changes no softmax.

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 import threading
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from nnexport.errors import InputError
+from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.timing import checked_threads
 from nnexport.tensors import Batch, TensorSpec
 
@@ -70,8 +71,11 @@ class OpenVinoRunner:
         self._wide = [spec.name for spec in self.inputs if spec.dtype in ("int64", "uint32", "uint64")]
         self._requests = {False: self._compiled(fixed=False)}
         self._turn = threading.Lock()
+        self._in_onnx_runtime = cache(partial(OrtRunner, file, threads=threads))
 
     def __call__(self, batch: Batch) -> Batch:
+        if not all(x.size for x in batch.values()):  # OpenVINO crashes, or repeats its last answer
+            return self._in_onnx_runtime()(batch)
         for name in self._wide:
             if (batch[name] != batch[name].astype(np.int32)).any():
                 raise InputError(

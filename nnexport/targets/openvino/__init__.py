@@ -30,6 +30,7 @@ from nnexport.runtimes.timing import undisturbed
 from nnexport.targets.cpu import Cpu
 from nnexport.targets.openvino.bf16 import with_bf16
 from nnexport.targets.openvino.lowering import lower, neighbours
+from nnexport.targets.openvino.spellings import respelled
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.tensors import Runner
 from nnexport.verdict.agreement import FLOAT_NOISE, difference
@@ -57,6 +58,9 @@ class OpenVino(Cpu):
                 "This CPU has no bf16, so the drift of --precision bf16 cannot be measured here. Optimize "
                 "on one with AMX or AVX-512 BF16, or use int8."
             )
+
+    def adapted(self, exported: Exported) -> Exported:
+        return respelled(exported)
 
     def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
         exported, passes = super().specialized(exported, split, scratch)

@@ -271,3 +271,46 @@ def test_a_resized_position_table_is_right_in_a_batch(tmp_path):
     result = optimize(model, x := torch.randn(16, 16, 14, 14), tmp_path, target="openvino", precision="fp32")
     assert result.report.ok and "If" not in op_types(result)
     assert error(model(x[:3]), only(nnexport.load(result.path)(x[:3].numpy()))) < 1e-5
+
+
+def test_pools_with_ceil_mode_are_right_at_every_size(tmp_path):
+    def forward(m, x):
+        x, windows = m.conv(x), ((3, 2, 1), (2, 2, 1), (3, 2, 0), (2, 3, 0))
+        means = [F.avg_pool2d(x, *each, True, counted) for each in windows for counted in (True, False)]
+        return (*means, *(F.max_pool2d(x, *each, ceil_mode=True) for each in windows))
+
+    model = Net(forward, conv=nn.Conv2d(3, 2, 1)).eval()
+    result = optimize(model, torch.randn(8, 3, 15, 15), tmp_path, target="openvino", precision="fp32")
+    session = nnexport.load(result.path, threads=1)
+    for size in ((15, 16), (17, 8), (9, 10)):
+        x = torch.randn(2, 3, *size)
+        assert max(map(error, model(x), session(x).values())) < 1e-5
+    assert all(len(y) == 0 for y in session(x[:0]).values())
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_query_that_sees_no_key_gives_zeros(additive, tmp_path):
+    class Attention(nn.Linear):
+        def forward(self, x, real):
+            q, seen = super().forward(x)[:, None], real[:, None, None] & torch.ones(6, 6).tril().bool()
+            mask = torch.where(seen, 0.0, -torch.inf) if additive else seen
+            return F.scaled_dot_product_attention(q, q, q, attn_mask=mask)[:, 0]
+
+    model, x, real = Attention(16, 16), torch.randn(8, 6, 16), torch.arange(6) < torch.randint(2, 6, (8, 1))
+    result = optimize(model, {"x": x, "real": real}, tmp_path, target="openvino", precision="fp32")
+    assert error(model(x, real.flip(1)), only(nnexport.load(result.path)(x, real.flip(1)))) < 1e-5
+
+
+@pytest.mark.slow
+def test_packed_sequences_are_refused_with_the_cause(tmp_path):
+    class Packed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 8, batch_first=True)
+
+        def forward(self, x, lengths):
+            return self.gru(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0]
+
+    data = {"x": torch.randn(8, 6, 4), "lengths": torch.randint(1, 7, (8,))}
+    with pytest.raises(InputError, match="GRU in gru: it ignores the lengths"):
+        optimize(Packed().eval(), data, tmp_path, target="openvino")
