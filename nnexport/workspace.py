@@ -40,7 +40,7 @@ def ordinary_torch() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         ExitStack() as stack,
     ):
-        for kernels in (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn):
+        for kernels in (getattr(torch.backends.mkldnn, kind) for kind in ("matmul", "conv", "rnn")):
             stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
             kernels.fp32_precision = "ieee"
         yield

@@ -166,8 +166,10 @@ def _optimized(
     """From the float export to the files in `folder`, with the verdict on them."""
     graph, settings, emulated = prepared.graph, target.settings, target.emulated(scratch)
     exported = target.adapted(prepared.exported)
-    profile, split = target.profile(graph, exported, samples), _split(samples, graph, settings)
-    specs, kept = [*graph.inputs, *graph.output_specs()], scratch.path("reference").parent
+    profile = target.profile(graph, exported, samples)
+    split = _split(samples, graph, settings)
+    specs = [*graph.inputs, *graph.output_specs()]
+    kept = scratch.path("reference").parent  # a new folder, for the original's outputs
     first, files = split.calibration or split.held_out, companions.folder(needed=False)
     budget = make_budget(settings, program, prepared.scores, specs, first, metric, keep_in=kept, files=files)
 
@@ -176,11 +178,9 @@ def _optimized(
         target.adapted(export(graph)) if pruned.changed else exported, split, scratch
     )
 
-    # Ever more exact mixes, until one passes. Only a float result, or one without the search, can fail.
-    chooser, stopwatch = (
-        Chooser(graph, special, split, budget, settings, target.kernels, emulated),
-        Stopwatch(emulated, split.served),
-    )
+    # The fastest mix, then a more exact one, then fp32. The verdict on fp32, or without the search, is final.
+    chooser = Chooser(graph, special, split, budget, settings, target.kernels, emulated)
+    stopwatch = Stopwatch(emulated, split.served)
     chosen, in_doubt = chooser.fastest(), None
     while True:
         built = target.build(graph, chosen, profile, stopwatch, folder)
@@ -197,7 +197,7 @@ def _optimized(
         chosen = chooser.more_exact(budget)
     notes = [chooser.cost_of_doubt(in_doubt, chosen, stopwatch)] if in_doubt else []
 
-    stock = built.comparison or Comparison(None, None, [])
+    stock = Comparison(None, None, [])
     with optional("the comparison with the stock export"):
         stock = built.comparison or compare_with_stock(
             shipped.file, graph, exported, split, emulated, timed=target.kernels.timed

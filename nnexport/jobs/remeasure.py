@@ -23,7 +23,7 @@ from nnexport.loading.raw.columns import given_columns
 from nnexport.optional import lost_stages
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
-from nnexport.progress import Progress, announce
+from nnexport.progress import Progress, announce, stage_seconds
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
 from nnexport.report.html import write_report
@@ -103,7 +103,7 @@ def drift(
         budget = _as_it_was_made(budget, stored)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
-        lost = lost_stages()
+        lost, seconds = lost_stages(), stage_seconds()
 
     # A result that has passed is not failed by samples that are within the budget, however few they are.
     is_unsure = stored.ok and budget.lacks_samples(measured.drift)
@@ -126,6 +126,7 @@ def drift(
             "machine": describe_machine(),
             "speed": None,
             "size": None,
+            "seconds": seconds,
             "state": budget.state,
             "layers": with_precisions(measured.layers, precisions),
         }

@@ -42,10 +42,14 @@ def normalized_values(graph: ir.Graph) -> set[ir.Value]:
     """The values inside a block that begins with a normalization.
 
     One of the raw input does not count, because a column that the samples never showed could take all of it.
+    Nor does one of a residual stream that began as the raw input, since that still holds those columns.
     """
     raw, found = raw_values(graph), set[ir.Value]()
     for node in graph:
-        if node.op_type in _NORMS or _divides_by_own_size(node):
+        is_norm = node.op_type in _NORMS or _divides_by_own_size(node)
+        if raw.intersection(node.inputs[:2] if is_norm else _passed_on(node)):
+            raw.update(node.outputs)
+        if is_norm:
             bounded = node.outputs[0] not in raw
         else:
             carrying = [x for x in _carriers(node) if array(x) is None and not _is_a_weighting(x)]
@@ -53,6 +57,15 @@ def normalized_values(graph: ir.Graph) -> set[ir.Value]:
         if bounded:
             found.update(node.outputs)
     return found
+
+
+def _passed_on(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose columns reach the result unmixed. A mask that gates a value is not one."""
+    varying = [x for x in _carriers(node) if array(x) is None]
+    is_mixed = node.op_type in (*WEIGHTED, "MatMul", "Gemm", "Attention") or (
+        node.op_type == "Mul" and varying[1:]
+    )
+    return [] if is_mixed else varying
 
 
 def _carriers(node: ir.Node) -> list[ir.Value]:

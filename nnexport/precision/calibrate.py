@@ -92,7 +92,7 @@ class Calibrator:
         entries: Mapping[str, EntryRange],
         inherited: Mapping[str, str],
     ) -> dict[str, QParams]:
-        if not all(x.finite for x in (*histograms.values(), *entries.values())):
+        if not all(x.finite for found in (histograms, entries) for x in found.values()):
             for weight in (weight for weight in forms if weight.op != "Linear"):
                 weight.unfit = _NOT_FINITE
             return {}

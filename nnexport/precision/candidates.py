@@ -40,7 +40,9 @@ def possible_forms(
         if not calibrated:
             weight.unfit = "a fixed range needs calibration on --data"
         elif weight.op == "Linear" and not weight.normalized:
-            weight.unfit = "its input is not normalized, so a fixed range could clip it"
+            weight.unfit = (
+                "its input is not normalized after a weighted layer, so a fixed range could clip it"
+            )
         elif weight.op != "Linear" and not guarded.issuperset(weight.nodes):
             weight.unfit = "a fixed range could clip its input, and the file cannot test that for each sample"
     return {weight: _fit(weight, forms) for weight, forms in found.items()}

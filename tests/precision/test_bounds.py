@@ -32,11 +32,14 @@ NORMALIZED = {
     "written_out": lambda x, h, n: _standardized(h),
     "unit_length": lambda x, h, n: F.normalize(h, dim=-1),
     "attention": lambda x, h, n: _attended(n),
+    "gated_by_input": lambda x, h, n: F.layer_norm(h * (x > 0), (8,)),
     "mean": lambda x, h, n: n.mean(1),
 }
 UNBOUNDED = {
     "hidden": lambda x, h, n: h.relu(),
     "residual": lambda x, h, n: n + h,
+    "norm_of_input_and_block": lambda x, h, n: F.layer_norm(F.layer_norm(x + h, (8,)) + n, (8,)),
+    "rms_norm_of_input_and_block": lambda x, h, n: _root_mean_square(2 * x + h),
     "sum": lambda x, h, n: n.sum(1),
     "product_over_time": lambda x, h, n: n.mT @ n,
     "exponential": lambda x, h, n: n.exp(),

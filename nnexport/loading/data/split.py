@@ -55,8 +55,8 @@ class Part:
                 batch[name] = x if along is None else np.concatenate(rows, along)
             for axis, size in self.sizes.items():
                 batch = resized(batch, [axis], size)
-            for (name, axis), size in self.longest.items():
-                batch = resized(batch, [(name, axis)], min(size, batch[name].shape[axis]))
+            for (name, n), size in self.longest.items():
+                batch = resized(batch, [(name, n)], min(size, batch[name].shape[n]))
             yield batch
 
     def groups(self) -> Iterator[list[int]]:
