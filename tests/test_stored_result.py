@@ -23,9 +23,16 @@ MODELS = {
         "TransformerLM",
         {"vocab_size": 20, "d_model": 32, "nhead": 2, "num_layers": 1, "max_length": 32},
     ),
+    # Made by 0.2.0.
+    "format1_no_labels": ("MLP", {"in_features": 16, "hidden_sizes": [64], "out_features": 5}),
+    "format1_openvino": ("CNN", {"in_channels": 3, "channels": [8, 16], "num_classes": 4}),
+    "format1_generate_answers": (
+        "TransformerLM",
+        {"vocab_size": 20, "d_model": 32, "nhead": 2, "num_layers": 1, "max_length": 32},
+    ),
 }
 STORED = Path(__file__).with_name("stored")
-DECODER = STORED / "format1_generate"
+DECODERS = ["format1_generate", "format1_generate_answers"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on the CPU")
 
@@ -36,9 +43,9 @@ def stored(request):
 
 
 def example(stored):
-    inputs = dict(np.load(stored / "example.npz"))
-    expected = inputs.pop("y")
-    return {"ids": inputs["ids"]} if stored == DECODER else inputs, expected
+    arrays = np.load(stored / "example.npz")
+    answers = ("y", "prompt", "continuation", "label", "score")
+    return {name: x for name, x in arrays.items() if name not in answers}, arrays["y"]
 
 
 def command(*arguments):
@@ -61,10 +68,19 @@ def test_it_gives_the_same_outputs(stored):
     assert y == pytest.approx(expected, abs=5e-3)
 
 
-def test_the_decoder_continues_its_prompts_as_it_did():
-    example = np.load(DECODER / "example.npz")
-    new = nnexport.load(DECODER / "result").generate(input_ids=example["prompt"], max_new_tokens=8)
+@pytest.mark.parametrize("stored", DECODERS, indirect=True)
+def test_a_decoder_continues_its_prompts_as_it_did(stored):
+    example = np.load(stored / "example.npz")
+    new = nnexport.load(stored / "result").generate(input_ids=example["prompt"], max_new_tokens=8)
     assert new.tolist() == example["continuation"].tolist()
+
+
+@pytest.mark.parametrize("stored", ["format1_no_labels", "format1_openvino"], indirect=True)
+def test_a_classifier_gives_the_labels_and_scores_that_it_gave(stored):
+    example = np.load(stored / "example.npz")
+    answers = nnexport.load(stored / "result").predict([{"x": x} for x in example["x"]])
+    assert [answer["label"] for answer in answers] == example["label"].tolist()
+    assert [answer["score"] for answer in answers] == pytest.approx(example["score"], abs=2e-3)
 
 
 def test_no_field_of_its_report_is_lost(stored, tmp_path):
@@ -90,7 +106,7 @@ def test_its_layers_can_be_measured_against_its_checkpoint(stored):
         )
 
 
-@pytest.mark.parametrize("stored", [name for name in MODELS if name != DECODER.name], indirect=True)
+@pytest.mark.parametrize("stored", [name for name in MODELS if name not in DECODERS], indirect=True)
 def test_run_and_bench_open_it(stored, tmp_path, capfd):
     (inputs, expected), folder, data = example(stored), stored / "result", tmp_path / "x.npz"
     np.savez(data, **inputs)

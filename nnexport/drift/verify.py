@@ -34,8 +34,16 @@ class Measurement:
         return own | {"outputs": self.drift.outputs, "task": self.drift.task, "answers": self.drift.answers}
 
     def problems(self, budget: Budget) -> list[str]:
-        failed = (f"Check failed, {check.name}: {check.detail}." for check in self.checks if not check.passed)
-        return [*budget.problems(self.drift), *failed]
+        return [*budget.problems(self.drift), *(_failure(x) for x in self.checks if not x.passed)]
+
+    def doubts(self, budget: Budget) -> list[str]:
+        """Those of the problems that only the width of an interval causes."""
+        of_drift = budget.problems(self.drift) if budget.lacks_samples(self.drift) else ()
+        return [*of_drift, *(_failure(x) for x in self.checks if x.lacks_samples)]
+
+
+def _failure(check: Check) -> str:
+    return f"Check failed, {check.name}: {check.detail}."
 
 
 def verify(

@@ -106,8 +106,7 @@ def drift(
         lost, seconds = lost_stages(), stage_seconds()
 
     # A result that has passed is not failed by samples that are within the budget, however few they are.
-    is_unsure = stored.ok and budget.lacks_samples(measured.drift)
-    doubts = list(budget.problems(measured.drift)) if is_unsure else []
+    doubts = measured.doubts(budget) if stored.ok else []
     problems = [problem for problem in measured.problems(budget) if problem not in doubts]
     precisions = {
         Call(x.name, x.call): LayerPrecision(x.precision, x.lowering, x.precision_reason)

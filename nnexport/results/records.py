@@ -278,6 +278,7 @@ class Check(Record):
     name: str
     passed: bool
     detail: str
+    lacks_samples: bool = False  # it fails only because an interval is too wide
 
 
 class Advice(Record):

@@ -112,7 +112,8 @@ class OpenVino(Cpu):
             drift = budget.measure(run, samples, stage=f"Measuring drift in {name}")
             worst = max((output.error or 0 for output in drift.outputs), default=0)
             detail = " ".join(budget.problems(drift)).rstrip(".") or f"error {worst:.3g}"
-            checks.append(Check(name=name, passed=budget.passes(drift), detail=detail))
+            passed, lacks_samples = budget.passes(drift), budget.lacks_samples(drift)
+            checks.append(Check(name=name, passed=passed, detail=detail, lacks_samples=lacks_samples))
             notes += [_ELSEWHERE] * (name == _WITHOUT_BF16)
         return replace(found, checks=checks, notes=notes)
 
