@@ -8,7 +8,6 @@ import torch
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.raw.media import library
-from nnexport.loading.raw.processors import read_settings
 from nnexport.runtimes.session import Session, load, refuse_decoder
 
 
@@ -38,9 +37,8 @@ def pipeline(
             else {}
         )
         if own.text:
-            parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(
-                own.folder, trust_remote_code=False
-            )
+            with session.files.on_disk() as copy:
+                parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False)
         task = task or _task(transformers, model)
         return transformers.pipeline(task, model, **{"device": "cpu"} | parts | options)
 
@@ -51,7 +49,7 @@ def _without_layers(transformers: Any, kind: Any, session: Session) -> Any:
     config = kind.config_class.from_dict(session.predictor.config, attn_implementation="eager")
     transformers.PreTrainedModel.__init__(model, config)
     model.anchor = torch.nn.Parameter(torch.zeros(1), False)  # it gives the model its device and dtype
-    if settings := read_settings(session.predictor.own.folder / "generation_config.json"):
+    if settings := session.files.settings("generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_dict(settings | {"use_cache": False})
 
     def forward(*positional: Any, **named: Any) -> Any:

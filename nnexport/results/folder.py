@@ -30,6 +30,7 @@ LABELS_FILE = "labels.txt"
 OUTPUTS_MARK = b"Written by nnexport run"  # the zip comment of a file of outputs
 
 _WEIGHTS_FILE = f"{MODEL_FILE}.data"
+RUNTIME_FILES = (MODEL_FILE, _WEIGHTS_FILE, ENCODER_FILE, f"{ENCODER_FILE}.data", ENGINE_FILE, PROGRAM_FILE)
 _FILE_BROWSER_CACHES = {".DS_Store", "Thumbs.db"}  # they appear when someone merely looks at the folder
 
 
@@ -102,6 +103,11 @@ def store_report(folder: str | Path, report: Report) -> None:
     names = [name for name in _entries(Path(folder)) if name not in (REPORT_FILE, PAGE_FILE)]
     report.files = _checksums(Path(folder), names)
     Path(folder, REPORT_FILE).write_text(report.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def small_files(report: Report) -> list[str]:
+    """Those that were written directly in the folder and are not for a runtime, such as a vocabulary."""
+    return [name for name in report.files if name not in RUNTIME_FILES and Path(name).name == name]
 
 
 def read_report(folder: str | Path) -> Report:

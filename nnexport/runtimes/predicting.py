@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from os import PathLike
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -16,14 +15,9 @@ from nnexport.loading.data.files import matched_inputs
 from nnexport.loading.messages import shown
 from nnexport.loading.raw.items import Item
 from nnexport.loading.raw.preparing import Preparer
-from nnexport.loading.raw.processors import (
-    ACTIVATIONS,
-    SENTENCE_SETTINGS,
-    Processors,
-    cross_encoder_activation,
-    read_settings,
-)
+from nnexport.loading.raw.processors import ACTIVATIONS, Processors, cross_encoder_activation
 from nnexport.loading.raw.running import python_preparer, set_up, warn_of
+from nnexport.loading.raw.saved import SENTENCE_SETTINGS, SavedFiles
 from nnexport.results.folder import LABELS_FILE
 from nnexport.runtimes.decoding.generator import Generator
 from nnexport.runtimes.decoding.options import NAMES, make_options
@@ -41,14 +35,13 @@ class Predictor:
     `generator` is None unless the result generates.
     """
 
-    def __init__(self, session: Any, folder: Path, generator: Generator | None) -> None:
-        self.session, self.report, self.own = session, session.report, Processors(folder)
+    def __init__(self, session: Any, files: SavedFiles, generator: Generator | None) -> None:
+        self.session, self.report, self.own = session, session.report, Processors(files)
         self._generator = generator
         self.inputs: list[TensorSpec] = generator.decoder.others if generator else session.inputs
-        self.config = read_settings(folder / "config.json")
-        self._sentence_settings = read_settings(folder / SENTENCE_SETTINGS)
-        labels = folder / LABELS_FILE
-        self._names = labels.read_text("utf-8", "replace").splitlines() if labels.is_file() else []
+        self.config = files.settings("config.json")
+        self._sentence_settings = files.settings(SENTENCE_SETTINGS)
+        self._names = files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
 
     def predict(self, items: Iterable[Any], preprocess: Any, options: Mapping[str, Any]) -> list[Answer]:
         if isinstance(items, str | bytes | PathLike | Mapping) or not isinstance(items, Iterable):

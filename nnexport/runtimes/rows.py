@@ -36,7 +36,7 @@ def write_rows(rows: Iterator[dict[str, Any]], out: Path, reads: Sequence[Path])
                 if is_csv:
                     table.writerow(map(_cell, row.values()))
                 else:
-                    print(json.dumps({name: _plain(x) for name, x in row.items()}), file=file)
+                    print(json.dumps(_plain(row)), file=file)
         flush(folder / out.name)
         check()  # someone may have saved a file there in the meantime
         (folder / out.name).replace(out)
@@ -52,17 +52,19 @@ def _has_keys(fields: list[str], line: str) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has null for what is not finite."""
-    if isinstance(value, str):
-        return value
+    """Arrays become lists, at any depth. JSON has null for what is not finite."""
+    if isinstance(value, dict):
+        return {name: _plain(x) for name, x in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
     array = np.asarray(value)
-    return (
-        array if np.isfinite(array).all() else np.where(np.isfinite(array), array, np.array(None))
-    ).tolist()
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        return np.where(np.isfinite(array), array, np.array(None)).tolist()
+    return value if isinstance(value, str) else array.tolist()
 
 
 def _cell(value: Any) -> str:
-    """An array is a JSON list. An apostrophe keeps a spreadsheet from running a text as a formula."""
+    """What is no text is JSON. An apostrophe keeps a spreadsheet from running a text as a formula."""
     if isinstance(value, str):
         return f"'{value}" if _FORMULA.match(value) else value
     return "" if (plain := _plain(value)) is None else json.dumps(plain)

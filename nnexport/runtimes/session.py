@@ -9,8 +9,18 @@ from typing import Any
 import numpy as np
 
 from nnexport.errors import DriftWarning, InputError, first_line
+from nnexport.loading.raw.saved import USUAL_FILES, SavedFiles
+from nnexport.paths import checked_path, file_version
 from nnexport.progress import FallbackWarning, ShownWarning
-from nnexport.results.folder import ENCODER_FILE, MODEL_FILE, PROGRAM_FILE, read_report
+from nnexport.results.folder import (
+    ENCODER_FILE,
+    MODEL_FILE,
+    PROGRAM_FILE,
+    REPORT_FILE,
+    RUNTIME_FILES,
+    read_report,
+    small_files,
+)
 from nnexport.results.records import Generation, Report
 from nnexport.runtimes.checks import Runtime, run_checked
 from nnexport.runtimes.decoder import TOKENS, Decoder
@@ -29,16 +39,21 @@ _OPENERS: dict[str, tuple[Callable[[], str | None], Callable[..., Runtime] | Non
     "tensorrt": (engine_obstacle, lambda folder, gpu, _: open_engine(folder, gpu)),
     "torch-tensorrt": (lambda: f"{PROGRAM_FILE} needs torch_tensorrt.load", None),
 }
+_ATTEMPTS = 3  # to read a folder that is being replaced
 
 
 class Session:
-    """A loaded result. Call it with arrays, by name or in order; it returns the outputs by name."""
+    """A loaded result. Call it with arrays, by name or in order; it returns the outputs by name.
 
-    def __init__(self, runner: Runtime, report: Report, folder: Path = Path()) -> None:
+    It holds all that it needs of `folder`, and never reads it again.
+    """
+
+    def __init__(self, runner: Runtime, report: Report, folder: Path) -> None:
         self.inputs = runner.inputs
         self.outputs = runner.outputs
         self.report = report
-        self._runner, self._folder = runner, folder
+        self.files = SavedFiles(folder, small_files(report))
+        self._runner = runner
         self._names = [spec.name for spec in self.inputs]
         self._unwarned = {entry.name: entry for entry in report.inputs if entry.largest is not None}
 
@@ -64,7 +79,7 @@ class Session:
 
     @cached_property
     def predictor(self) -> Predictor:
-        return Predictor(self, self._folder, self._generator if self.report.generation else None)
+        return Predictor(self, self.files, self._generator if self.report.generation else None)
 
     def generate(
         self,
@@ -93,8 +108,10 @@ class Session:
     @cached_property
     def _generator(self) -> Generator:
         if not isinstance(self._runner, Decoder):
-            raise InputError(f"{self._folder} has no cache. Run `nnexport optimize` again, with --generate.")
-        return Generator(self._runner, self._folder)
+            raise InputError(
+                f"{self.files.folder} has no cache. Run `nnexport optimize` again, with --generate."
+            )
+        return Generator(self._runner, self.files)
 
     def __repr__(self) -> str:
         return f"<nnexport session: {self._signature()} -> {', '.join(spec.name for spec in self.outputs)}>"
@@ -134,11 +151,22 @@ def load(folder: str | Path, *, threads: int | None = None, provider: str | None
 
 
 def open_result(folder: str | Path, *, threads: int | None, provider: str | None) -> Session:
-    """For a caller that makes a verdict of its own."""
-    report = read_report(folder)
-    return Session(
-        open_runner(folder, report, threads=threads, provider=provider), report, Path(folder).absolute()
-    )
+    """For a caller that makes a verdict of its own. If the folder changes meanwhile, it is read again."""
+    path = checked_path("the result folder", folder)
+    files = [path / name for name in (REPORT_FILE, *RUNTIME_FILES, *USUAL_FILES)]
+    for _ in range(_ATTEMPTS):
+        before = list(map(file_version, files))
+        try:
+            report = read_report(folder)
+            session = Session(open_runner(folder, report, threads=threads, provider=provider), report, path)
+        except Exception:
+            if before == list(map(file_version, files)):
+                raise
+        else:
+            if before == list(map(file_version, files)):
+                return session
+            del session  # so that two models are never in memory
+    raise InputError(f"{folder} kept changing while it was being read. Load it when nothing writes to it.")
 
 
 def refuse_decoder(folder: str | Path, report: Report) -> None:

@@ -13,6 +13,7 @@ import transformers
 
 import nnexport
 from nnexport import cli
+from nnexport.loading.raw.saved import SavedFiles
 from nnexport.runtimes.decoding import options
 from nnexport.runtimes.decoding.text import TextStream, Vocabulary
 from tests import jobs
@@ -199,7 +200,7 @@ def test_a_stream_never_splits_a_character(cut, tmp_path):
     )
     text, pieces = "a\u5c64\U0001f600\u00e9a\u5c64\u5c64\u5c64\U0001f600a", []
     own.save(str(tmp_path / "tokenizer.json"))
-    stream = TextStream(Vocabulary(tmp_path), own.encode(text[:cut]).ids, pieces.append)
+    stream = TextStream(Vocabulary(SavedFiles(tmp_path)), own.encode(text[:cut]).ids, pieces.append)
     for token in own.encode(text[cut:]).ids:
         stream.add(token)
     assert stream.finish() == "".join(pieces) == text[cut:] and len(pieces) == len(text[cut:])
@@ -213,7 +214,7 @@ def test_spaces_before_punctuation_are_cleaned_up_as_the_tokenizer_says(asked, t
     theirs.save_pretrained(tmp_path)
     for tokens in np.random.default_rng(0).integers(len(words), size=(200, 8)).tolist():
         pieces = []
-        stream = TextStream(Vocabulary(tmp_path), [], pieces.append)
+        stream = TextStream(Vocabulary(SavedFiles(tmp_path)), [], pieces.append)
         for token in tokens:
             stream.add(token)
         assert stream.finish() == "".join(pieces) == theirs.decode(tokens)

@@ -201,6 +201,11 @@ def test_the_manuals_server_answers(tmp_path, monkeypatch):
     answers = client.post("/predict", json=["b c c", ["a", "a"]]).json
     assert [(x["label"], x["logits"]) for x in answers] == [("=sum", [5, 3]), ("few", [0, 2])]
     assert [client.post("/predict", json=x).status_code for x in ({"a": 1}, [3], [{}], [[]], 7)] == [400] * 5
+    nested = [{"y": np.array([1, np.nan]), "entities": [{"word": "NaN", "score": np.float32("inf")}]}]
+    monkeypatch.setattr(names["session"], "predict", lambda _: nested)
+    assert client.post("/predict", json=["a"]).json == [
+        {"y": [1, None], "entities": [{"word": "NaN", "score": None}]}
+    ]
 
 
 def test_a_failed_result_loads_with_a_warning(tmp_path):

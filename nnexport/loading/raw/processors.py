@@ -12,9 +12,10 @@ from nnexport.errors import InputError
 from nnexport.loading.messages import explained
 from nnexport.loading.raw import media
 from nnexport.loading.raw.items import Kind
+from nnexport.loading.raw.saved import RECOPY, SENTENCE_SETTINGS, TOKENIZER_FILE, SavedFiles
+from nnexport.loading.raw.tokens import check_size, open_tokenizer, truncated
 from nnexport.tensors import Batch
 
-SENTENCE_SETTINGS = "config_sentence_transformers.json"
 NO_LIMIT = 1 << 20  # transformers writes 1e30 for a tokenizer without a longest length
 
 # What follows a classifier's logits, by torch's names.
@@ -26,12 +27,11 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 _ENCODED = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-_RECOPY = "Copy the whole folder again."
 
 
 def read_settings(file: Path | None) -> dict[str, Any]:
     """Empty if there is no such file."""
-    with explained(f"Cannot read {file}", _RECOPY):
+    with explained(f"Cannot read {file}", RECOPY):
         return dict(json.loads(file.read_bytes())) if file and file.is_file() else {}
 
 
@@ -49,11 +49,11 @@ def cross_encoder_activation(config: dict[str, Any], settings: dict[str, Any]) -
 class Processors:
     """Each is opened on first use. Using them changes nothing, so threads may share them."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.text = read_settings(folder / "tokenizer_config.json")
-        self.media = read_settings(folder / "preprocessor_config.json")
-        self.prompt = default_prompt(read_settings(folder / SENTENCE_SETTINGS))
+    def __init__(self, files: SavedFiles | Path) -> None:
+        self.files = files = files if isinstance(files, SavedFiles) else SavedFiles(files)
+        self.text = files.settings("tokenizer_config.json")
+        self.media = files.settings("preprocessor_config.json")
+        self.prompt = default_prompt(files.settings(SENTENCE_SETTINGS))
         self.longest = int(min(self.text.get("model_max_length") or NO_LIMIT, NO_LIMIT))
         self.text_inputs = [name for name in self.text.get("model_input_names", _ENCODED) if name in _ENCODED]
         self.sample_rate: int | None = self.media.get("sampling_rate")
@@ -63,11 +63,9 @@ class Processors:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with explained("Cannot load the model's tokenizer.json", _RECOPY):
-            file = self.folder / "tokenizer.json"
-            tokenizer = media.library("tokenizers", "hf").Tokenizer.from_file(str(file))
-        tokenizer.enable_truncation(self.longest, direction=self.text.get("truncation_side", "right"))
-        tokenizer.no_padding()
+        if TOKENIZER_FILE not in self.files.contents:
+            raise InputError(f"{self.files.folder / TOKENIZER_FILE} is missing. {RECOPY}")
+        tokenizer = open_tokenizer(self.files)
         tokenizer.encode_special_tokens = bool(self.text.get("split_special_tokens"))
         return tokenizer
 
@@ -75,8 +73,9 @@ class Processors:
     def processor(self) -> Any:
         transformers = media.library("transformers", "hf")
         loader = transformers.AutoFeatureExtractor if self.sample_rate else transformers.AutoImageProcessor
-        with explained("Cannot load the model's processor", "Give your own function with --preprocess."):
-            return loader.from_pretrained(self.folder, trust_remote_code=False)
+        remedy = "Give your own function with --preprocess."
+        with explained("Cannot load the model's processor", remedy), self.files.on_disk() as folder:
+            return loader.from_pretrained(folder, trust_remote_code=False)
 
     @property
     def pad_id(self) -> int | None:
@@ -85,15 +84,21 @@ class Processors:
         can_pad = isinstance(pad, str) and "attention_mask" in self.text_inputs
         return self.tokenizer.token_to_id(pad) if can_pad else None
 
+    def encode(self, text: str | Sequence[str], origin: str) -> tuple[Any, bool]:
+        """The tokenizer's encoding of a text or a pair, cut to the model's length, and whether it was cut."""
+        first, *second = texts = [text] if isinstance(text, str) else text
+        check_size(texts, origin)
+        side = self.text.get("truncation_side", "right")
+        with explained(f"The tokenizer fails on {origin}", "Repair that text."):
+            encoded, cut = truncated(self.tokenizer, [self.prompt + first, *second], self.longest, side)
+        if not len(encoded):
+            raise InputError(f"The tokenizer makes no token of {origin}. Leave out that text.")
+        return encoded, cut
+
     def tokenize(self, text: str | Sequence[str], origin: str) -> tuple[Batch, bool]:
         """A batch of one, and whether the text was cut."""
-        first, *second = [text] if isinstance(text, str) else text
-        with explained(f"The tokenizer fails on {origin}", "Repair that text."):
-            encoded = self.tokenizer.encode(self.prompt + first, *second)
-        batch = {name: np.array([getattr(encoded, _ENCODED[name])], np.int64) for name in self.text_inputs}
-        if not encoded.ids:
-            raise InputError(f"The tokenizer makes no token of {origin}. Leave out that text.")
-        return batch, bool(encoded.overflowing)
+        encoded, cut = self.encode(text, origin)
+        return {x: np.array([getattr(encoded, _ENCODED[x])], np.int64) for x in self.text_inputs}, cut
 
     def padded(self, batch: Batch, length: int) -> Batch:
         missing = max(length - batch["input_ids"].shape[1], 0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnexport.errors import InputError
-from nnexport.loading.raw.processors import read_settings
+from nnexport.loading.raw.saved import SavedFiles
 from nnexport.progress import ShownWarning
 from nnexport.runtimes.checks import checked_batch, failures_explained
 from nnexport.runtimes.decoder import TOKENS, Decoder
@@ -22,11 +22,13 @@ from nnexport.tensors import Batch
 
 
 class Generator:
-    """`folder` holds the model's generation configuration and tokenizer, if it has them."""
+    """`files` hold the model's generation configuration and tokenizer, if it has them."""
 
-    def __init__(self, decoder: Decoder, folder: Path) -> None:
-        self.decoder, self.vocabulary = decoder, Vocabulary(folder)
-        self.config = read_settings(folder / CONFIG_FILE) | {"stop": decoder.generation.stop}
+    def __init__(self, decoder: Decoder, files: SavedFiles | Path) -> None:
+        files = files if isinstance(files, SavedFiles) else SavedFiles(files)
+        context = None if decoder.others else decoder.generation.context  # a text then goes to the encoder
+        self.decoder, self.vocabulary = decoder, Vocabulary(files, context)
+        self.config = files.settings(CONFIG_FILE) | {"stop": decoder.generation.stop}
         is_speech = decoder.others and Speech.is_described_by(self.config)
         self.speech = Speech(decoder, self.config) if is_speech else None
 

@@ -5,33 +5,29 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained
 from nnexport.loading.raw.media import library
-from nnexport.loading.raw.processors import read_settings
+from nnexport.loading.raw.saved import RECOPY, TEMPLATE_FILE, TOKENIZER_FILE, SavedFiles
+from nnexport.loading.raw.tokens import at_least, check_size, open_tokenizer
 
-TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 _UNFINISHED = "\ufffd"
 _ATTACHED = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")  # a space before these is dropped
 _MAY_ATTACH = re.compile(r"( [ 'nrv]*)?\Z")  # the end of a text, where one of those may be beginning
 
 
 class Vocabulary:
-    """The tokenizer and the chat template in a result folder. Each is opened on first use."""
+    """The tokenizer and the chat template of a result. Each is opened on first use.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._settings = folder, read_settings(folder / "tokenizer_config.json")
+    `context` is the most tokens that a prompt may have.
+    """
 
-    @property
-    def exists(self) -> bool:
-        return (self.folder / TOKENIZER_FILE).is_file()
-
-    @property
-    def has_template(self) -> bool:
-        return (self.folder / TEMPLATE_FILE).is_file()
+    def __init__(self, files: SavedFiles, context: int | None = None) -> None:
+        self.folder, self._files, self._context = files.folder, files, context
+        self._settings = files.settings("tokenizer_config.json")
+        self.exists, self.has_template = TOKENIZER_FILE in files.contents, TEMPLATE_FILE in files.contents
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -40,16 +36,14 @@ class Vocabulary:
                 f"{self.folder} has no {TOKENIZER_FILE}, so it takes no text. In Python, give token ids: "
                 "session.generate(input_ids=ids)."
             )
-        tokenizers = library("tokenizers", "hf")
-        with explained(f"Cannot load {self.folder / TOKENIZER_FILE}", "Copy the whole folder again."):
-            tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / TOKENIZER_FILE))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        return open_tokenizer(self._files)
 
     def ids(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        tokenizer = self.tokenizer
+        tokenizer, context = self.tokenizer, self._context
+        check_size([text], "the prompt")
         with explained("The tokenizer fails on the prompt", "Repair that text."):
+            if context and len(at_least(tokenizer, text, context + 1)) > context:
+                raise InputError(f"The prompt is longer than the model's context of {context:,} tokens.")
             return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     @cached_property
@@ -110,8 +104,8 @@ class Vocabulary:
         )
         jinja.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False} | style)
         jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        with explained(f"Cannot read {self.folder / TEMPLATE_FILE}", "Copy the whole folder again."):
-            return jinja.from_string((self.folder / TEMPLATE_FILE).read_text("utf-8"))
+        with explained(f"Cannot read {self.folder / TEMPLATE_FILE}", RECOPY):
+            return jinja.from_string(self._files.contents[TEMPLATE_FILE].decode())
 
 
 def _refuse(message: str) -> NoReturn:
