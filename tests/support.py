@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from nnexport.graph import axes, structure
+from nnexport import structure
+from nnexport.graph import axes
 from nnexport.graph.capture import capture
 from nnexport.graph.graph import taps
 from nnexport.graph.original import Original

@@ -13,8 +13,6 @@ from nnexport.results.records import TargetName
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "nnexport").rglob("*.py"))
-# They import no other part.
-FOR_ALL = ("nnexport.verdict.agreement", "nnexport.verdict.informative", "nnexport.graph.structure")
 
 
 def imported(file):
@@ -30,7 +28,7 @@ def parts(package):
     folder, prefix, found = ROOT / package.replace(".", "/"), f"{package}.", {}
     for file in folder.rglob("*.py"):
         part = file.relative_to(folder).parts[0].removesuffix(".py")
-        own = (name for name in imported(file) if name.startswith(prefix) and not name.startswith(FOR_ALL))
+        own = (name for name in imported(file) if name.startswith(prefix))
         names = {name.removeprefix(prefix).split(".")[0] for name in own}
         found.setdefault(part, set()).update(names - {part})
     return found
@@ -39,12 +37,6 @@ def parts(package):
 def test_the_parts_of_the_toolkit_form_no_cycle():
     order = list(graphlib.TopologicalSorter(parts("nnexport")).static_order())
     assert order.index("graph") < order.index("passes") < order.index("jobs") < order.index("cli")
-
-
-@pytest.mark.parametrize("module", FOR_ALL)
-def test_what_every_part_may_ask_imports_none_of_them(module):
-    names = imported(ROOT / f"{module.replace('.', '/')}.py")
-    assert all(name.startswith(FOR_ALL) for name in names if name.startswith("nnexport"))
 
 
 def test_passes_do_not_import_each_other():

@@ -9,8 +9,7 @@ import torch.distributions as D
 import torch.nn.functional as F
 from torch import nn
 
-from nnexport import cli
-from nnexport.graph import structure
+from nnexport import cli, structure
 from tests.jobs import ALL_INT8, error, optimize, run_plain
 from tests.support import Net, mostly_slow
 

@@ -15,8 +15,7 @@ import torch
 from torch import nn
 
 import nnexport
-from nnexport import models
-from nnexport.graph import structure
+from nnexport import models, structure
 from nnexport.results.records import Report
 from nnexport.runtimes import timing
 from nnexport.runtimes.onnxruntime import OrtRunner

@@ -16,10 +16,10 @@ import torch
 
 import nnexport
 from nnexport import formatting
+from nnexport.compare.metrics import ScoreTally
 from nnexport.precision.simulation import Simulator
 from nnexport.report import wording
 from nnexport.results.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.verdict.metrics import ScoreTally
 from tools.workloads import DATA, WORKLOADS, Workload, batches
 
 MAX_KL = 0.02

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from nnexport.compare.metrics import Tally, finite
 from nnexport.drift.detail import Detail, StepErrors
 from nnexport.export.editing import EXACT, FED, MOVING, SEEN, attribute, extracted, instrumented
 from nnexport.export.probes import METADATA_KEY, Encoding, LayerEntry, LayerMap, Probe
@@ -20,7 +21,6 @@ from nnexport.loading.messages import explained
 from nnexport.results.records import Layer
 from nnexport.runtimes.scratch import Scratch, store, stored
 from nnexport.tensors import Batch, Runner, TensorSpec
-from nnexport.verdict.metrics import Tally, finite
 from nnexport.verdict.rule import severity
 
 _DETAILED = 5  # how many of the worst layers get a histogram and per-channel errors

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
+from nnexport.compare.closeness import same
 from nnexport.export import standard
 from nnexport.export.editing import SEEN, instrumented
 from nnexport.export.exporter import REWRITE, Exported, origin
@@ -14,7 +15,6 @@ from nnexport.graph.capture import source_line
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import inference
 from nnexport.tensors import Runner
-from nnexport.verdict.agreement import same
 
 
 def failing_line(graph: Graph, model: ir.Model, error: Exception) -> str:

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from nnexport.compare.closeness import same
 from nnexport.generation import operators
 from nnexport.generation.timeline import Timeline, is_size, refusal
 from nnexport.graph import positions
 from nnexport.graph.graph import ancestors, arguments, same_shape, shape
-from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 

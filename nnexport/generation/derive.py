@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from nnexport.compare.closeness import same
 from nnexport.generation import attention, operators
 from nnexport.generation.convolutions import cache_convolutions
 from nnexport.generation.timeline import Timeline, is_size, is_tensor, refusal
@@ -14,7 +15,6 @@ from nnexport.graph import positions
 from nnexport.graph.graph import Graph, absorbed, ancestors, arguments, shape, taps
 from nnexport.graph.recurrent.scan import SCAN
 from nnexport.graph.recurrent.standard import RECURRENCE
-from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 

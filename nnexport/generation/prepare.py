@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export
@@ -28,7 +29,6 @@ from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TARGET, Decoder
 from nnexport.runtimes.onnxruntime import OrtRunner
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch, resized
-from nnexport.verdict.agreement import FLOAT_NOISE, difference
 from nnexport.verdict.shapes import check_axes, necessary_conditions
 
 _LONGEST, _LONGEST_UNSTATED = 8192, 4096  # the context, for a model that states a longer one, or none

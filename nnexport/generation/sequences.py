@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nnexport import structure
 from nnexport.errors import InputError
 from nnexport.generation.configuration import fix_rotary_scaling, special_tokens
 from nnexport.generation.timeline import SCORING
-from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
 from nnexport.graph.program import find_padding, keep_outputs
 from nnexport.loading.companions import Companions

@@ -14,9 +14,10 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from nnexport import torch_private
+from nnexport import structure, torch_private
+from nnexport.compare.closeness import same
 from nnexport.errors import InputError, first_line
-from nnexport.graph import axes, conditions, markers, structure
+from nnexport.graph import axes, conditions, markers
 from nnexport.graph.decompositions import DECOMPOSITIONS
 from nnexport.graph.functional import functional
 from nnexport.graph.graph import UNUSED, Graph, arguments, shape, taps
@@ -30,7 +31,6 @@ from nnexport.graph.substitutes import Substitutes
 from nnexport.loading.messages import is_users, users_line
 from nnexport.loading.model.attributes import Snapshot
 from nnexport.tensors import Batch, TensorSpec
-from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from nnexport.graph import structure
+from nnexport import structure
 from nnexport.graph.graph import Graph
 from nnexport.graph.recurrent.scan import SCAN, decode
 from nnexport.graph.recurrent.standard import RECURRENCE

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from nnexport.graph import structure
+from nnexport import structure
 from nnexport.graph.conditions import is_models
 from nnexport.graph.habits import Habits
 from nnexport.graph.layers import Call, LayerInfo

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnexport import structure
 from nnexport.errors import InputError
-from nnexport.graph import structure
 from nnexport.graph.original import Original
 from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import Samples

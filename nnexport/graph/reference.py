@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnexport import torch_private
+from nnexport import structure, torch_private
+from nnexport.compare.closeness import difference
 from nnexport.errors import InputError
-from nnexport.graph import structure
 from nnexport.graph.original import Original, inference
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import listed, users_line
@@ -23,7 +23,6 @@ from nnexport.loading.model import Source, floats, huggingface
 from nnexport.loading.model.attributes import Place, Snapshot, reachable, undone
 from nnexport.loading.model.private_copy import clear_training_flags, unwrap
 from nnexport.tensors import Batch
-from nnexport.verdict.agreement import difference
 
 Outputs = list[torch.Tensor] | None  # None: the call failed
 

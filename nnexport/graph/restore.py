@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from nnexport import torch_private
-from nnexport.graph import structure
+from nnexport import structure, torch_private
 from nnexport.graph.conditions import OPERATIONS, Operation, Term
 from nnexport.graph.graph import Graph
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from nnexport import structure
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.verify import Measurement
 from nnexport.export.needs import runtime_needs
-from nnexport.graph import structure
 from nnexport.graph.conditions import requirement
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Split

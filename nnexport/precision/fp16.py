@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from nnexport.compare.metrics import Tally
 from nnexport.export import standard
 from nnexport.export.editing import RECURRENT, SEEN, WEIGHTED, array, attribute, instrumented, operand, source
 from nnexport.export.exporter import Exported, origin
@@ -34,7 +35,6 @@ from nnexport.progress import announce
 from nnexport.results.records import Settings
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
-from nnexport.verdict.metrics import Tally
 from nnexport.verdict.state import IN_THE_LOOP, kept_exact
 
 _LARGEST, _SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).smallest_normal)

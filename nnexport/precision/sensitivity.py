@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from nnexport.compare.informative import masked
 from nnexport.export.editing import source
 from nnexport.export.exporter import Exported, origin
 from nnexport.graph.graph import Graph
@@ -24,7 +25,6 @@ from nnexport.precision.forms import Form, QParams, QuantizedWeight
 from nnexport.precision.weights import Weight
 from nnexport.tensors import BATCH, Batch, Dims
 from nnexport.verdict.budget import Budget
-from nnexport.verdict.informative import masked
 
 Sensitivity = dict[tuple[Weight, Form], float]
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from nnexport.compare.metrics import finite
 from nnexport.precision.forms import Form
 from nnexport.precision.search import Fallback, Option
 from nnexport.precision.weights import Weight
 from nnexport.results.records import Choice, Figure, Search, TradeOff
-from nnexport.verdict.metrics import finite
 from nnexport.verdict.rule import limit_used
 
 _MOST_ESTIMATES = 40

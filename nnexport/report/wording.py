@@ -11,9 +11,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import get_args
 
+from nnexport.compare.bounds import WHOLE
 from nnexport.formatting import count, duration, figure, file_size, share
 from nnexport.results.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
-from nnexport.verdict.rule import WHOLE, amount, bound_used, limit_used, severity
+from nnexport.verdict.rule import amount, bound_used, limit_used, severity
 
 _LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric")
 

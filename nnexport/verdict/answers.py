@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnexport.compare.bounds import FOLDS, Ratio, interval
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.results.records import AnswerPair, Answers, Figure
@@ -24,7 +25,6 @@ from nnexport.runtimes.decoding.options import LACKING, make_options
 from nnexport.runtimes.decoding.search import decode
 from nnexport.tensors import Batch
 from nnexport.verdict import rule
-from nnexport.verdict.bounds import FOLDS, Ratio, interval
 from nnexport.verdict.outputs import Limits
 
 _PROMPT, _ANSWER = 32, 32  # the most tokens of each

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from nnexport import torch_private
+from nnexport.compare.informative import masked
 from nnexport.graph.original import Original
 from nnexport.runtimes.scratch import store, stored
 from nnexport.tensors import Batch, digest
-from nnexport.verdict.informative import masked
 
 _COMPARING = {"gt", "ge", "lt", "le"}
 _CHOOSING = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}

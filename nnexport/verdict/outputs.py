@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnexport.compare import informative
+from nnexport.compare.added import added_squares
+from nnexport.compare.bounds import FOLDS, WHOLE, Ratio, interval
+from nnexport.compare.closeness import alike, beyond_noise, difference
+from nnexport.compare.metrics import ScoreTally, Tally, finite
+from nnexport.compare.parts import Channels, Labels, Magnitudes
 from nnexport.graph.original import Original
 from nnexport.results.records import Figure, Metric, Output
 from nnexport.tensors import BATCH, Batch, Dims
-from nnexport.verdict import informative
-from nnexport.verdict.added import added_squares
-from nnexport.verdict.agreement import alike, beyond_noise, difference
-from nnexport.verdict.bounds import FOLDS, Ratio, interval
 from nnexport.verdict.expected import Expected, Reference
-from nnexport.verdict.metrics import ScoreTally, Tally, finite
-from nnexport.verdict.parts import Channels, Labels, Magnitudes
-from nnexport.verdict.rule import WHOLE, limit_used
+from nnexport.verdict.rule import limit_used
 from nnexport.verdict.ties import Aligned, align
 
 _PADDING_ALLOWANCE = 2  # known padding is seldom read, but the file must not give nonsense there

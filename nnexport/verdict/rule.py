@@ -3,10 +3,9 @@
 import math
 import sys
 
+from nnexport.compare.bounds import WHOLE
 from nnexport.formatting import figure, share
 from nnexport.results.records import Figure, TaskScore
-
-WHOLE = "all values"  # the part that is a whole output
 
 
 def is_within(item: Figure) -> bool:

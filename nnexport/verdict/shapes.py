@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from nnexport.compare.closeness import FLOAT_NOISE
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
 from nnexport.graph.capture import size_tests
@@ -26,7 +27,6 @@ from nnexport.loading.data.split import Part
 from nnexport.results.records import Check
 from nnexport.runtimes.refusals import refused_conditions
 from nnexport.tensors import Axis, Batch, Runner, TensorSpec, resized
-from nnexport.verdict.agreement import FLOAT_NOISE
 from nnexport.verdict.outputs import batch_error
 
 _FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that

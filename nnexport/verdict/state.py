@@ -15,6 +15,8 @@ from itertools import count, islice
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.compare.closeness import difference
+from nnexport.compare.metrics import finite
 from nnexport.errors import InputError
 from nnexport.graph.original import Original
 from nnexport.graph.program import Program
@@ -22,9 +24,7 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.messages import listed
 from nnexport.results.records import State
 from nnexport.tensors import Batch, Dims, Runner, digest
-from nnexport.verdict.agreement import difference
 from nnexport.verdict.expected import Expected, Reference
-from nnexport.verdict.metrics import finite
 
 _NAMED_LIKE_STATE = re.compile(
     r"state|hidden|cache|mem|carry|prev|past|(^|_)[hc][x0n]?(_?\d+)?(_in)?$", re.IGNORECASE

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnexport.compare.metrics import finite
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array
 from nnexport.loading.data.labels import (
@@ -26,7 +27,6 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.messages import explained
 from nnexport.results.records import Settings, TaskScore
 from nnexport.tensors import Batch
-from nnexport.verdict.metrics import finite
 from nnexport.verdict.outputs import Scores
 
 _RESAMPLES = 200

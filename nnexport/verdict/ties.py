@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnexport.compare.closeness import alike
 from nnexport.tensors import Batch
-from nnexport.verdict.agreement import alike
 from nnexport.verdict.expected import Expected
 
 _CLEARLY = 4  # another reference counts only where the result is this many times nearer to it

@@ -3,8 +3,7 @@
 import pytest
 
 import nnexport
-from nnexport import models
-from nnexport.graph import structure
+from nnexport import models, structure
 from nnexport.jobs import pipeline
 from tests.jobs import ALL_INT8, error, optimize
 from tests.models.cases import CASES

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from nnexport import structure
 from nnexport.errors import InputError
-from nnexport.graph import structure
 from nnexport.graph.graph import same
 from nnexport.graph.recurrent.fused import TORCH_GATES
 from nnexport.graph.recurrent.scan import SCAN, encode

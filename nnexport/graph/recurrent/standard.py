@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnexport.graph import structure
+from nnexport import structure
 from nnexport.graph.recurrent.fused import TORCH_GATES, fused_recurrence
 
 # Each cell's gates, in the order in which its weights stack them.

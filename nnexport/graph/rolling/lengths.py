@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from nnexport.compare.closeness import same
 from nnexport.errors import first_line
 from nnexport.graph import axes
 from nnexport.graph.capture import size_tests, source_line
@@ -19,7 +20,6 @@ from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis
 from nnexport.tensors import Batch, resized
 from nnexport.torch_private import python_kernels
-from nnexport.verdict.agreement import same
 
 aten = torch.ops.aten
 

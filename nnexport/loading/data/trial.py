@@ -19,8 +19,9 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nnexport import structure
+from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.errors import InputError, first_line
-from nnexport.graph import structure
 from nnexport.loading.data.arrays import MAX_TRIAL_BYTES, Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
@@ -28,7 +29,6 @@ from nnexport.loading.messages import raised_at
 from nnexport.loading.model import floats
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
-from nnexport.verdict.agreement import FLOAT_NOISE, difference
 
 _NOISE = 1e-5
 _WEIGHTED = ("conv", "linear", "addmm", "matmul")

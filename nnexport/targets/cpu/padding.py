@@ -14,6 +14,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.export import standard
 from nnexport.export.editing import SEEN, Editor, extracted, operand, source
 from nnexport.export.exporter import Exported
@@ -23,7 +24,6 @@ from nnexport.graph.positions import MASKED
 from nnexport.loading.data.split import Part, Split
 from nnexport.runtimes.scratch import Scratch
 from nnexport.targets.cpu.padding_proof import Cutoff, MaskedSoftmax, Proof, Slicing, Stride
-from nnexport.verdict.agreement import FLOAT_NOISE, difference
 
 _SHOWN = MASKED / 5  # beside a key with a bias above this, a masked one weighs exactly nothing
 _OVERHEAD = 6e6  # finding the tokens takes about as long as this many multiplications

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError
 from nnexport.export import standard
@@ -33,7 +34,6 @@ from nnexport.targets.openvino.lowering import lower, neighbours
 from nnexport.targets.openvino.spellings import respelled
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.tensors import Runner
-from nnexport.verdict.agreement import FLOAT_NOISE, difference
 from nnexport.verdict.budget import Budget
 
 _WITHOUT_BF16 = "OpenVINO without bf16"

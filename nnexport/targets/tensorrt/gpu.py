@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.compare.bounds import WHOLE
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError, first_line
 from nnexport.export.exporter import Exported
@@ -34,7 +35,7 @@ from nnexport.targets.tensorrt.profiles import make_profile, shape_inputs, withi
 from nnexport.targets.tensorrt.spellings import with_recurrences_apart
 from nnexport.tensors import Runner
 from nnexport.verdict.budget import Budget
-from nnexport.verdict.rule import WHOLE, severity
+from nnexport.verdict.rule import severity
 
 _PLAIN_SAMPLES = 8
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nnexport.verdict.metrics import ScoreTally, Tally
+from nnexport.compare.metrics import ScoreTally, Tally
 
 
 def relative_error(reference, result):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnexport.verdict.agreement import alike
+from nnexport.compare.closeness import alike
 
 
 @dataclass

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from nnexport.verdict.agreement import difference, same
+from nnexport.compare.closeness import difference, same
 
 VALUES = np.random.default_rng(0).standard_normal(1000, np.float32)
 

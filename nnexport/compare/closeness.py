@@ -1,4 +1,4 @@
-"""Are these outputs the same? Every stage asks here, so this module imports none of them."""
+"""Are these outputs the same? Every stage asks here."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnexport.verdict.informative import filled, masked
+from nnexport.compare.informative import filled, masked
 
 FLOAT_NOISE = 1e-3  # two float32 runs of one model stay below this, whatever the order of their sums
 _ULPS = 4

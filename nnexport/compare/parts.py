@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from nnexport.verdict.bounds import FOLDS, Ratio
-from nnexport.verdict.rule import WHOLE
+from nnexport.compare.bounds import FOLDS, WHOLE, Ratio
 
 FEWEST_VALUES = 4  # with fewer, there is no standard deviation to speak of
 _BAND = 4  # the ratio of magnitudes from one band to the next

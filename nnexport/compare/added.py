@@ -4,8 +4,6 @@ Such an output is mostly its input, so an error that is small beside it can undo
 """
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 _FEWEST_TO_FIT = 16  # values; a gain and an offset would explain fewer by chance
 
@@ -25,13 +23,16 @@ def added_squares(x: np.ndarray, y: np.ndarray, where: np.ndarray) -> np.ndarray
 
 def _at_shape(x: np.ndarray, shape: tuple[int, ...], crop: bool) -> np.ndarray:
     """Of more channels, the first are taken: a noise level or a mask usually follows the picture."""
+    import torch  # only now, since a server imports the tasks and judges nothing
+
     for axis, size in enumerate(shape):
         if x.shape[axis] > size and (crop or (axis == 1 and x.ndim > 2)):
             x = np.take(x, np.arange(size) + (x.shape[axis] - size) // 2 * (axis > 1), axis)
         elif x.shape[axis] != size:
             rows = torch.tensor(np.moveaxis(x, axis, -1))
             lines = rows.reshape(1, -1, 1, rows.shape[-1])
-            lines = F.interpolate(lines, (1, size), mode="bicubic", antialias=size < x.shape[axis])
+            shrinks = size < x.shape[axis]
+            lines = torch.nn.functional.interpolate(lines, (1, size), mode="bicubic", antialias=shrinks)
             x = np.moveaxis(lines.reshape(*rows.shape[:-1], size).numpy(), -1, axis)
     return x
 

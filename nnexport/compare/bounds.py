@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+WHOLE = "all values"  # the part that is a whole output
 FOLDS = 32  # sums are streamed into this many groups of samples, so memory does not grow with their number
 _RISK = 0.025  # that the true figure lies above the upper end
 _WORSE, _FEW = 1.5, 8  # an unseen sample is 1.5 + 8/n times as bad as the worst of the n that were seen
