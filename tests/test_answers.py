@@ -183,6 +183,16 @@ def test_a_setting_that_is_not_applied_is_refused_by_name(file, change, name, tm
         load_model(tmp_path)
 
 
+@pytest.mark.parametrize(("place", "name"), [(0, "Transformer"), (1, "own_layers.Pooling"), (2, "my.Dense")])
+def test_a_repositorys_own_layer_is_not_taken_for_the_stock_one(place, name, tmp_path):
+    saved_embedder(tmp_path)
+    stack = json.loads((tmp_path / "modules.json").read_text())
+    stack[place]["type"] = name
+    (tmp_path / "modules.json").write_text(json.dumps(stack))
+    with pytest.raises(nnexport.InputError, match=f"the layer {name}, which nnexport cannot apply"):
+        load_model(tmp_path)
+
+
 def test_the_saved_tokenizer_alone_gives_the_ids_of_transformers(tmp_path):
     bert(folder := tmp_path / "model", transformers.BertModel)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

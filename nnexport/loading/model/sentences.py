@@ -120,6 +120,8 @@ class SentenceStack:
 
     def __init__(self, listing: Path, fetch: Callable[[str], Path | None]) -> None:
         entries = json.loads(listing.read_bytes())
+        for name in (x["type"] for x in entries if not x["type"].startswith("sentence_transformers.")):
+            raise _unknown(f"the layer {shown(name)}")  # its own code, even if a stock layer has that name
         self.layers = [(x["type"].rpartition(".")[2], PurePosixPath(x["path"])) for x in entries]
         self._entries, self._fetch, self.settings = entries, fetch, read_settings(fetch(SENTENCE_SETTINGS))
         self.kinds = [kind for kind, _ in self.layers]
