@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,40 @@ def test_rows_are_lists_arrays_or_dicts(tmp_path):
     assert session.predict([]) == []
     with pytest.raises(InputError, match="2 numbers in item 0"):
         session.predict([[1, 2]])
+
+
+class Series:
+    """Like pandas', it has keys, and iterates over its values."""
+
+    def __init__(self, **values):
+        self.keys, self._values = values.keys, values.values()
+
+    def __iter__(self):
+        return iter(self._values)
+
+
+def named_forms(**values):
+    record = np.array([tuple(values.values())], [(name, object) for name in values])[0]
+    return [values, Series(**values), namedtuple("Row", values)(**values), record]
+
+
+def test_named_values_are_matched_by_name(tmp_path):
+    session = nnexport.load(row_result(tmp_path, settings=Settings(columns=["T", "t", "c"])))
+    rows = [*named_forms(Index=9, C=3, t=2, T=1), {2: 3, 0: 1, 1: 2}]
+    assert [x["y"].tolist() for x in session.predict(rows)] == [[2, 4, 6]] * 5
+    with pytest.raises(InputError, match="no T in item 0"):
+        session.predict([{"t": 2, "c": 3}])
+
+
+@pytest.mark.parametrize("row", named_forms(b=2, a=1, c=3))
+def test_names_are_refused_where_the_result_knows_none(tmp_path, row):
+    with pytest.raises(InputError, match="made without names"):
+        nnexport.load(row_result(tmp_path)).predict([row])
+
+
+def test_a_question_is_fed_before_its_context(tmp_path):
+    answers = nnexport.load(text_result(tmp_path)).predict(named_forms(context="c", answer="a", question="b"))
+    assert [x["tokens"].tolist() for x in answers] == [[[1], [2]]] * 4
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,11 @@ def is_mask(name: str) -> bool:
     return "mask" in name.lower()
 
 
+def is_segmentation(path: KeyPath, array: Array) -> bool:
+    """Masks with a class for each pixel. An attention mask has fewer axes, or a longer name."""
+    return flat_name(path).lower() in ("mask", "masks") and array.ndim > 2 and array.dtype.kind in "biu"
+
+
 def not_finite(name: str, values: np.ndarray) -> np.ndarray:
     """An additive attention mask may hold minus infinity."""
     bad = np.asarray(~np.isfinite(values))
@@ -107,6 +112,8 @@ def lone_input(paths: Iterable[KeyPath]) -> KeyPath | None:
     paths = list(paths)
     if len(paths) > 1:
         paths = [path for path in paths if not is_label(flat_name(path))]
+    if len(paths) > 1:
+        paths = [path for path in paths if flat_name(path).lower() != "masks"]
     return paths[0] if len(paths) == 1 else None
 
 

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,15 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.data.arrays import Array, is_numeric, read
-from nnexport.loading.data.batches import KeyPath, Label, arrays_in, flat_name, is_label, listed_keys
+from nnexport.loading.data.batches import (
+    KeyPath,
+    Label,
+    arrays_in,
+    flat_name,
+    is_label,
+    is_segmentation,
+    listed_keys,
+)
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import listed, shown
 
@@ -38,6 +47,19 @@ class SampleLabels:
             read(self.arrays[batch], 0, row, row + layout.step) if layout.axes else read(self.arrays[batch])
         )
 
+    def verbatim(self, index: int) -> list[str | list[str]]:
+        """The written label of each of a sample's rows, letter for letter; a list for several answers."""
+        (batch, row), layout = self.samples.locate(index), self.samples.layout
+        labels = self.samples.given[batch].labels
+        return [_texts(x.text or "") for x in (labels[row : row + layout.step] if layout.axes else labels)]
+
+
+def _texts(text: str) -> str | list[str]:
+    with suppress(ValueError, RecursionError):
+        if text.startswith("[") and all(isinstance(x, str) for x in json.loads(text)):
+            return json.loads(text)
+    return text
+
 
 def written_labels(samples: Samples) -> list[Label]:
     """Subfolders' names, or a table's column."""
@@ -48,8 +70,10 @@ def written_labels(samples: Samples) -> list[Label]:
 def stored_labels(samples: Samples) -> SampleLabels | None:
     """The one array of each batch that forward does not take, and that is named or placed like labels."""
     layout = samples.layout
-    paths = [path for path in arrays_in(layout.raw.content) if path not in layout.match.routes.values()]
-    paths = [path for path in paths if path and _looks_like_labels(path)]
+    unfed = {path: x for path, x in arrays_in(layout.raw.content).items() if path}
+    unfed = {path: x for path, x in unfed.items() if path not in layout.match.routes.values()}
+    paths = [path for path in unfed if _looks_like_labels(path)]
+    paths = paths or [path for path, x in unfed.items() if is_segmentation(path, x)]
     paths = [path for path in paths if flat_name(path).lower() in ("label", "labels")] or paths
     if len(paths) != 1:
         return None
@@ -106,7 +130,10 @@ def has_lists(samples: Samples) -> bool:
 
 
 def as_written(samples: Samples) -> SampleLabels:
-    """Numbers if they all are, or lists of numbers of one length, or else text. An empty label is NaN."""
+    """Numbers if they all are, or lists of numbers of one length, or else text. An empty label is NaN.
+
+    A task whose labels are text reads them with `verbatim`, where "3.50" is not 3.5.
+    """
     texts = [[label.text or "" for label in raw.labels] for raw in samples.given]
     try:
         arrays = [np.array([_value(text) for text in each], float) for each in texts]

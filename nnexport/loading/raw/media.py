@@ -5,16 +5,25 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from os import PathLike
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.messages import explained
 
+Kind = Literal["picture", "recording", "text", "row"]
+
+_PICTURES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+_KINDS: dict[str, Kind] = {**dict.fromkeys(_PICTURES, "picture"), ".wav": "recording", ".flac": "recording"}
 _DAMAGED = "Remove or replace that file."
+
+
+def kind_of_file(name: str | PathLike[str]) -> Kind | None:
+    return _KINDS.get(Path(name).suffix.lower())
 
 
 def library(name: str, extra: str = "data") -> ModuleType:
@@ -27,8 +36,11 @@ def library(name: str, extra: str = "data") -> ModuleType:
         ) from error
 
 
-def read_picture(source: Any, origin: str) -> Any:
-    """An upright RGB picture of Pillow's, from a path, a file's bytes, an array or a picture."""
+def read_picture(source: Any, origin: str, on_white: bool) -> Any:
+    """An upright RGB picture of Pillow's, from a path, a file's bytes, an array or a picture.
+
+    Transparent pixels are blended `on_white`, or else keep their color, as in transformers' pipelines.
+    """
     image, operations = library("PIL.Image"), library("PIL.ImageOps")
     with explained(f"Cannot read the picture {origin}", _DAMAGED), ExitStack() as files:
         if isinstance(source, Path | bytes):
@@ -36,8 +48,9 @@ def read_picture(source: Any, origin: str) -> Any:
         picture = operations.exif_transpose(image.fromarray(source) if type(source) is np.ndarray else source)
         if picture.mode.startswith(("I", "F")):  # Pillow would clip these at 255
             picture = image.fromarray(_eight_bits(np.asarray(picture), origin))
-        if picture.has_transparency_data:  # as transformers' processors do; what lies under it is often black
-            picture = image.alpha_composite(image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture = picture.convert("RGBA") if picture.has_transparency_data else picture
+        if on_white and picture.mode == "RGBA":
+            picture = image.alpha_composite(image.new("RGBA", picture.size, "white"), picture)
         return picture.convert("RGB")
 
 

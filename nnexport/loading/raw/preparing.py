@@ -116,7 +116,7 @@ class Preparer:
 
     def _read(self, item: Item) -> Any:
         if self.items.kind == "picture":
-            return media.read_picture(item.source, item.origin)
+            return media.read_picture(item.source, item.origin, on_white=self.function is not None)
         if self.items.kind == "recording":
             return media.read_recording(item.source, item.origin, cast(int, self.sample_rate))
         return item.source.astype(np.float32) if self.items.kind == "row" else item.source
@@ -195,7 +195,9 @@ def find_preparer(
     path = checked_path("--data", data) if isinstance(data, str | os.PathLike) else None
     if (columns.fed or columns.label) and not (path and path.suffix.lower() in TABLE_SUFFIXES):
         raise InputError("--columns and --label choose from a .csv, .tsv or .jsonl file. Give one as --data.")
-    items = path and find_items(path, columns, lambda: None if preprocess else bool(Processors(files()).text))
+    items = path and find_items(
+        path, columns, lambda: None if preprocess else Processors(files()).kinds == ["text"]
+    )
     if items and preprocess is not None:
         return Preparer(items, import_function("--preprocess", preprocess), None)
     if preprocess is not None and (path is None or path.exists()):

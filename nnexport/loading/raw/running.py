@@ -12,7 +12,9 @@ import numpy as np
 from nnexport.errors import InputError
 from nnexport.loading.importing import import_function
 from nnexport.loading.messages import explained, listed
-from nnexport.loading.raw.items import KINDS, Item, Items, Kind
+from nnexport.loading.raw.items import Item, Items
+from nnexport.loading.raw.media import Kind, kind_of_file
+from nnexport.loading.raw.names import PATHS, TEXTS, place_of, plain, usual_pair
 from nnexport.loading.raw.preparing import Preparer
 from nnexport.loading.raw.processors import Processors
 from nnexport.progress import ShownWarning
@@ -37,6 +39,7 @@ def warn_of(preparer: Preparer, *notes: str) -> None:
 
 def python_preparer(values: list[Any], preprocess: Any, own: Processors, report: Report) -> Preparer:
     """For the items of `predict`, which are all of one kind."""
+    values = [_named(value, f"item {number}") for number, value in enumerate(values)]
     kind = _kind(values[0], preprocess, own, report)
     items = []
     for number, value in enumerate(values):
@@ -49,6 +52,21 @@ def python_preparer(values: list[Any], preprocess: Any, own: Processors, report:
     found = Items(Path("The list"), kind, items)
     function = None if preprocess is None else import_function("preprocess", preprocess)
     return Preparer(found, function, None if function else own)
+
+
+def _named(value: Any, origin: str) -> Any:
+    """A named tuple, a NumPy record, a pandas Series or a database's row, as a dict."""
+    if hasattr(value, "_fields"):
+        names, values = list(value._fields), list(value)
+    elif isinstance(value, np.void) and value.dtype.names:
+        names, values = list(value.dtype.names), list(value.item())
+    elif hasattr(value, "keys") and not isinstance(value, Mapping):
+        names, values = list(value.keys()), list(value)
+    else:
+        return value
+    if len(set(names)) < len(names):
+        raise InputError(f"Two values of {origin} have the same name: it holds {listed(names)}. Rename one.")
+    return dict(zip(names, values, strict=True))
 
 
 def _holds_inputs(value: Any, report: Report) -> bool:
@@ -65,25 +83,25 @@ def _kind(value: Any, preprocess: Any, own: Processors, report: Report) -> Kind:
     if report.data.sample_rate:
         return "recording"
     is_path = isinstance(value, PathLike) or (preprocess and isinstance(value, str) and os.path.isfile(value))
-    if is_path and Path(value).suffix.lower() in KINDS:
-        return KINDS[Path(value).suffix.lower()]
+    if is_path and (kind := kind_of_file(value)):
+        return kind
     is_pixels = preprocess and isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
     if is_pixels or isinstance(value, bytes | PathLike) or hasattr(value, "getbands"):
         return "picture"
+    if isinstance(value, Mapping) and preprocess:
+        value = _by_name(value, None, "item 0", report.settings.columns)
     first = next(iter(value), None) if isinstance(value, list | tuple) else value
     return "text" if isinstance(first, str) else "row"
 
 
 def _source(value: Any, kind: Kind, origin: str, columns: Sequence[str]) -> Any:
     if kind in ("picture", "recording"):
+        if isinstance(value, Mapping) and "sampling_rate" not in value:  # a row of a table of files
+            (value, *_) = _by_name(value, kind, origin, columns)
         return Path(value) if isinstance(value, str | PathLike) else value
-    if isinstance(value, Mapping):  # a row of a table, or a pair as transformers' pipelines take it
-        names = columns or (list(value) if kind == "row" else ["text"])
-        if kind == "text" and "text" in value and ("text_pair" in value or not set(names) <= value.keys()):
-            names = [name for name in ("text", "text_pair") if name in value]
-        if missing := [name for name in names if name not in value]:
-            raise InputError(f"There is no {listed(missing)} in {origin}, which holds {listed(value)}.")
-        value = [value[name] for name in names] if kind == "row" or names[1:] else value[names[0]]
+    if isinstance(value, Mapping):
+        values = _by_name(value, kind, origin, columns)
+        value = values if kind == "row" or values[1:] else values[0]
     if kind == "row":
         with explained(f"{origin} is no row of numbers", "Give every item in the same form."):
             return np.asarray(value, np.float64)
@@ -93,3 +111,28 @@ def _source(value: Any, kind: Kind, origin: str, columns: Sequence[str]) -> Any:
             f"The model takes a text or a pair of texts, and {origin} is a {type(value).__name__}."
         )
     return value if isinstance(value, str) else tuple(value)
+
+
+def _by_name(value: Mapping[Any, Any], kind: Kind | None, origin: str, columns: Sequence[str]) -> list[Any]:
+    """The values that the model takes, in its order. The order of the keys never matters."""
+    keys, values = [str(key) for key in value], list(value.values())
+    numbers = [str(n) for n in range(len(keys))]  # pandas numbers the values that have no names
+    choices = [columns]
+    if kind == "text":  # a second text is never dropped for the result's one column
+        choices.insert(0, ["text", "text_pair"])
+    if kind != "row":
+        usual = [key for key in keys if plain(key) in (TEXTS if kind in ("text", None) else PATHS)]
+        choices += [usual_pair(keys), ["text"] * (kind == "text"), usual * (len(usual) == 1)]
+    for names in filter(None, [*choices, numbers, keys * (len(keys) == 1 and not columns)]):
+        places = [place_of(name, keys, names, origin) for name in names]
+        if None not in places:
+            return [values[place] for place in places if place is not None]
+    if columns or kind != "row":
+        wanted = columns or ["path" if kind in ("picture", "recording") else "text"]
+        missing = [name for name in wanted if place_of(name, keys, wanted, origin) is None]
+        raise InputError(f"There is no {listed(missing)} in {origin}, which holds {listed(keys)}.")
+    raise InputError(
+        f"The values of {origin} have names ({listed(keys)}), and the result was made without names, so "
+        "their order is unknown. Give lists or an array in the model's order, as DataFrame.to_numpy() "
+        "does, or optimize with a table that has a header."
+    )

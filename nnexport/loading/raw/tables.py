@@ -3,20 +3,25 @@
 import csv
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from itertools import chain, dropwhile, islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nnexport.errors import InputError
+from nnexport.loading.messages import listed
+from nnexport.loading.raw.names import plain
 
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
 
 Line = tuple[int, str]
-Row = tuple[int, list[str]]  # its line's number, and its cells
+Row = tuple[int, list[str]]  # its line's number, and its cells; a blank line has none
 
 _HEAD = 1000  # the lines that decide how a file is read
+_NO_SEPARATOR = "\0"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?|nan|n/?a|[-+]?inf|true|false", re.IGNORECASE)
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
 
@@ -25,42 +30,53 @@ class Table(NamedTuple):
     header: list[str] | None
     columns: list[list[str]]  # of the first rows, without empty cells
     rows: Iterator[Row]
-    like_prose: bool = False  # a space follows the separator, as one follows a comma in a sentence
+    separator: str | None = None  # None for .txt and .jsonl
+    title: Sequence[int] = ()  # the lines above the header
 
 
-def read_table(path: Path, is_name: Callable[[str], bool]) -> Table:
-    """`is_name` knows the names by which a header is recognized."""
+class HeaderClues(NamedTuple):
+    """What tells a header from data."""
+
+    names: Collection[str]  # the usual ones and the user's, as `plain` spells them
+    fed: Sequence[str]  # the columns that the user chose, now or for the result
+    numbers: Sequence[str]  # what --columns and --label give, if that is all numbers
+
+    def count_in(self, cells: Sequence[str]) -> int:
+        return sum(plain(cell.strip()) in self.names for cell in cells)
+
+
+def read_table(path: Path, clues: HeaderClues) -> Table:
     first = list(islice(rest := _lines(path), _HEAD))
-    lines, filled = chain(first, rest), [line.strip() for _, line in first if line.strip()]
+    lines = chain(first, rest)
     if path.suffix.lower() == ".txt":
-        if filled and all("\t" in line for line in filled):
+        if {"\t" in line.strip() for _, line in first if line.strip()} == {True}:
             raise InputError(
                 f"Every line of {path} holds a tab, so it seems to be a table, and its labels would be read "
                 "as text. Rename it to .tsv. --columns and --label then choose among its columns."
             )
-        return _table(["text"], ((n, [line.strip()]) for n, line in lines if line.strip()))
+        return _table(["text"], ((n, [line.strip()] if line.strip() else []) for n, line in lines))
     if path.suffix.lower() == ".jsonl":
-        names = list(dict.fromkeys(name for _, fields in _objects(path, iter(first)) for name in fields))
-        return _table(names, ((n, [x.get(name, "") for name in names]) for n, x in _objects(path, lines)))
-    separator = _separator(filled, is_name)
-    tabs = Counter(line.count("\t") for _, line in first if "\t" in line).most_common(1)
-    head = list(islice(rows := _split(path, lines, separator, tabs[0][0] if tabs else 0), _HEAD))
-    places = [n for n, (_, cells) in enumerate(head) if any(cells)]
-    if (at := _header_row([head[n][1] for n in places], is_name)) is None:
-        return _table(None, chain(head, rows), all(f"{separator} " in line for line in filled))
-    header = head[at := places[at]][1]  # it comes again where files were joined
-    return _table(header, (row for row in chain(head[at + 1 :], rows) if row[1] != header))
+        return _json_table(path, first, lines)
+    separator, width = _layout(first, clues)
+    rows = dropwhile(lambda row: not any(row[1]), _split(path, lines, separator, width))
+    head = list(islice(rows, _HEAD))
+    at = _below_title([cells for _, cells in head], clues)
+    if not head or not _is_header(path, head[at], [x for _, x in head[at + 1 :]], clues):
+        return _table(None, chain(head, rows), separator)
+    table = _table(head[at][1], chain(head[at + 1 :], rows), separator)
+    return table._replace(title=[line for line, cells in head[:at] if any(cells)])
 
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def _table(header: list[str] | None, rows: Iterator[Row], like_prose: bool = False) -> Table:
+def _table(header: list[str] | None, rows: Iterator[Row], separator: str | None = None) -> Table:
     head = list(islice(rows, _HEAD))
-    width = len(header or max((cells for _, cells in head), key=len, default=()))
-    columns = [[cells[n] for _, cells in head if any(cells[n : n + 1])] for n in range(width)]
-    return Table(header, columns, chain(head, rows), like_prose)
+    width = len(header or next((cells for _, cells in head), ()))
+    data = [cells for _, cells in head if width == 1 or cells != header]
+    columns = [[cells[n] for cells in data if any(cells[n : n + 1])] for n in range(width)]
+    return Table(header, columns, chain(head, rows), separator)
 
 
 def _lines(path: Path) -> Iterator[Line]:
@@ -76,67 +92,136 @@ def _lines(path: Path) -> Iterator[Line]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _objects(path: Path, lines: Iterator[Line]) -> Iterator[tuple[int, dict[str, str]]]:
-    for number, line in (x for x in lines if x[1].strip()):
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"Line {number} of {path} is not JSON. Put one object on each line.") from error
-        if not isinstance(value, dict | str):
-            raise InputError(f'Line {number} of {path} is not an object. Write it as {{"text": "..."}}.')
-        fields = (value if isinstance(value, dict) else {"text": value}).items()
-        cells = {k: v if isinstance(v, str) else json.dumps(v) for k, v in fields if v is not None}
-        yield number, {name.strip().lower(): cell.strip() for name, cell in cells.items()}
+def _json_table(path: Path, first: list[Line], lines: Iterator[Line]) -> Table:
+    """Two spellings of a key are one column, unless an object has both, as with `T` and `t`."""
+    objects = [_fields(path, *line) for line in first if line[1].strip()]
+    distinct = set[str]()
+    for keys in map(sorted, (map(plain, fields) for fields in objects)):
+        distinct.update(key for key, following in pairwise(keys) if key == following)
+
+    def column(name: str) -> str:
+        return name if plain(name) in distinct else plain(name)
+
+    def cells(number: int, line: str) -> list[str]:
+        fields = {column(name): cell for name, cell in _fields(path, number, line).items()}
+        return [fields.get(key, "") for key in names]
+
+    names = dict[str, str]()
+    for name in chain.from_iterable(objects):
+        names.setdefault(column(name), name)
+    return _table(list(names.values()), ((n, cells(n, line) if line.strip() else []) for n, line in lines))
 
 
-def _separator(lines: Sequence[str], is_name: Callable[[str], bool]) -> str:
-    """The one that gives the most known names, or else rows of one width. A lone column has none."""
+def _fields(path: Path, number: int, line: str) -> dict[str, str]:
+    try:
+        value = json.loads(line, parse_float=Decimal)  # which keeps 3.50 as it was written
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise InputError(f"Line {number} of {path} is not JSON. Put one object on each line.") from error
+    if not isinstance(value, dict | str):
+        raise InputError(f'Line {number} of {path} is not an object. Write it as {{"text": "..."}}.')
+
+    def cell(x: object) -> str:
+        if isinstance(x, str | Decimal):
+            return str(x).strip()
+        return "" if x is None else json.dumps(x, default=float, ensure_ascii=False)
+
+    return {name: cell(x) for name, x in (value if isinstance(value, dict) else {"text": value}).items()}
+
+
+def _layout(lines: Sequence[Line], clues: HeaderClues) -> tuple[str, int]:
+    """The separator and the width. The best gives the header known names, and most rows its width."""
     csv.field_size_limit(2**31 - 1)
 
-    def merit(separator: str) -> tuple[int, int]:
-        quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-        rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting))
-        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-        names = [sum(map(is_name, cells)) for cells in rows[:5] if len(cells) > 1]
-        return max(names, default=0), max(widths.values()) if 2 * widths.total() > len(rows) else 0
+    def merit(separator: str) -> tuple[int, int, int]:
+        rows = list[list[str]]()
+        with suppress(csv.Error):
+            reader = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True)
+            rows.extend(cells for cells in reader if "".join(cells).strip())
+        header = rows[_below_title(rows, clues)] if rows else []
+        alike = sum(len(cells) == len(header) > 1 for cells in rows)
+        return clues.count_in(header), alike, len(header)
 
-    names, alike = merit(best := max("\t;,|", key=merit))
-    return best if names or (alike and not is_name(lines[0])) else "\0"
-
-
-def _split(path: Path, lines: Iterator[Line], separator: str, tabs: int) -> Iterator[Row]:
-    """Text is often written between tabs with no quoting, so there a line with all its tabs is a row."""
-    for number, line in lines:
-        cells = line.rstrip("\n").split(separator)
-        cells = [x[1].replace('""', '"') if (x := _QUOTED.fullmatch(cell)) else cell for cell in cells]
-        if '"' in line and not (separator == "\t" and len(cells) == tabs + 1):
-            following = chain([line], (text for _, text in lines))
-            reader = csv.reader(following, delimiter=separator, skipinitialspace=True, strict=True)
-            try:
-                cells = next(reader)
-            except csv.Error as error:  # within one line, the quote is part of the text
-                if reader.line_num > 1:
-                    raise InputError(
-                        f"Line {number} of {path} opens a quote that no cell closes. Put that text between "
-                        "double quotes, and double those inside it."
-                    ) from error
-        if (
-            any(cells := [cell.strip() for cell in cells]) or cells[1:]
-        ):  # a row of empty cells keeps its number
-            yield number, cells
+    merits = {separator: merit(separator) for separator in "\t;|,"}  # a comma may be a decimal mark
+    best = max(merits, key=lambda separator: merits[separator][:2])
+    return best if (width := merits[best][2]) > 1 else _NO_SEPARATOR, width
 
 
-def _header_row(rows: Sequence[list[str]], is_name: Callable[[str], bool]) -> int | None:
-    """It has known names, or words above a column of numbers. A narrower title may stand above it."""
-    widths = [sum(map(bool, cells)) for cells in rows[:5]]
-    places = [n for n, width in enumerate(widths) if width > max(widths[:n], default=0)]
-    if named := [n for n in places if any(map(is_name, rows[n]))]:
-        return named[-1]
-    for n in places[-1:]:
-        columns = [column for column in zip(*rows[n:], strict=False) if column[0] and any(column[1:])]
-        numeric = [top for top, *rest in columns if all(map(is_number, filter(None, rest)))]
-        if not all(map(is_number, numeric)) and all(x[0] in numeric or " " not in x[0] for x in columns):
-            return n
-        if widths[n] > 2 and list(filter(None, rows[n])) == list(map(str, range(widths[n]))):
-            return n  # pandas numbers the columns that have no name
-    return None
+def _split(path: Path, lines: Iterator[Line], separator: str, width: int) -> Iterator[Row]:
+    """The `csv` module reads quoted cells. A quote that it cannot read is part of the text."""
+    ahead = deque[Line]()  # the lines that it has seen, and that belong to no row yet
+
+    def texts() -> Iterator[str]:
+        yield from [line for _, line in ahead]
+        for line in lines:
+            ahead.append(line)
+            yield line[1]
+
+    while (line := next(texts(), None)) is not None:
+        number = ahead[0][0]
+        reader = csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            cells, count = next(reader), reader.line_num
+        except csv.Error as error:
+            cells, count = [_unquoted(cell) for cell in line.split(separator)], 1
+            if reader.line_num > 1 and (separator, len(cells)) != ("\t", width):  # tabs need no quoting
+                raise _stray_quote(path, number, "no cell closes") from error
+        tabs = {ahead.popleft()[1].count("\t") for _ in range(count)}
+        if count > 1 and separator == "\t" and tabs == {width - 1}:
+            raise _stray_quote(path, number, f"joins {count} lines, though each could be a row")
+        yield number, [cell.strip() for cell in cells] if line.strip(" \n") else []
+
+
+def _unquoted(cell: str) -> str:
+    return quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell
+
+
+def _stray_quote(path: Path, line: int, fault: str) -> InputError:
+    return InputError(
+        f"Line {line} of {path} opens a quote that {fault}. Put that text between double quotes and double "
+        "those inside it, or save the table as .jsonl."
+    )
+
+
+def _below_title(rows: Sequence[list[str]], clues: HeaderClues) -> int:
+    """Where the table begins. A title is lone cells above a wider row that has a known name."""
+    for place, cells in enumerate(rows):
+        is_wide = sum(map(bool, cells)) > 1
+        if clues.count_in(cells):
+            return place if is_wide else 0
+        if is_wide:
+            break
+    return 0
+
+
+def _is_header(path: Path, top: Row, below: list[list[str]], clues: HeaderClues) -> bool:
+    """The first row is the header, unless it holds numbers or the columns were given by number."""
+    (line, cells), numbers = top, clues.numbers
+    names, firsts = [x for x in cells if x], [row[0] for row in below if row]
+    has_index = not cells[0] and firsts == _counted(firsts)
+    if (has_index or names == _counted(names)) and set(numbers) <= set(names):  # as pandas writes it
+        is_whole = [cell.lstrip("-").isdecimal() for row in below for cell in row]
+        has_words = not all(is_number(cell) for row in below for cell in row if cell)
+        if not cells[0] or names[2:] or has_words or not any(is_whole):
+            return True
+        if not numbers:
+            raise InputError(
+                f"Line {line} of {path} ({listed(names)}) could be data, or the header that pandas gives "
+                "to columns without names. Begin the file with a row of names."
+            )
+    if set(clues.fed) <= set(names) and set(clues.fed) - set(map(str, range(1, len(cells) + 1))):
+        return True  # a name may be a number that no column has, such as a year
+    has_name, has_number = clues.count_in(names) > 0, any(map(is_number, names))
+    if not numbers:
+        return has_name or not has_number
+    columns = zip(cells, *(row for row in below if any(row)), strict=False)
+    above_numbers = any(x and rest and all(map(is_number, rest)) for x, *rest in columns)
+    if not has_number and (has_name or above_numbers):
+        raise InputError(
+            f"Line {line} of {path} seems to be a header, and a table that has one is read by name. "
+            f"Choose among {listed(names)}, with --columns and --label."
+        )
+    return False
+
+
+def _counted(cells: Sequence[str]) -> list[str]:
+    return [str(n) for n in range(len(cells))]

@@ -99,3 +99,17 @@ def test_a_missing_or_failing_function_is_explained(tmp_path, function, cause):
     save(tmp_path / "a.png")
     with pytest.raises(InputError, match=cause):
         find_preparer(tmp_path, function, lambda: tmp_path).sampled()
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_models_own_processor_sees_transparent_pixels_as_in_transformers_pipelines(tmp_path, mode):
+    import transformers
+    from transformers.image_utils import load_image
+
+    processor = transformers.ViTImageProcessorPil(size={"height": 4, "width": 6})
+    processor.save_pretrained(tmp_path / "files")
+    save(file := tmp_path / "a.png", Image.fromarray(np.dstack([PIXELS, PIXELS[::-1, :, 0]])).convert(mode))
+    (batch,) = find_preparer(file, None, lambda: tmp_path / "files").sampled().batches
+    expected = processor(load_image(str(file)))["pixel_values"]
+    assert np.array_equal(batch.content["pixel_values"][...], expected)
