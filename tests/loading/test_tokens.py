@@ -44,7 +44,7 @@ def test_the_ids_are_those_of_the_librarys_truncation(kind, longest, side):
     ours, theirs = Tokenizer.from_str(trained(kind)), Tokenizer.from_str(trained(kind))
     theirs.enable_truncation(longest, direction=side)
     texts = ["", text(3), text(18), text(400, 1), text(450, 2), text(300, 3, ""), "a" * 1501, "fox " * 500]
-    texts += [" " * 3000 + "fox", "123" * 500 + "4"]
+    texts += [" " * 3000 + "fox", "123" * 500 + "4", "東京" * 1500, "." * 3001, "<s>" * 1000]
     for item in [*([x] for x in texts), *([x, y] for x in texts[:5] for y in texts[:6])]:
         (actual, cut), expected = truncated(ours, item, longest, side), theirs.encode(*item)
         assert (actual.ids, actual.type_ids) == (expected.ids, expected.type_ids)

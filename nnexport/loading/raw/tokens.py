@@ -12,7 +12,7 @@ from nnexport.loading.raw.saved import RECOPY, TOKENIZER_FILE, SavedFiles
 MOST_CHARACTERS = 1_000_000  # of one item
 
 _MARGIN = 256  # tokens between those that are kept and the place where the text was cut
-_WORD_END = re.compile(r"(?<=\w)\W")
+_SPACE, _NO_DIGIT = re.compile(r"(?<=\S) "), re.compile(r"\D")  # digits are grouped from a number's start
 
 
 def open_tokenizer(files: SavedFiles) -> Any:
@@ -58,7 +58,8 @@ def at_least(tokenizer: Any, text: str, count: int, side: str = "right", second:
     """
     size = 4 * (count + _MARGIN)
     while True:
-        end = _WORD_END.search(text, size if side == "right" else max(len(text) - size, 0))
+        near = size if side == "right" else max(len(text) - size, 0)
+        end = _SPACE.search(text, near, near + _MARGIN) or _NO_DIGIT.search(text, near)
         if size >= len(text) or not end:
             end, piece = None, text
         else:
@@ -66,7 +67,7 @@ def at_least(tokenizer: Any, text: str, count: int, side: str = "right", second:
         encoding = tokenizer.encode(*[""] * second, piece, add_special_tokens=False)
         spare = encoding.word_ids[:: 1 if side == "right" else -1][count:] if end else []
         # A token depends on the rest of its word. A tokenizer that tells no words apart breaks at a space.
-        if not end or (len(spare) >= _MARGIN and (spare[0] != spare[-1] or end[0] == " ")):
+        if not end or (len(spare) >= _MARGIN and (spare[0] != spare[-1] or end.re is _SPACE)):
             return encoding
         size = 2 * max(size, len(piece))
 
