@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from nnexport.loading.model.generation_settings import effective_settings, effective_tokens
+
 _LIMITS = ("max_position_embeddings", "max_target_positions")
 _FOLLOWING_THE_LENGTH = ("dynamic", "longrope")
 
@@ -13,7 +15,11 @@ def special_tokens(module: nn.Module, setting: str) -> list[int]:
     configs = [getattr(module, name, None) for name in ("generation_config", "config")]
     if setting.startswith("decoder") and not getattr(configs[1], "is_encoder_decoder", False):
         return []
-    found: Any = next((x for config in configs if (x := getattr(config, setting, None)) is not None), [])
+    found: Any
+    if settings := effective_settings(module):
+        found = effective_tokens(module, settings).get(setting)
+    else:
+        found = next((x for config in configs if (x := getattr(config, setting, None)) is not None), [])
     return [x for x in (found if isinstance(found, list | tuple) else [found]) if isinstance(x, int)]
 
 

@@ -126,6 +126,73 @@ def test_arguments_override_the_configuration_and_what_is_not_applied_is_named(m
     assert new[0].tolist() == theirs(model, [9, 20], max_new_tokens=20)
 
 
+def test_sampling_draws_from_the_tokens_that_transformers_draws_from(made):
+    model, _, folder = made("llama")
+    session, settings = nnexport.load(folder, threads=1), {"temperature": 100.0, "max_new_tokens": 1}
+    scores = model.generate(
+        torch.tensor([[9, 20]]), do_sample=True, output_scores=True, return_dict_in_generate=True, **settings
+    ).scores[0][0]
+    allowed, prompts = set(scores.isfinite().nonzero()[:, 0].tolist()), [[9, 20]] * 800
+    assert len(allowed) < VOCABULARY
+    assert set(session.generate(input_ids=prompts, seed=0, **settings)[:, 0]) == allowed
+    assert len(set(session.generate(input_ids=prompts, seed=0, top_k=0, **settings)[:, 0])) == VOCABULARY
+
+
+def test_lengths_count_as_in_transformers_and_the_models_own_ends_with_the_context(made, tmp_path):
+    (model, _, folder), prompt = made("llama"), [9, 20, 33, 7]
+    session = with_config(folder, tmp_path / "long", max_new_tokens=10 * LIMIT)
+    expected = theirs(model, prompt, max_length=6)
+    assert session.generate(input_ids=[prompt], max_length=6).tolist() == [expected]
+    room = session.report.generation.context + 1 - len(prompt)
+    assert session.generate(input_ids=[prompt], stop=()).shape == (1, room)
+    with pytest.raises(nnexport.InputError, match="has room for"):
+        session.generate(input_ids=[prompt], max_new_tokens=10 * LIMIT)
+    with pytest.raises(ValueError, match="max_length"):
+        theirs(model, prompt, max_length=4)
+    for own, given in ((session, {"max_length": 4}), (with_config(folder, tmp_path, max_length=3), {})):
+        with pytest.raises(nnexport.InputError, match="The prompt has 4 tokens, and max_length"):
+            own.generate(input_ids=[prompt], **given)
+
+
+def test_an_edited_stop_token_applies(made, tmp_path):
+    model, _, folder = made("llama")
+    stop = theirs(model, [9, 20], max_new_tokens=3)[-1]
+    new = with_config(folder, tmp_path, eos_token_id=stop).generate(input_ids=[[9, 20]], max_new_tokens=9)
+    assert new.tolist() == [theirs(model, [9, 20], eos_token_id=stop, max_new_tokens=9)] and new.size <= 3
+
+
+def test_without_a_prompt_a_decoder_begins_with_its_first_token(made):
+    model, _, folder = made("llama")
+    session = nnexport.load(folder, threads=1)
+    for settings in ({}, {"bos_token_id": 11}, {"decoder_start_token_id": 11}):
+        expected = model.generate(**settings, max_new_tokens=6)[:, 1:].tolist()
+        assert session.generate(**settings, max_new_tokens=6).tolist() == expected
+
+
+@slow
+def test_after_an_encoder_the_first_token_may_be_given(made):
+    model, _, folder = made("bart")
+    session = nnexport.load(folder, threads=1)
+    for given in ({"decoder_start_token_id": 11}, {"bos_token_id": 11}):
+        settings = given | {"max_new_tokens": 6}
+        assert session.generate(input_ids=[[9, 20]], **settings).tolist() == [
+            theirs(model, [9, 20], **settings)
+        ]
+
+
+def test_a_result_generates_and_chats_after_its_folder_is_gone(made, tmp_path):
+    folder, asked = made("llama")[2], {"messages": [{"role": "user", "content": "w9"}], "max_new_tokens": 6}
+    session = with_config(folder, tmp_path, repetition_penalty=5.0)
+    shutil.rmtree(tmp_path / "copy")
+    assert session.generate(**asked) == nnexport.load(folder, threads=1).generate(
+        **asked, repetition_penalty=5.0
+    )
+    with pytest.raises(nnexport.InputError, match="longer than the model's context"):
+        session.generate("w9 " * 300_000)
+    with pytest.raises(nnexport.InputError, match="the limit is 1,000,000"):
+        session.generate("w9 " * 400_000)
+
+
 def test_padding_without_a_mask_is_found_as_transformers_finds_it(made, tmp_path):
     model, _, folder = made("llama")
     session, ids = with_config(folder, tmp_path, pad_token_id=0), [[9, 20, 33, 7], [0, 0, 0, 41]]
@@ -161,8 +228,7 @@ def test_every_setting_of_transformers_is_applied_or_named_or_leaves_the_tokens_
         "mtp",
         "specul",
     )
-    in_report = {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}
-    names = vars(transformers.GenerationConfig()).keys() - options.NAMES - in_report
+    names = vars(transformers.GenerationConfig()).keys() - options.NAMES
     assert not [name for name in names if not any(part in name for part in harmless)]
 
 
@@ -185,8 +251,9 @@ def test_a_chat_follows_the_template_and_ends_with_its_turn(made, tmp_path, caps
 
 
 def test_a_template_cannot_reach_python(made, tmp_path):
-    session = with_config(made("llama")[2], tmp_path)
-    (tmp_path / "copy/chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    folder = shutil.copytree(made("llama")[2], tmp_path / "copy")
+    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    session = nnexport.load(folder, threads=1)
     with pytest.raises(nnexport.InputError, match="unsafe"):
         session.generate(messages=[{"role": "user", "content": "w9"}])
 
@@ -232,6 +299,20 @@ def test_whisper_has_its_language_and_task_and_hears_a_long_recording_whole(made
         expected = model.generate(features, **settings, return_timestamps=frames > 100)[0].tolist()
         new = session.generate(input_features=features.numpy(), **settings)[0].tolist()
         assert [x for x in new if x != 30] == [x for x in expected if x != 30] and len(new) > 3
+
+
+@slow
+def test_whisper_finds_its_language_and_task_in_the_models_configuration(made, tmp_path):
+    folder = shutil.copytree(made("whisper")[2].parent / "model", tmp_path / "model")
+    for name, forced in (("config.json", [[1, 34], [2, 36]]), (options.CONFIG_FILE, None)):
+        settings = json.loads((folder / name).read_text()) | {"forced_decoder_ids": forced}
+        (folder / name).write_text(json.dumps(settings))
+    model, features = type(made("whisper")[0]).from_pretrained(folder), torch.randn(16, 8, 100)
+    result = jobs.optimize(folder, {"input_features": features}, tmp_path, generate=True, precision="fp32")
+    expected = model.generate(features[:1])[0].tolist()
+    assert expected != made("whisper")[0].generate(features[:1])[0].tolist()
+    new = nnexport.load(result.path, threads=1).generate(input_features=features[:1].numpy())[0].tolist()
+    assert [x for x in new if x != 30] == [x for x in expected if x != 30]
 
 
 @slow

@@ -15,6 +15,7 @@ import torch
 
 from nnexport.errors import InputError, first_line
 from nnexport.loading.messages import explained, listed, shown
+from nnexport.loading.model.generation_settings import effective_settings
 from nnexport.loading.model.source import Source
 from nnexport.loading.raw.processors import NO_LIMIT, read_settings
 from nnexport.paths import checked_path, files_in, unchanged
@@ -133,7 +134,7 @@ def save_processors(source: Source, folder: Path, needed: bool) -> list[str]:
             next(x.__name__ for x in type(model).__mro__ if hasattr(transformers, x.__name__))
         ]
         config.to_json_file(folder / "config.json")
-        if generation := getattr(model, "generation_config", None):
+        if generation := effective_settings(model) or getattr(model, "generation_config", None):
             generation.to_json_file(folder / "generation_config.json")
         if stack := source.pretrained and _sentence_stack(name):
             stack.save(folder)

@@ -101,15 +101,21 @@ def _limit(options: Options, prompt: int, context: int | None) -> int:
         raise InputError(
             f"The prompt has {prompt:,} tokens, and the model's context is {context:,}. Shorten it."
         )
-    if count is None:
-        stated = (options.max_length or 0) - prompt
-        return min(stated if stated > 0 else _NEW_TOKENS, room)
-    if count > room:
+    if count is None and options.max_length is not None:
+        if options.max_length <= prompt:
+            raise InputError(
+                f"The prompt has {prompt:,} tokens, and max_length, which counts them too, is "
+                f"{options.max_length:,}. Give max_new_tokens, or shorten the prompt."
+            )
+        count = options.max_length - prompt
+    elif count is None:
+        count = _NEW_TOKENS
+    elif count > room and options.count_is_asked:
         raise InputError(
             f"After a prompt of {prompt:,} tokens, the model's context of {context:,} has room for {room:,} "
             f"new ones, not {count:,}. Ask for fewer, or shorten the prompt."
         )
-    return count
+    return min(count, room)
 
 
 def _completing(tokens: list[int], sequence: Sequence[int]) -> list[int]:

@@ -13,8 +13,14 @@ from nnexport.progress import ShownWarning
 from nnexport.runtimes.checks import checked_batch, failures_explained
 from nnexport.runtimes.decoder import TOKENS, Decoder
 from nnexport.runtimes.decoding.continuation import Continuation
-from nnexport.runtimes.decoding.inputs import source_rows, split_inputs, text_inputs, with_inferred_mask
-from nnexport.runtimes.decoding.options import CONFIG_FILE, NAMES, Options, make_options
+from nnexport.runtimes.decoding.inputs import (
+    first_tokens,
+    source_rows,
+    split_inputs,
+    text_inputs,
+    with_inferred_mask,
+)
+from nnexport.runtimes.decoding.options import CONFIG_FILE, NAMES, Options, make_options, stop_tokens
 from nnexport.runtimes.decoding.search import decode
 from nnexport.runtimes.decoding.speech import Speech
 from nnexport.runtimes.decoding.text import TextStream, Vocabulary
@@ -28,7 +34,8 @@ class Generator:
         files = files if isinstance(files, SavedFiles) else SavedFiles(files)
         context = None if decoder.others else decoder.generation.context  # a text then goes to the encoder
         self.decoder, self.vocabulary = decoder, Vocabulary(files, context)
-        self.config = files.settings(CONFIG_FILE) | {"stop": decoder.generation.stop}
+        self.config = files.settings(CONFIG_FILE)
+        self.config["stop"] = stop_tokens(self.config, decoder.generation.stop)
         is_speech = decoder.others and Speech.is_described_by(self.config)
         self.speech = Speech(decoder, self.config) if is_speech else None
 
@@ -76,7 +83,7 @@ class Generator:
         speech = None if decoder.names.tokens in inputs else self.speech
         if not speech and (options.language or options.task or options.return_timestamps):
             raise InputError("language, task and return_timestamps are for a speech model's own prompt.")
-        prompts, others = split_inputs(decoder, dict(inputs))
+        prompts, others = split_inputs(decoder, dict(inputs), first_tokens(decoder, options))
         batch = checked_batch(others, speech.inputs() if speech else decoder.others)
         rows = self.rows(prompts, batch, options)
         with failures_explained(batch):

@@ -8,11 +8,20 @@ import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.runtimes.decoder import TOKENS, Decoder
+from nnexport.runtimes.decoding.options import Options
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
 
-def split_inputs(decoder: Decoder, inputs: dict[str, Any]) -> tuple[list[list[int]], dict[str, Any]]:
-    """The prompts without their padding, and the encoder's inputs."""
+def first_tokens(decoder: Decoder, options: Options) -> list[int]:
+    """What a decoder begins with if it is given no prompt."""
+    named = [options.decoder_start_token_id] * bool(decoder.others) + [options.bos_token_id]
+    return [token for token in named if token is not None][:1] or decoder.generation.start
+
+
+def split_inputs(
+    decoder: Decoder, inputs: dict[str, Any], start: list[int]
+) -> tuple[list[list[int]], dict[str, Any]]:
+    """The prompts without their padding, and the encoder's inputs. `start` stands in for a missing prompt."""
     names, generation, others = decoder.names, decoder.generation, dict(inputs)
     specs = {spec.name: spec for spec in decoder.others}
     name = names.tokens if names.tokens in others or TOKENS in specs else TOKENS
@@ -25,11 +34,11 @@ def split_inputs(decoder: Decoder, inputs: dict[str, Any]) -> tuple[list[list[in
     if unknown := [name for name in others if name not in specs]:
         raise InputError(f"There is no input {unknown[0]!r}, and no such setting. {takes}")
     needed = [name for name in specs if name not in others]
-    if missing := needed + [names.tokens] * (tokens is None and not generation.start):
+    if missing := needed + [names.tokens] * (tokens is None and not start):
         raise InputError(f"Input {missing[0]!r} is missing. {takes}")
     shapes = ((np.shape(others[name]), spec.shape) for name, spec in specs.items() if BATCH in spec.shape)
     count = next((own[axes.index(BATCH)] for own, axes in shapes if len(own) == len(axes)), None)
-    tokens = [generation.start] * (count or 1) if tokens is None else tokens
+    tokens = [start] * (count or 1) if tokens is None else tokens
     rows = _prompt_rows(names.tokens, tokens, mask, generation.vocabulary)
     if count not in (None, len(rows)):
         raise InputError(f"{names.tokens} has {len(rows)} rows, and the other inputs have {count}.")

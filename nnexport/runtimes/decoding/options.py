@@ -50,8 +50,11 @@ class Options(BaseModel):
 
     stop: Ids = _ids()
     pad_token_id: int | None = Field(None, description="a token id")
+    bos_token_id: int | None = Field(None, description="a token id")
+    decoder_start_token_id: int | None = Field(None, description="a token id")
     use_cache: bool = True  # it changes no answer
     max_new_tokens: int | None = _count(None)
+    count_is_asked: bool = False  # the call gave `max_new_tokens`, so the context has to hold that many
     max_length: int | None = _count(None, 1)
     min_new_tokens: int | None = _count(None)
     min_length: int = _count()
@@ -85,7 +88,7 @@ class Options(BaseModel):
     return_timestamps: bool = False
 
 
-NAMES = {"eos_token_id", *Options.model_fields, *LACKING, *LACKING_IN_SAMPLING}
+NAMES = {"eos_token_id", *Options.model_fields, *LACKING, *LACKING_IN_SAMPLING} - {"count_is_asked"}
 
 
 def make_options(config: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
@@ -111,15 +114,23 @@ def make_options(config: Mapping[str, Any], given: Mapping[str, Any]) -> Options
         )
     if samples and given.get("num_beams") not in (None, 1):
         raise InputError("Beam search cannot sample. Give either beams or a temperature.")
+    derived = {"do_sample": samples, "count_is_asked": "max_new_tokens" in given}
     try:
-        return Options.model_validate(
-            settings | {"do_sample": samples} | ({"num_beams": 1} if samples else {})
-        )
+        return Options.model_validate(settings | derived | ({"num_beams": 1} if samples else {}))
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         wanted = Options.model_fields[name].description or "True or False"
         place = "" if name in given else f" in {CONFIG_FILE}"
         raise InputError(f"{name}{place} takes {wanted}, not {settings[name]!r}.") from error
+
+
+def stop_tokens(config: Mapping[str, Any], stored: list[int]) -> list[int]:
+    """Those of the configuration, or else the report's."""
+    if (tokens := config.get("eos_token_id", stored)) is None:
+        return []
+    if not all(isinstance(token, int) for token in _listed(tokens)):
+        raise InputError(f"eos_token_id in {CONFIG_FILE} takes a token id or a list of them, not {tokens!r}.")
+    return _listed(tokens)
 
 
 def unapplied_settings(folder: Path) -> list[str]:

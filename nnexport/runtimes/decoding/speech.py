@@ -9,6 +9,7 @@ from nnexport.errors import InputError
 from nnexport.loading.messages import listed, shown
 from nnexport.runtimes.decoder import Decoder
 from nnexport.runtimes.decoding.continuation import Continuation
+from nnexport.runtimes.decoding.inputs import first_tokens
 from nnexport.runtimes.decoding.options import CONFIG_FILE, Options
 from nnexport.runtimes.decoding.search import decode
 from nnexport.tensors import Batch, TensorSpec
@@ -47,7 +48,7 @@ class Speech:
     def start(self, heard: Batch, options: Options) -> list[int]:
         """The decoder's prompt for one recording. Its language is detected unless it is given."""
         languages, tasks = self.config.get("lang_to_id") or {}, self.config.get("task_to_id") or {}
-        start, forced = self.decoder.generation.start, list[int | None]()
+        start, forced = first_tokens(self.decoder, options), list[int | None]()
         if options.language is None and options.task is None:
             forced = [token for _, token in self.config.get("forced_decoder_ids") or ()]
         if options.language is not None:
@@ -106,7 +107,7 @@ class Speech:
         has_closed = after_tick and len(new) > 1 and new[-2] < first
         scores[self._plain] = -np.inf
         if has_closed:
-            scores[: self.config["eos_token_id"]] = -np.inf
+            scores[: min(self.config["stop"], default=first)] = -np.inf
         elif after_tick:
             scores[first:] = -np.inf
         if ticks:
