@@ -14,6 +14,7 @@ import torch
 
 from nnexport import structure
 from nnexport.errors import InputError
+from nnexport.graph.missing_weights import refuse_if_read
 from nnexport.graph.original import Original
 from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import Samples
@@ -68,6 +69,8 @@ def probe(
 ) -> Program:
     """`wanted` and `zero_padding` give up some of what `forward` returns, from now on."""
     keep_outputs(source.module, samples, wanted)
+    if source.missing:
+        refuse_if_read(source.missing, Original(source.module, samples.binding), samples[0])
     original = checked_original(source, samples)
     outputs = original(samples[0])
     lengths = None if zero_padding else {size for y in outputs.values() for size in y.shape}

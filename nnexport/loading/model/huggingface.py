@@ -16,7 +16,7 @@ import torch
 from nnexport.errors import InputError, first_line
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.generation_settings import effective_settings
-from nnexport.loading.model.source import Source
+from nnexport.loading.model.source import MissingWeights, Source, mark_missing
 from nnexport.loading.raw.processors import NO_LIMIT, read_settings
 from nnexport.paths import checked_path, files_in, unchanged
 from nnexport.tensors import TensorSpec
@@ -57,7 +57,7 @@ def load_pretrained(name: str) -> Source:
 
     files = [file for file in files_in(name) if _MODEL_FILE.fullmatch(file.name)]
     remedy = "Check that its files are complete."
-    with _quiet(transformers), explained(f"Cannot load {name}", remedy), unchanged(*files):
+    with _quiet(transformers), explained(f"Cannot load {name}", remedy), unchanged(*files), _not_onnx(name):
         subfolder = stack.subfolder if (stack := _sentence_stack(name)) else ""
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name, subfolder=subfolder)
         model_class = _model_class(transformers, settings, name, headless=bool(stack and stack.embeds))
@@ -74,14 +74,17 @@ def load_pretrained(name: str) -> Source:
         )
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()  # a .bin file is mapped even so, and may be saved again
-    absent = sorted({*info["missing_keys"], *(entry[0] for entry in info["mismatched_keys"])})
+    problem, mismatch = (
+        f"{name} has no fitting weights for",
+        "Check that config.json belongs to these weights.",
+    )
+    if misfits := sorted(entry[0] for entry in info["mismatched_keys"]):
+        raise InputError(f"{problem} {listed(misfits, 4)}, which {model_class.__name__} needs. {mismatch}")
+    absent = sorted(info["missing_keys"])
     if stack and stack.embeds and absent and all(key.startswith("pooler.") for key in absent):
         model.pooler, absent = None, []  # a model with a head has none, and the embedding needs none
     if absent:
-        raise InputError(
-            f"{name} has no fitting weights for {listed(absent, 4)}, which {model_class.__name__} needs. "
-            "Check that config.json belongs to these weights."
-        )
+        mark_missing(model, MissingWeights(absent, problem, mismatch))
     notes = [f"Loaded as {model_class.__name__}."]
     if unused := sorted(info["unexpected_keys"]):
         notes.append(f"Left out what is not part of the model: {listed(unused, 4)}.")
@@ -90,6 +93,33 @@ def load_pretrained(name: str) -> Source:
             notes += stack.attach(model, partial(_tokenizer, transformers, name, model, stack))
     title = Path(name).resolve().name if is_folder else Path(name).name
     return Source(model, title, notes=notes, pretrained=name)
+
+
+@contextmanager
+def _not_onnx(name: str) -> Iterator[None]:
+    """Say so if loading finds no weights because the repository holds only an export."""
+    try:
+        yield
+    except OSError as error:
+        files = [Path(file) for file in _file_names(name)]
+        has_weights = any(_MODEL_FILE.fullmatch(x.name) and x.name != "config.json" for x in files)
+        if has_weights or not any(x.suffix == ".onnx" for x in files):
+            raise
+        raise InputError(
+            f"{name} holds only ONNX files, and no PyTorch weights. Give the original model."
+        ) from error
+
+
+def _file_names(name: str) -> list[str]:
+    """Empty if the hub does not answer."""
+    if Path(name).is_dir():
+        return [file.name for pattern in ("*", "*/*") for file in Path(name).glob(pattern)]
+    import huggingface_hub as hub
+
+    try:
+        return [file.rfilename for file in hub.model_info(name, timeout=_LOOKUP_SECONDS).siblings or ()]
+    except Exception:  # the errors of the hub and of its HTTP client share no other base
+        return []
 
 
 def repository_file(name: str, file: str) -> Path | None:

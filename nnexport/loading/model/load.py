@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import DAMAGED, explained
+from nnexport.loading.messages import DAMAGED, explained, listed
 from nnexport.loading.model import huggingface
 from nnexport.loading.model.checkpoints import Checkpoint
 from nnexport.loading.model.exported import rebuild
@@ -28,6 +28,7 @@ from nnexport.loading.model.source import (
     check_structure,
     check_values,
     sanitize_names,
+    take_missing,
 )
 from nnexport.loading.model.timm_models import is_timm, load_timm
 from nnexport.loading.model.torchscript import convert_script
@@ -106,7 +107,12 @@ def _from_file(file: Checkpoint, trusted: bool) -> Source:
 @explained("Cannot copy the model for export", "Check that it is complete, and runs in PyTorch.")
 def _prepare(source: Source) -> Source:
     check_structure(source.module)
+    missing = take_missing(source.module)
     module, notes = private_copy(source.module)
+    if missing:
+        notes.append(
+            f"The checkpoint lacks {listed(missing.keys, 4)}, which no exported output may depend on."
+        )
     if any(each.training for each in module.modules()):
         notes.append("The model was in training mode; it is evaluated in eval mode.")
     module.eval()
@@ -116,7 +122,9 @@ def _prepare(source: Source) -> Source:
     sanitize_names(module)
     hints = huggingface.adapt(module) or source.hints
     given = None if source.pretrained else source.module  # a library's own model has no hooks to lose
-    return replace(source, module=module, hints=hints, notes=source.notes + notes, given=given)
+    return replace(
+        source, module=module, hints=hints, notes=source.notes + notes, given=given, missing=missing
+    )
 
 
 def _identify(path: Path) -> FileKind:

@@ -17,11 +17,21 @@ from nnexport.loading.model import qat
 from nnexport.tensors import TensorSpec
 
 _ORIGIN = "_nnexport_origin"
+_MISSING = "_nnexport_missing"
 MAX_WEIGHT_BYTES = 64 * 2**30  # as float32, and as unpacked from an archive
 MAX_STRUCTURE_BYTES = 512 * 2**20  # the pickle or graph that describes the model, without its weights
 MAX_MODULES = 100_000  # a shared module counts once for each path to it
 MAX_DEPTH = 64  # modules inside modules, or dicts inside a checkpoint
 _UNSAFE = re.compile(r'["\\\x00-\x1f]')
+
+
+@dataclass(frozen=True)
+class MissingWeights:
+    """What a checkpoint lacks. If the model reads one, the message names it between these two texts."""
+
+    keys: list[str]
+    problem: str
+    remedy: str
 
 
 @dataclass
@@ -39,6 +49,7 @@ class Source:
     notes: list[str] = field(default_factory=list)  # what was assumed or converted
     pretrained: str | None = None  # the Hugging Face name or folder that it was loaded from
     given: nn.Module | None = None  # what `module` is a copy of, until the two have been compared
+    missing: MissingWeights | None = None  # `probe` refuses those that the model reads
 
 
 def describe(module: nn.Module, path: str) -> tuple[str, str]:
@@ -49,6 +60,18 @@ def describe(module: nn.Module, path: str) -> tuple[str, str]:
 def set_origin(module: nn.Module, path: str, type_name: str) -> None:
     """Record what a module rebuilt from a graph stands for."""
     vars(module)[_ORIGIN] = (path, type_name)
+
+
+def mark_missing(model: nn.Module, missing: MissingWeights) -> None:
+    """A constructor may leave any bytes in a weight, so these are made finite."""
+    vars(model)[_MISSING] = missing
+    for key, tensor in model.state_dict().items():
+        if key in missing.keys:
+            tensor.nan_to_num_(0, 0, 0)
+
+
+def take_missing(model: nn.Module) -> MissingWeights | None:
+    return vars(model).pop(_MISSING, None)
 
 
 def check_size(what: str, size: int, limit: int) -> None:

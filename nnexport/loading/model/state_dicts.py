@@ -16,7 +16,14 @@ from nnexport.errors import InputError
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model import qat
 from nnexport.loading.model.pickles import COMPILED, Pickled
-from nnexport.loading.model.source import MAX_DEPTH, MAX_MODULES, too_deep, too_many_modules
+from nnexport.loading.model.source import (
+    MAX_DEPTH,
+    MAX_MODULES,
+    MissingWeights,
+    mark_missing,
+    too_deep,
+    too_many_modules,
+)
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 # What trainers call the model, when they keep a loss or a metric beside it.
@@ -187,6 +194,11 @@ class ModelKeys:
             result = self.model.float().load_state_dict(state, strict=False, assign=is_empty)
         # torch's lists are the ones to trust, since a layer may translate the keys of its older versions.
         missing = [key for key in result.missing_keys if not key.endswith("num_batches_tracked")]
+        mismatch = f"The keys in {file} do not match {self.name}:"
+        has_values = all(_holds_values(self.tensors.get(key)) for key in missing)
+        if missing and has_values and not result.unexpected_keys:
+            mark_missing(self.model, MissingWeights(missing, f"{mismatch} the file lacks", _REMEDY))
+            missing = []
         problems = [f"the file lacks {listed(missing, 4)}"] if missing else []
         if result.unexpected_keys:
             problems.append(f"the model has no place for {listed(result.unexpected_keys, 4)}")
@@ -194,7 +206,7 @@ class ModelKeys:
             remedy = (
                 qat.CHECKPOINT_REMEDY if any(map(qat.is_observers_key, result.unexpected_keys)) else _REMEDY
             )
-            raise InputError(f"The keys in {file} do not match {self.name}: {'; '.join(problems)}. {remedy}")
+            raise InputError(f"{mismatch} {'; '.join(problems)}. {remedy}")
         if not weights.beside:
             return []
         if not chosen and weights.path.rpartition(".")[2] not in _MODEL_NAMES:
@@ -252,6 +264,10 @@ class ModelKeys:
             own = self.tensors.get(key)
             if isinstance(own, nn.Parameter) and saved.dtype in (torch.int8, torch.uint8) != own.dtype:
                 raise InputError(f"{shown(key)} in {file} is already quantized. Give the float checkpoint.")
+
+
+def _holds_values(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not (value.is_meta or nn.parameter.is_lazy(value))
 
 
 def _plain(key: str) -> str:

@@ -13,7 +13,7 @@ from nnexport.loading.messages import explained
 from nnexport.loading.raw import media
 from nnexport.loading.raw.items import Kind
 from nnexport.loading.raw.saved import RECOPY, SENTENCE_SETTINGS, TOKENIZER_FILE, SavedFiles
-from nnexport.loading.raw.tokens import check_size, open_tokenizer, truncated
+from nnexport.loading.raw.tokens import check_size, no_tokenizer, open_tokenizer, truncated
 from nnexport.tensors import Batch
 
 NO_LIMIT = 1 << 20  # transformers writes 1e30 for a tokenizer without a longest length
@@ -64,7 +64,9 @@ class Processors:
     @cached_property
     def tokenizer(self) -> Any:
         if TOKENIZER_FILE not in self.files.contents:
-            raise InputError(f"{self.files.folder / TOKENIZER_FILE} is missing. {RECOPY}")
+            raise no_tokenizer(
+                self.files, "Name your own function from a text to the inputs: --preprocess FILE.py:NAME"
+            )
         tokenizer = open_tokenizer(self.files)
         tokenizer.encode_special_tokens = bool(self.text.get("split_special_tokens"))
         return tokenizer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import explained
+from nnexport.loading.messages import explained, shown
 from nnexport.loading.raw.media import library
 from nnexport.loading.raw.saved import RECOPY, TOKENIZER_FILE, SavedFiles
 
@@ -22,6 +22,18 @@ def open_tokenizer(files: SavedFiles) -> Any:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def no_tokenizer(files: SavedFiles, remedy: str) -> InputError:
+    """transformers saves which library runs a tokenizer, and only `tokenizers` has a tokenizer.json."""
+    settings = files.settings("tokenizer_config.json")
+    if settings.get("backend", "tokenizers") != "tokenizers":
+        return InputError(
+            f"The model's {shown(settings.get('tokenizer_class'))} exists only as Python code. "
+            f"It has no {TOKENIZER_FILE}, which nnexport needs to read a text. {remedy}"
+        )
+    lost = f"{files.folder} has no {TOKENIZER_FILE}, so it takes no text."
+    return InputError(f"{lost} {RECOPY if settings else remedy}")
 
 
 def check_size(texts: Sequence[str], origin: str) -> None:

@@ -11,7 +11,7 @@ from nnexport.errors import InputError
 from nnexport.loading.messages import explained
 from nnexport.loading.raw.media import library
 from nnexport.loading.raw.saved import RECOPY, TEMPLATE_FILE, TOKENIZER_FILE, SavedFiles
-from nnexport.loading.raw.tokens import at_least, check_size, open_tokenizer
+from nnexport.loading.raw.tokens import at_least, check_size, no_tokenizer, open_tokenizer
 
 _UNFINISHED = "\ufffd"
 _ATTACHED = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")  # a space before these is dropped
@@ -32,10 +32,7 @@ class Vocabulary:
     @cached_property
     def tokenizer(self) -> Any:
         if not self.exists:
-            raise InputError(
-                f"{self.folder} has no {TOKENIZER_FILE}, so it takes no text. In Python, give token ids: "
-                "session.generate(input_ids=ids)."
-            )
+            raise no_tokenizer(self._files, "In Python, give token ids: session.generate(input_ids=ids).")
         return open_tokenizer(self._files)
 
     def ids(self, text: str, add_special_tokens: bool = True) -> list[int]:

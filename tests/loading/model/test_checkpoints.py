@@ -238,7 +238,6 @@ def test_a_file_saved_on_a_gpu_and_zipped_again(net, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: {k: v for k, v in state.items() if k != "a.bias"}, "the file lacks a.bias"),
         (lambda state: state | {"c.bias": torch.ones(1)}, "no place for c.bias"),
         (lambda state: {"w": torch.ones(1)}, "the file lacks block.fc.weight.*no place for w"),
         (lambda state: state | {"b.weight": torch.ones(4, 4)}, "ties a.weight, b.weight"),

@@ -8,6 +8,7 @@ import torch
 
 from nnexport.errors import InputError
 from nnexport.loading.model import huggingface, load_model
+from tests.jobs import optimize
 from tests.loading.files import PAYLOADS, write_zeros_over
 
 transformers = pytest.importorskip("transformers")
@@ -71,7 +72,6 @@ def test_an_image_models_hint():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2ForSequenceClassification"]}, "no fitting weights for score.weight"),
         ({"vocab_size": 12}, "no fitting weights for .*wte.weight"),
         ({"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "own code is never run"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
@@ -81,6 +81,29 @@ def test_a_folder_that_cannot_be_used(saved, changes, message):
     configure(saved[1], **changes)
     with pytest.raises(InputError, match=message):
         load_model(saved[1])
+
+
+def test_a_missing_head_is_refused(saved, tmp_path):
+    configure(saved[1], architectures=["GPT2ForSequenceClassification"], pad_token_id=0)
+    with pytest.raises(InputError, match=r"no fitting weights for score\.weight, which the model reads"):
+        optimize(saved[1], torch.randint(11, (8, 4)), tmp_path)
+
+
+def test_a_folder_with_only_an_export_is_named_as_one(saved):
+    (saved[1] / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="files are complete"):
+        load_model(saved[1])
+    (saved[1] / "onnx").mkdir()
+    (saved[1] / "onnx/model.onnx").touch()
+    with pytest.raises(InputError, match="holds only ONNX files"):
+        load_model(saved[1])
+
+
+def test_a_tokenizer_that_exists_only_in_python_is_named_as_one(saved, tmp_path):
+    transformers.ByT5Tokenizer().save_pretrained(saved[1])
+    (tmp_path / "texts.txt").write_text("one text\nand another\n")
+    with pytest.raises(InputError, match=r"^The model's ByT5Tokenizer exists only as Python .*--preprocess"):
+        optimize(saved[1], tmp_path / "texts.txt", tmp_path)
 
 
 def test_without_transformers(saved, monkeypatch):
