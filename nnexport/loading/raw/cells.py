@@ -25,18 +25,22 @@ class Numbers(NamedTuple):
 
     def read(self, cell: str, column: str, place: str, remedy: str) -> float:
         """An empty cell is a missing value."""
-        with suppress(ValueError):
-            if self.mark == ",":
-                return float(_WORDS.get(cell.lower(), cell.replace(".", "?").replace(",", ".")))
-            if self.mark or not _EITHER.fullmatch(cell):
-                return float(_WORDS.get(cell.lower(), cell))
+        spelled = cell.replace(".", "?").replace(",", ".") if self.mark == "," else cell
+        if not self.mark and _EITHER.fullmatch(cell):
+            raise self._refusal(cell, column, place, remedy)
+        try:
+            return float(_WORDS.get(cell.lower(), spelled))
+        except ValueError:
+            raise self._refusal(cell, column, place, remedy) from None
+
+    def _refusal(self, cell: str, column: str, place: str, remedy: str) -> InputError:
         holds = f"The column {shown(column)} holds '{shown(cell)}' in {place}"
         if _EITHER.fullmatch(cell):
-            raise InputError(
+            return InputError(
                 f"{holds}, whose mark could set off thousands or decimals. Save the numbers without a "
                 "thousands separator, with a decimal point, and with commas between the columns."
             )
-        raise InputError(f"{holds}, which is not a plain number such as 1234{self.mark or '.'}5. {remedy}")
+        return InputError(f"{holds}, which is not a plain number such as 1234{self.mark or '.'}5. {remedy}")
 
 
 def label_in(cell: str, place: str) -> str:

@@ -64,6 +64,8 @@ def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool | 
     """`takes_text` says whether the model takes only text. It is None if the user's function is given."""
     stored = given.stored or Settings()
     names = table.header or [str(n + 1) for n in range(len(table.columns))]
+    if usual.counts_otherwise([*stored.columns, *filter(None, [stored.label])], names):
+        stored = Settings()
     chooser = _Chooser(path, table, names, {*given.fed, given.label, *stored.columns, stored.label})
     fed = [chooser.require(name) for name in given.fed] or chooser.recalled(stored.columns, needed=False)
     label = chooser.require(given.label) if given.label else chooser.find(stored.label)

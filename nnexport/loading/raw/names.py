@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from nnexport.errors import InputError
 from nnexport.loading.messages import listed, shown
@@ -21,6 +22,7 @@ TRANSCRIPTS = {"text", "sentence", "transcript", "transcription"}
 USUAL = TEXTS | PATHS | TEXT_LABELS | TRANSCRIPTS | {"answer", "id"} | {x for pair in PAIRS for x in pair}
 
 
+@lru_cache(1 << 14)
 def plain(name: str) -> str:
     """A name in any letter case or spacing. A usual one may be plural, or end in a colon or a star."""
     key = re.sub(r"[\s_]|\b-\b", "", name.casefold())
@@ -35,6 +37,11 @@ def place_of(name: str, names: Sequence[str], taken: Collection[str | None], ori
         which = listed(names[n] for n in places)
         raise InputError(f"In {origin}, {which} could each be `{shown(name)}`. Rename all but one.")
     return places[0] if places else None
+
+
+def counts_otherwise(recorded: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether `recorded` are numbers of other columns: pandas counts from 0, and `--columns` from 1."""
+    return all(map(str.isdecimal, recorded)) and ("0" in recorded) != ("0" in names)
 
 
 def usual_pair(names: Sequence[str]) -> list[str]:

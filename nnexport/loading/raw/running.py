@@ -3,9 +3,10 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from nnexport.loading.importing import import_function
 from nnexport.loading.messages import explained, listed
 from nnexport.loading.raw.items import Item, Items
 from nnexport.loading.raw.media import Kind, kind_of_file
-from nnexport.loading.raw.names import PATHS, TEXTS, place_of, plain, usual_pair
+from nnexport.loading.raw.names import PATHS, TEXTS, counts_otherwise, place_of, plain, usual_pair
 from nnexport.loading.raw.preparing import Preparer
 from nnexport.loading.raw.processors import Processors
 from nnexport.progress import ShownWarning
@@ -82,14 +83,14 @@ def _kind(value: Any, preprocess: Any, own: Processors, report: Report) -> Kind:
         return own.kinds[0]
     if report.data.sample_rate:
         return "recording"
+    if isinstance(value, Mapping) and preprocess:
+        value = _by_name(value, None, "item 0", report.settings.columns)[0]
     is_path = isinstance(value, PathLike) or (preprocess and isinstance(value, str) and os.path.isfile(value))
     if is_path and (kind := kind_of_file(value)):
         return kind
     is_pixels = preprocess and isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim > 1
     if is_pixels or isinstance(value, bytes | PathLike) or hasattr(value, "getbands"):
         return "picture"
-    if isinstance(value, Mapping) and preprocess:
-        value = _by_name(value, None, "item 0", report.settings.columns)
     first = next(iter(value), None) if isinstance(value, list | tuple) else value
     return "text" if isinstance(first, str) else "row"
 
@@ -114,25 +115,34 @@ def _source(value: Any, kind: Kind, origin: str, columns: Sequence[str]) -> Any:
 
 
 def _by_name(value: Mapping[Any, Any], kind: Kind | None, origin: str, columns: Sequence[str]) -> list[Any]:
-    """The values that the model takes, in its order. The order of the keys never matters."""
-    keys, values = [str(key) for key in value], list(value.values())
-    numbers = [str(n) for n in range(len(keys))]  # pandas numbers the values that have no names
-    choices = [columns]
-    if kind == "text":  # a second text is never dropped for the result's one column
-        choices.insert(0, ["text", "text_pair"])
-    if kind != "row":
-        usual = [key for key in keys if plain(key) in (TEXTS if kind in ("text", None) else PATHS)]
-        choices += [usual_pair(keys), ["text"] * (kind == "text"), usual * (len(usual) == 1)]
-    for names in filter(None, [*choices, numbers, keys * (len(keys) == 1 and not columns)]):
-        places = [place_of(name, keys, names, origin) for name in names]
-        if None not in places:
-            return [values[place] for place in places if place is not None]
-    if columns or kind != "row":
-        wanted = columns or ["path" if kind in ("picture", "recording") else "text"]
-        missing = [name for name in wanted if place_of(name, keys, wanted, origin) is None]
+    """The values that the model takes, in its order. `kind` is None if it is not known yet."""
+    keys, values = tuple(map(str, value)), list(value.values())
+    if places := _places(keys, kind, tuple(columns)):
+        return [values[place] for place in places]
+    if columns or kind not in ("row", None):
+        wanted = columns or ["text" if kind == "text" else "path"]
+        missing = [name for name in wanted if place_of(name, keys, wanted, origin) is None] or wanted
         raise InputError(f"There is no {listed(missing)} in {origin}, which holds {listed(keys)}.")
     raise InputError(
         f"The values of {origin} have names ({listed(keys)}), and the result was made without names, so "
         "their order is unknown. Give lists or an array in the model's order, as DataFrame.to_numpy() "
         "does, or optimize with a table that has a header."
     )
+
+
+@lru_cache(16)
+def _places(keys: tuple[str, ...], kind: Kind | None, columns: tuple[str, ...]) -> list[int]:
+    """By the result's columns, or the usual names, or pandas' numbers. The keys' order never matters."""
+    choices: list[Sequence[str]] = [] if counts_otherwise(columns, keys) else [columns]
+    if kind in ("text", None):  # text_pair is never dropped for the result's one column
+        choices = [["text", "text_pair"], *choices, usual_pair(keys), ["text"]]
+    usual = {"text": TEXTS, "row": set(), None: TEXTS | PATHS}.get(kind, PATHS)
+    lone = [key for key in keys if plain(key) in usual] or (
+        keys if kind in ("row", None) and not columns else []
+    )
+    choices += [lone if len(lone) == 1 else [], [str(n) for n in range(len(keys))]]
+    for names in filter(None, choices):
+        places = [place_of(name, keys, names, "an item") for name in names]
+        if None not in places:
+            return cast(list[int], places)
+    return []

@@ -183,14 +183,12 @@ def _stray_quote(path: Path, line: int, fault: str) -> InputError:
 
 
 def _below_title(rows: Sequence[list[str]], clues: HeaderClues) -> int:
-    """Where the table begins. A title is lone cells above a wider row that has a known name."""
-    for place, cells in enumerate(rows):
-        is_wide = sum(map(bool, cells)) > 1
-        if clues.count_in(cells):
-            return place if is_wide else 0
-        if is_wide:
-            break
-    return 0
+    """Where the table begins. A title is lone cells above a wider row that has a known name and no number."""
+    place = next((n for n, cells in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
+    if not place or not clues.count_in(rows[place]) or any(map(is_number, rows[place])):
+        return 0
+    is_list = any(len(cells) == 1 for cells in rows[place:])  # of texts, one of which holds the separator
+    return 0 if is_list and clues.count_in(rows[0]) else place
 
 
 def _is_header(path: Path, top: Row, below: list[list[str]], clues: HeaderClues) -> bool:
@@ -199,10 +197,11 @@ def _is_header(path: Path, top: Row, below: list[list[str]], clues: HeaderClues)
     names, firsts = [x for x in cells if x], [row[0] for row in below if row]
     has_index = not cells[0] and firsts == _counted(firsts)
     if (has_index or names == _counted(names)) and set(numbers) <= set(names):  # as pandas writes it
-        is_whole = [cell.lstrip("-").isdecimal() for row in below for cell in row]
-        has_words = not all(is_number(cell) for row in below for cell in row if cell)
-        if not cells[0] or names[2:] or has_words or not any(is_whole):
+        if not cells[0] or names[2:]:
             return True
+        data = [cell for row in below for cell in row if cell]
+        if not all(map(is_number, data)) or not any(cell.lstrip("-").isdecimal() for cell in data):
+            return True  # among words or fractions, 0 and 1 are no data
         if not numbers:
             raise InputError(
                 f"Line {line} of {path} ({listed(names)}) could be data, or the header that pandas gives "

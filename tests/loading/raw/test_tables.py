@@ -75,6 +75,8 @@ def test_one_text_on_each_line(tmp_path, header, suffix):
         ("id,评论,label\n7,很好,1\n", ".csv", ["很好"]),
         ("Satz;Punkte\nsehr gut;1\n", ".csv", ["sehr gut"]),
         ("text\n42\n7\n", ".csv", ["42", "7"]),
+        (",0\n0,text\n1,more\n", ".csv", ["text", "more"]),
+        ("text\nfine, review\nmore\n", ".csv", ["fine, review", "more"]),
         ("file_name,text\na.png,scanned words\n", ".csv", ["scanned words"]),
     ],
 )
@@ -123,6 +125,9 @@ def test_numbers_are_fed_in_the_order_that_the_result_was_made_with(tmp_path):
     for table in ("a,c\n1,2\n", "c,d\n1,2\n"):
         with pytest.raises(InputError, match=r"has no column `[ab]`"):
             read(tmp_path, table, **options)
+    from_one = {"stored": Settings(columns=["1", "2"], label="3"), "takes_text": False}
+    assert read(tmp_path, "7,8,9\n", **from_one) == [([7, 8], "9")]
+    assert read(tmp_path, ",0,1,2\n0,7,8,9\n", **from_one) == [([7, 8, 9], None)]  # and not 8 and 9
     years = {"stored": Settings(columns=["2020", "2021"]), "takes_text": False}
     assert read(tmp_path, "2021,2020\n2,1\n", **years) == [([1, 2], None)]
 
@@ -225,6 +230,7 @@ def test_what_is_ambiguous_is_named(tmp_path, content, suffix, cause):
         ("a.csv", "id,text\n1,a\n\n2,b\n\n", [0, 1], "line 3. They do not count"),
         ("a.csv", "id,text\n1,a\nid,text\n2,b\n", [0, 2], "repeat the header: line 3"),
         ("a.csv", "Reviews of May\n\nid,text\n1,a\n2,b\n", [0, 1], "Left out line 1 "),
+        ("a.csv", "Reviews\nid,text\n1,a\n2,b\n", [0, 1], "Left out line 1 "),
         ("a.jsonl", '{"text": "a"}\n{"text": null}\n{}\n"b"\n', [0, 3], "nothing to feed: lines 2, 3"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"}\n', [0, 1], "line 2. They do not count"),
     ],
