@@ -161,6 +161,9 @@ class _Chooser:
 
     def left(self, kind: Kind, free: list[int]) -> list[int]:
         """All the numbers, or the only column of words."""
+        unnamed = [n for n, name in enumerate(self.names) if n and not name and self.table.columns[n]]
+        if kind == "row" and unnamed:
+            raise InputError(f"A column of {self.path} has data and no name. {_FIRST_ROW} {REMEDY}")
         if not (fed := free if kind == "row" else self._one(self._words(free), "hold the text")):
             what = "numbers" if kind == "row" else "text"
             raise InputError(f"{self.path} has no column of {what} to feed. {REMEDY}")

@@ -138,8 +138,10 @@ def _layout(lines: Sequence[Line], clues: HeaderClues) -> tuple[str, int]:
             reader = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True)
             rows.extend(cells for cells in reader if "".join(cells).strip())
         header = rows[_below_title(rows, clues)] if rows else []
-        alike = sum(len(cells) == len(header) > 1 for cells in rows)
-        return clues.count_in(header), alike, len(header)
+        known, width = clues.count_in(header), len(header)
+        if width == 1 and not known and all(len(cells) > 2 for cells in rows[len(rows) // 2 :]):
+            width = len(rows[-1])  # a title stands above it, and the message about its width will say so
+        return known, sum(len(cells) == width > 1 for cells in rows), width
 
     merits = {separator: merit(separator) for separator in "\t;|,"}  # a comma may be a decimal mark
     best = max(merits, key=lambda separator: merits[separator][:2])

@@ -113,3 +113,14 @@ def test_a_models_own_processor_sees_transparent_pixels_as_in_transformers_pipel
     (batch,) = find_preparer(file, None, lambda: tmp_path / "files").sampled().batches
     expected = processor(load_image(str(file)))["pixel_values"]
     assert np.array_equal(batch.content["pixel_values"][...], expected)
+
+
+def test_a_speech_model_with_a_tokenizer_gets_a_tables_recordings_and_not_its_text(tmp_path):
+    import transformers
+
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=False).save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
+    soundfile.write(tmp_path / "a.flac", np.full(400, 0.5), 16000)
+    (table := tmp_path / "metadata.jsonl").write_text('{"text": "ONE TWO", "file_name": "a.flac"}')
+    (batch,) = find_preparer(table, None, lambda: tmp_path).sampled().batches
+    assert batch.content["input_values"][...].tolist() == [[0.5] * 400] and batch.labels[0].text == "ONE TWO"

@@ -168,6 +168,8 @@ def test_decimal_marks_and_what_pandas_writes(tmp_path, content, rows):
         ("a;b\n88.000;2,5\n", "'88.000' in line 2 .* thousands"),
         (",a,b\nx,1,2\nTotal,1,2\n\n", "line 3, says 'Total'"),
         ("0,1\n2,3\n", "Line 1 .* could be data, or the header that pandas gives"),
+        ("Measured in May\n1,2,3\n4,5,6\n", "has 3 columns, and the first row has 1. Delete titles"),
+        ("Measured in May,\n1,2\n", "has data and no name.*delete a title"),
         ("1,?\n2,3\n", "holds '.' in line 1"),
     ],
 )
