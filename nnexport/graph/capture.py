@@ -60,6 +60,7 @@ class _Flat(nn.Module):
         super().__init__()
         self.decompositions = decompositions
         self.listener: Callable[[Any], None] = lambda _result: None
+        self.around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         self.model, self.binding, self.names = original.module, original.binding, names
         self.builtins, self.export_branch = Builtins(), original.export_branch
         self.lists_lengths = bool(original.habits and original.habits.listing)
@@ -75,6 +76,7 @@ class _Flat(nn.Module):
             torch_private.distributions_unchecked(),
             torch_private.in_onnx_export(self.export_branch),
             _assignable_weights(),
+            self.around(),
             Snapshot(self.model, tensors=False),  # torch.export refuses a model whose attributes have changed
         ):
             result = self.binding.call(self.model, copies)
@@ -213,12 +215,16 @@ def plain_capture(
 
 
 def size_tests(
-    original: Original, example: Batch, specs: Sequence[TensorSpec]
+    original: Original,
+    example: Batch,
+    specs: Sequence[TensorSpec],
+    around: Callable[[dict[str, torch.Tensor]], contextlib.AbstractContextManager] = contextlib.nullcontext,
 ) -> tuple[list[conditions.Condition], bool]:
     """Trace the model only to hear how it tests its sizes. Also tells whether that trace came to the end.
 
     Unlike capture, it hears the tests of a length that a loop has already turned into a number. An axis that
-    becomes a number is among the results, as equal to it.
+    becomes a number is among the results, as equal to it. The model runs in the context that `around` makes
+    of its traced inputs.
     """
     names, habits = [spec.name for spec in specs], original.habits or Habits()
     flat, traced, ends = _Flat(original, names, {}), dict[str, torch.Tensor](), list[bool]()
@@ -229,6 +235,7 @@ def size_tests(
 
     flat.register_forward_pre_hook(lambda _, inputs: traced.update(zip(names, inputs, strict=True)))
     flat.register_forward_hook(stop)
+    flat.around = lambda: around(traced)
     inputs = tuple(torch.tensor(example[name]) for name in names)
     with (
         inference(),

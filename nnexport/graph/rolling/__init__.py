@@ -2,7 +2,8 @@
 
 `canonical` gives reading and collecting steps one form. `hoisting` takes out the work that needs no state,
 and `detection` finds a loop in the rest. `polynomials` and `cells` decide whether its step is a standard
-cell, and `replacement` puts one operation in its place. `lengths` makes time dynamic, and verifies it.
+cell, and `replacement` puts one operation in its place. `lengths` makes time dynamic, and verifies it,
+with the help of `limits`.
 """
 
 import dataclasses

@@ -4,6 +4,9 @@ Capture turned the length into plain numbers all over the graph. The model is ro
 whichever numbers differ between the two graphs are computed from a tensor's size instead.
 """
 
+import bisect
+import contextlib
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,15 +18,17 @@ from nnexport.compare.closeness import same
 from nnexport.errors import first_line
 from nnexport.graph import axes
 from nnexport.graph.capture import size_tests, source_line
-from nnexport.graph.conditions import Condition, sizes_of
+from nnexport.graph.conditions import Condition, Operation, broken, sizes_of
 from nnexport.graph.graph import Graph, shape
-from nnexport.graph.loops import TimeAxis
+from nnexport.graph.loops import TimeAxis, traced_size
+from nnexport.graph.rolling.limits import TracedJoins, compared_numbers
 from nnexport.tensors import Batch, resized
 from nnexport.torch_private import python_kernels
 
 aten = torch.ops.aten
 
 _CHECKED_STEPS = (1, 2, 3, 12, 67)
+_MOST_STEPS, _MOST_ELEMENTS = 1 << 14, 1 << 26  # of a longer trial, and of any tensor in it
 
 Sizes = dict[tuple[int, int], tuple[fx.Node, int]]  # a size in the two graphs -> a tensor's axis that has it
 
@@ -138,9 +143,52 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
         raise FixedLengthError("the model's code depends on that exact length")
     with inputs[0].fake_mode, python_kernels(), torch.no_grad():
         _Retracer(graph.module).run(*inputs)
-    tests, _ = size_tests(graph.original, graph.example, graph.inputs)
+    joins = TracedJoins(graph.original, graph.example, times)
+    tests, _ = size_tests(graph.original, graph.example, graph.inputs, joins.following)
     recorded = graph.conditions + [test for test in tests if test.is_branch]
     graph.conditions = [_after_rolling(condition, graph.example, times) for condition in recorded]
+    for time in times:
+        graph.conditions += _limit(graph, time, inputs[0].fake_mode)
+
+
+def _limit(graph: Graph, time: TimeAxis, fake_mode: Any) -> list[Condition]:
+    """Try a length just past each number that the code may compare its counter with, as in `if t > 500`."""
+
+    def batch(length: int) -> Batch:
+        return resized(graph.example, time.axes, length)
+
+    def differs(length: int) -> bool:
+        if (expected := graph.original.attempt(batch(length))) is None:
+            return False
+        try:
+            return not same(list(expected.values()), graph(batch(length)))
+        except Exception:  # the file fails there by itself
+            return False
+
+    def fits_memory(length: int) -> bool:
+        copy, given = graph.copy(), map(batch(length).__getitem__, (spec.name for spec in graph.inputs))
+        inputs = [fake_mode.from_tensor(torch.tensor(x), static_shapes=True) for x in given]
+        with contextlib.suppress(Exception), fake_mode, python_kernels(), torch.no_grad():
+            _Retracer(copy.module).run(*inputs)
+            values = (node.meta["val"] for node in copy.nodes())
+            sizes = (map(traced_size, x.shape) for x in values if isinstance(x, torch.Tensor))
+            return max(map(math.prod, sizes)) <= _MOST_ELEMENTS
+        return False
+
+    right, branches = _CHECKED_STEPS[-1] * time.stride, [x for x in graph.conditions if x.is_branch]
+    for number in sorted(compared_numbers(graph.original, graph.example)):
+        if (length := (number + 2) * time.stride) <= right:
+            continue
+        sizes = sizes_of(graph.example) | dict.fromkeys(time.axes, length)
+        if number > _MOST_STEPS or broken((x for x in branches if x.is_computable), sizes):
+            continue
+        if not fits_memory(length):
+            break
+        if differs(length):
+            right += bisect.bisect_left(range(right + 1, length), True, key=differs)
+            return [Condition(Operation("<=", (time.axes[0], right)), is_branch=True)]
+        right = length
+    return []
 
 
 def _after_rolling(condition: Condition, example: Batch, times: Sequence[TimeAxis]) -> Condition:

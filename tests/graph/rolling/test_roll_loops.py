@@ -6,6 +6,7 @@ from torch import nn
 from nnexport import models
 from nnexport.errors import InputError
 from nnexport.graph import loops
+from nnexport.graph.conditions import broken
 from nnexport.graph.original import Original
 from nnexport.loading.data.binding import Binding
 from tests.graph.rolling.support import (
@@ -18,7 +19,7 @@ from tests.graph.rolling.support import (
     packed,
     recurrences,
 )
-from tests.support import Net, op_counts
+from tests.support import Net, mostly_slow, op_counts
 
 X = torch.randn(2, TIME, 3, generator=torch.Generator().manual_seed(0))
 
@@ -226,6 +227,47 @@ def test_a_loop_that_cannot_be_rolled_keeps_its_axis_fixed_and_says_why(step, re
     assert reason in graph.fixed["x", 1]
     assert any(reason in outcome.reason and not outcome.applied for outcome in outcomes)
     assert_right(graph, in_torch(graph), {"x": X}, [loops.STEPS])
+
+
+def _after_the_loop(finish):
+    def forward(self, x):
+        h, states = zeros(x), []
+        for t in range(x.shape[1]):
+            states.append(h := self.cell(x[:, t], h))
+        return finish(self, states)
+
+    return Net(forward, cell=nn.RNNCell(3, 4), window=90)
+
+
+def _last_ones(y, limit):
+    return (y[:, -limit:] if y.shape[1] > limit else y).mean(1)
+
+
+LATE_BRANCHES = {
+    "a stacked output": (_after_the_loop(lambda _, states: _last_ones(torch.stack(states, 1), 100)), 100),
+    "beyond any trial": (_after_the_loop(lambda _, states: _last_ones(torch.stack(states, 1), 10**6)), 10**6),
+    "joined features": (_after_the_loop(lambda _, states: _last_ones(torch.cat(states, 1), 10**6)), 250_000),
+    "a slice of the list": (_after_the_loop(lambda m, states: torch.stack(states[-m.window :]).mean(0)), 90),
+    "the list's length": (_after_the_loop(lambda _, states: states[-1] * (1 + (len(states) > 300))), 300),
+    "the counter": (_with_loop(lambda h, t: h if t < 150 else -h), 150),
+}
+
+
+@pytest.mark.parametrize(
+    "name", mostly_slow(list(LATE_BRANCHES), ["beyond any trial", "a slice of the list"])
+)
+def test_a_branch_beyond_the_lengths_that_are_always_tried_becomes_a_condition(name):
+    model, last = LATE_BRANCHES[name]
+    graph, _ = packed(model, x=X)
+    branches = [condition for condition in graph.conditions if condition.is_branch]
+    assert isinstance(graph.inputs[0].shape[1], str)
+    assert [bool(broken(branches, {("x", 0): 2, ("x", 1): n})) for n in (last, last + 1)] == [False, True]
+
+
+def test_a_number_that_changes_nothing_sets_no_limit():
+    graph, _ = packed(_after_the_loop(lambda m, states: torch.stack(states, 1)[:, :, : m.window]), x=X)
+    assert isinstance(graph.inputs[0].shape[1], str)
+    assert not [condition for condition in graph.conditions if condition.is_branch]
 
 
 def test_a_huge_loop_is_refused_before_it_is_captured():
