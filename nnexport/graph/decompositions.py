@@ -86,6 +86,18 @@ def _index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     return self.scatter_add(dim, _spread(index, dim, source), source if alpha == 1 else source * alpha)
 
 
+def _index_put(self: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
+    """With `accumulate` it is an `index_add`, once the cells that the indices can reach are numbered."""
+    masks = [x for x in indices if x is not None and x.dtype in (torch.bool, torch.uint8)]
+    if not accumulate or len(masks) == len(indices):  # a mask repeats no cell
+        return NotImplemented
+    count = len(indices) + sum(mask.ndim - 1 for mask in masks)
+    cells, rest = self.flatten(0, count - 1), self.shape[count:]
+    chosen = aten.index.Tensor(torch.arange(cells.shape[0]).reshape(self.shape[:count]), indices)
+    added = values.expand((*chosen.shape, *rest)).reshape(chosen.numel(), *rest)
+    return _index_add(cells, 0, chosen.flatten(), added).reshape(self.shape)
+
+
 def _diagonal_scatter(self: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """What a write to `x.diagonal()` leaves in the graph."""
     x = self.movedim((dim1, dim2), (-2, -1))
@@ -164,6 +176,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce.two: _scatter_reduce,
     aten.index_reduce.default: _index_reduce,
     aten.index_add.default: _index_add,
+    aten.index_put.default: _index_put,
     aten.diagonal_scatter.default: _diagonal_scatter,
     aten.fmax.default: _ignoring_nan(torch.ge),
     aten.fmin.default: _ignoring_nan(torch.le),
