@@ -14,6 +14,7 @@ from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.diagnosis import failing_line, why_different
 from nnexport.export.exporter import Exported, export
+from nnexport.export.sums import accurate_sums
 from nnexport.graph import axes, conditions, loops
 from nnexport.graph.axes import Fixing
 from nnexport.graph.axis_names import named_by_role
@@ -261,7 +262,7 @@ class _VerifiedExport:
         return ""
 
     def _open(self, graph: Graph) -> Opened:
-        model = standard.lowered(self.exported.model)
+        accurate_sums(model := standard.lowered(self.exported.model))
         try:
             return self.scratch.open(model)
         except OSError:

@@ -19,6 +19,7 @@ MOVING = {  # these only rearrange the values that they read
 }
 WEIGHTED = ("Linear", "Conv", "ConvTranspose")  # nodes whose second input is a weight
 RECURRENT = ("LSTM", "GRU", "RNN")  # these have two: for the input, then for the state
+NORMS = ("LayerNormalization", "InstanceNormalization")  # a GroupNorm is exported as the second
 FED, EXACT, SEEN = ".fed", ".exact", ".seen"  # see `instrumented`
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
@@ -48,6 +49,22 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
+
+
+def worked_axes(node: ir.Node) -> list[int]:
+    """The axes of its input that a reduction, a norm or a CumSum runs along; empty if they are unknown."""
+    if not (count := rank(source(node))):
+        return []
+    if node.op_type in ("InstanceNormalization", "GlobalAveragePool"):
+        return list(range(2, count))
+    if node.op_type == "LayerNormalization":
+        return list(range(attribute(node, "axis", -1) % count, count))
+    given = operand(node, 1)
+    if (axes := np.zeros(0) if given is None else array(given)) is None:
+        return []
+    if not axes.size and not attribute(node, "noop_with_empty_axes"):
+        return list(range(count))
+    return sorted(int(axis) % count for axis in axes.ravel())
 
 
 def is_lookup(node: ir.Node) -> bool:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from nnexport import torch_private
 from nnexport.errors import InputError, first_line
-from nnexport.export import loops, stable, translations
+from nnexport.export import loops, portable, stable, translations
 from nnexport.export.doubles import narrow_doubles, widen_sizes
 from nnexport.export.editing import clean_up
 from nnexport.export.probes import Encoding
@@ -107,6 +107,9 @@ def _export(graph: Graph, table: dict) -> Exported:
     narrow_doubles(model)
     stable.exact_sigmoids(model)
     stable.flush_subnormal_weights(model)
+    portable.centre_norms(model, portable.norms_of_offset_values(graph))
+    portable.compare_wide_integers(model)
+    portable.count_only_real_values(model)
     _name_nodes(exported)
     for number, value in values:
         exported.taps.setdefault(str(value.name), []).extend(tapped[number])

@@ -11,7 +11,9 @@ from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, WEIGHTED, Editor, is_lookup, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import attach_layer_map
+from nnexport.export.portable import select_wide_extremes
 from nnexport.export.size_checks import with_size_checks
+from nnexport.export.sums import accurate_sums
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome
 from nnexport.loading.data.split import Split
@@ -64,7 +66,8 @@ class Cpu(Target):
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
         if chosen.fp16:
-            save(with_size_checks(chosen.fp16.model, graph.conditions, graph.inputs), folder / MODEL_FILE)
+            model = _finished(Editor(chosen.fp16.model.clone()))
+            save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
             return Built(chosen.layers)
         model, outcomes = self._fused(chosen)
         save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
@@ -120,7 +123,14 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
     standard.lower_remaining(editor)
     if NORMS in using:
         fusions.separate_norms(editor)
-    attach_layer_map(exported, editor.model, moved)
+    attach_layer_map(exported, _finished(editor), moved)
+    return editor.model
+
+
+def _finished(editor: Editor) -> ir.Model:
+    """The rewrites that come last, because they hide the plain operations that the others look for."""
+    select_wide_extremes(editor)
+    accurate_sums(editor.model)
     return editor.model
 
 

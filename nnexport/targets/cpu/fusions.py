@@ -1,5 +1,6 @@
 """Exact fusions that steer ONNX Runtime to its faster kernels."""
 
+import numpy as np
 import onnx_ir as ir
 
 from nnexport.export.editing import DOMAIN, Editor, attribute, operand, rank, source
@@ -21,12 +22,19 @@ def fuse_attention(editor: Editor) -> None:
         bias, live = masks.of(node)
         if bias is not None:
             bias = masks.spread(masks.above_lowest(bias, source(node, 3)), source(node, 3), query, key)
+        key_heads = key.shape[1]
+        if key_heads != query.shape[1] and _differs_by_head(operand(node, 3)):  # wrong before 1.28
+            group = int(str(query.shape[1])) // int(str(key_heads))
+            heads, key_heads = np.arange(int(str(query.shape[1]))) // group, query.shape[1]
+            given = [op("Gather", x, heads, axis=1) for x in (key, value)]
+        else:
+            given = [key, value]
         merged = op(
             "Attention",
-            *(_heads_merged(editor, x) for x in (query, key, value)),
+            *(_heads_merged(editor, x) for x in (query, *given)),
             bias,
             q_num_heads=query.shape[1],
-            kv_num_heads=key.shape[1],
+            kv_num_heads=key_heads,
             is_causal=attribute(node, "is_causal"),
             scale=attribute(node, "scale"),
         )
@@ -55,6 +63,10 @@ def can_fuse(node: ir.Node) -> bool:
         and int(str(query[1])) % int(str(key[1])) == 0
         and (mask is None or rank(mask) is not None)
     )
+
+
+def _differs_by_head(mask: ir.Value | None) -> bool:
+    return mask is not None and mask.shape is not None and len(mask.shape) > 2 and mask.shape[-3] != 1
 
 
 def _heads_merged(editor: Editor, x: ir.Value) -> ir.Value:

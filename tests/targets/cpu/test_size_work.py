@@ -24,7 +24,7 @@ def test_a_resized_table_is_stored_and_other_sizes_stay_right(tmp_path, monkeypa
 
     assert result.report.inputs[0].shape == ["batch", 3, "height", "width"]
     assert "Resize" not in op_types(result)
-    (branch,) = (x for x in onnx.load(result.path / "model.onnx").graph.node if x.op_type == "If")
+    branch, _mean = (x for x in onnx.load(result.path / "model.onnx").graph.node if x.op_type == "If")
     usual = next(x.g for x in branch.attribute if x.name == "then_branch")
     assert [node.op_type for node in usual.node] == ["Constant"]
     for shape in ((3, 3, 32, 32), (1, 3, 48, 32), (2, 3, 16, 64)):
