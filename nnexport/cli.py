@@ -31,7 +31,8 @@ from nnexport.paths import checked_path, files_in
 from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.terminal import print_benchmark, print_summary
 from nnexport.results.records import Precision, Report, TargetName
-from nnexport.settings import FROM_PYTHON, limit
+from nnexport.settings import FROM_PYTHON, METRICS, limit
+from nnexport.tasks import TASKS
 from nnexport.tensors import TensorSpec
 
 _MAX_SECONDS = 24 * 60 * 60
@@ -60,11 +61,17 @@ Preprocess = Annotated[
 ]
 Fed = Annotated[str | None, _option("A,B", "The columns of a table that are fed to the model.")]
 Label = Annotated[str | None, _option("NAME", "The column of a table that holds the labels.")]
-MaxLoss = Annotated[float | None, _option("POINTS", "The most that the task's score may fall.")]
-Metric = Annotated[
-    str | None,
-    _option("NAME", "The task's score: accuracy, top5, f1, auc, mse, perplexity, off or FILE.py:NAME."),
+Tasks = Annotated[
+    list[str] | None,
+    _option("[OUTPUT=]NAME", f"What the outputs are for: {', '.join(TASKS)}, or FILE.py:NAME; repeatable."),
 ]
+MaxLoss = Annotated[
+    float | None,
+    _option(
+        "POINTS", "The most that the task's score may fall. Without labels, the answers that may change."
+    ),
+]
+Metric = Annotated[str | None, _option("NAME", f"The task's score: {', '.join(METRICS)} or FILE.py:NAME.")]
 Inputs = Annotated[
     list[str] | None,
     _option("NAME=SHAPE[:DTYPE]", "An input, as in ids=batch,time:int64. A name marks a dynamic axis."),
@@ -84,7 +91,7 @@ Chat = Annotated[bool, Option("--chat", help="Ask through the model's chat templ
 Beams = Annotated[int | None, _option("N", "Beam search. Default: the model's own setting.", min=1)]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output, errors too.")]
 _MAX_DRIFT = _option("X", "The budget for each float output's relative error.")
-_MAX_KL = _option("X|auto|off", "The budget for the KL of scores. auto: 0.02, on what looks like scores.")
+_MAX_KL = _option("X|auto|off", "The budget for the KL of scores. auto: 0.02, wherever a softmax may follow.")
 
 
 def _print_version(asked: bool) -> None:
@@ -129,6 +136,7 @@ def optimize(
     generate: Annotated[bool, Option("--generate", help="Export a language model with a cache.")] = False,
     max_drift: Annotated[float, _MAX_DRIFT] = 0.10,
     max_kl: Annotated[str, _MAX_KL] = "auto",
+    task: Tasks = None,
     max_loss: MaxLoss = None,
     metric: Metric = None,
     min_runtime: Annotated[
@@ -168,6 +176,7 @@ def optimize(
             preprocess=preprocess,
             columns=columns,
             label=label,
+            task=task or None,
             max_loss=max_loss,
             metric=metric,
             output=tuple(output or ()),
@@ -194,6 +203,7 @@ def drift(
     weights: Weights = None,
     max_drift: Annotated[float | None, _MAX_DRIFT] = None,
     max_kl: Annotated[str | None, _MAX_KL] = None,
+    task: Tasks = None,
     max_loss: MaxLoss = None,
     metric: Metric = None,
     columns: Fed = None,
@@ -222,6 +232,7 @@ def drift(
             preprocess=preprocess,
             columns=columns,
             label=label,
+            task=task or None,
             max_loss=max_loss,
             metric=metric,
             progress=progress,
@@ -240,6 +251,7 @@ def run(
     columns: Fed = None,
     label: Label = None,
     preprocess: Preprocess = None,
+    task: Tasks = None,
     chat: Chat = False,
     beams: Beams = None,
     max_new_tokens: MaxNewTokens = None,
@@ -267,7 +279,9 @@ def run(
         announce("Running the samples")
         record: dict[str, Any] = {"path": str(out)}
         if out.suffix.lower() in ROW_SUFFIXES:
-            options = _given(chat=chat or None, num_beams=beams, max_new_tokens=max_new_tokens)
+            options = _given(
+                task=task or None, chat=chat or None, num_beams=beams, max_new_tokens=max_new_tokens
+            )
             count, fields = write_rows(rows_to_write(session, data, preparer, options), out, reads)
             record |= {"rows": count, "fields": fields}
             written = f"{formatting.count(count, 'row')} of {', '.join(fields)}"

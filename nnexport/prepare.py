@@ -30,8 +30,7 @@ from nnexport.progress import announce
 from nnexport.results.records import Pass, Settings
 from nnexport.runtimes.scratch import Opened, Scratch
 from nnexport.tensors import Axis, Batch, TensorSpec, resized
-from nnexport.verdict.outputs import Scores
-from nnexport.verdict.scores import find_scores
+from nnexport.verdict.endings import Endings, find_endings
 from nnexport.verdict.shapes import check_axes, necessary_conditions, resized_case
 
 _RIGID = "the model itself fails at other sizes"
@@ -43,7 +42,7 @@ Faults = dict[str, str]  # the axes that have to be fixed, by name, each with th
 class Rewritten:
     graph: Graph
     passes: list[Pass]
-    scores: dict[str, Scores]
+    endings: Endings
 
 
 @dataclass
@@ -88,7 +87,7 @@ def rewrite(
             moved, may_move = {}, False  # only one side of a torch.cond takes that size
             continue
         graph.sample, fixings = sample, graph.fixings
-        scores = find_scores(graph, settings.kl_forced)
+        endings = find_endings(graph)
         rolled: list[Outcome] = []
         if "pack_gates" not in settings.skip:
             with optional("the rolling of loops"), graph.all_or_nothing():
@@ -106,7 +105,7 @@ def rewrite(
             graph.fixed.update(dict.fromkeys(axes.named_axes(named).get(name, ()), reason))
         graph.inputs = named_by_role(graph, axes.named_axes(samples.specs or ()))
         if not (faults := verify(graph)):
-            return Rewritten(graph, [e for e in not_rolled if e not in passes] + passes, scores)
+            return Rewritten(graph, [e for e in not_rolled if e not in passes] + passes, endings)
         found: Faults = {}
         for spec, got in zip(named, graph.inputs, strict=True):  # capture may have merged the names of axes
             found |= {str(a): faults[b] for a, b in zip(spec.shape, got.shape, strict=True) if b in faults}

@@ -46,6 +46,14 @@ def announce(stage: str) -> None:
         starts.append((stage, time.monotonic()))
 
 
+def caution(text: str) -> None:
+    """Say at once what the user may want to stop the run for. A command shows warnings only at its end."""
+    if _listener.get():
+        _tell(text)
+    else:
+        warnings.warn(text, ShownWarning, stacklevel=5)
+
+
 def _tell(text: str) -> None:
     if listener := _listener.get():
         staging = _stage.set(None)  # a failure of the user's own callback is no bug of ours

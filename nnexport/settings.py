@@ -5,12 +5,12 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any, get_args
 
-from nnexport import passes
+from nnexport import passes, tasks
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
 from nnexport.loading.importing import import_function
@@ -18,9 +18,9 @@ from nnexport.loading.raw.columns import BY_NAME, Columns
 from nnexport.results.records import Precision, Range, Settings, TargetName
 from nnexport.runtimes.timing import checked_threads
 from nnexport.runtimes.versions import OLDEST, spelled
+from nnexport.tasks.choice import Intent, check_named_again, given_tasks
 
-METRICS = ("accuracy", "top5", "f1", "auc", "mse", "perplexity", "off")
-
+METRICS = (*tasks.METRICS, "off")
 
 FROM_PYTHON = ContextVar("from_python", default=True)  # the command line says otherwise
 
@@ -84,16 +84,21 @@ def with_limits(
 
 
 def with_task(
-    settings: Settings, *, max_loss: float | None, metric: Any, preprocess: Any
-) -> tuple[Settings, Callable[..., Any] | None]:
-    """What is None stays as it is. Also returns the user's metric; a stored name is never imported."""
-    settings, function = settings.model_copy(), None
+    settings: Settings, *, max_loss: float | None, metric: Any, preprocess: Any, task: Any = None
+) -> tuple[Settings, Intent]:
+    """What is None stays as it is. Also returns the user's functions; a stored name is never imported."""
+    settings, function, given = settings.model_copy(), None, given_tasks(task)
+    check_named_again(settings.task, given)
+    if given.names or given.function:
+        settings.task = given.names or [_function_name(given.function)]
     if max_loss is not None:
         settings.max_loss = limit("--max-loss", max_loss)
     if preprocess is not None:
         settings.preprocess = _function_name(preprocess)
     if isinstance(metric, str) and ":" not in metric:
-        settings.metric = re.sub("[-_ ]", "", metric.lower())
+        settings.metric = {re.sub("_", "", x): x for x in METRICS}.get(
+            re.sub("[-_ ]", "", metric.lower()), metric
+        )
         _one_of("--metric", settings.metric, (*METRICS, "FILE.py:NAME"))
     elif metric is not None:
         settings.metric, function = _function_name(metric), import_function("--metric", metric)
@@ -108,7 +113,7 @@ def with_task(
                 "--metric."
             )
         settings.metric = None
-    return settings, function
+    return settings, Intent(given, function)
 
 
 def _function_name(given: Any) -> str:
@@ -135,7 +140,7 @@ def command(model: Any, options: Mapping[str, Any]) -> list[str] | None:
     words = ["nnexport", "optimize", model]
     for name, value in options.items():
         flag = "-o" if name == "out" else f"--{name.replace('_', '-')}"
-        if isinstance(value, Mapping) and name == "state":
+        if isinstance(value, Mapping) and name in ("state", "task"):
             value = [f"{x}={y}" for x, y in value.items()]
         if isinstance(value, list | tuple) and name == "columns":
             value = ",".join(value) or []

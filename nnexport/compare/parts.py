@@ -19,9 +19,9 @@ _THIN = 0.01  # a band of small things with a smaller share of the values joins 
 # The magnitude of a few values is small by chance wherever they cross zero. So positions are joined into
 # frames, and a sample that is too short to have a magnitude of its own takes that of its inputs.
 _FRAME, _SHORTEST = 32, 8
-_CONSTANT = 1e-12  # a variance below this share of the mean square is rounding
+CONSTANT = 1e-12  # a variance below this share of the mean square is rounding
 _SPARSE = 0.1  # a channel that is nonzero more rarely, as after a ReLU, has no standard deviation to go by
-_FEW_CHANNELS = 32  # up to so many, each is judged alone as well
+FEW_CHANNELS = 32  # up to so many, each is judged alone as well
 _FEW_PROBABILITIES = 8
 _MOST_CLASSES, _RARE, _OFTEN = 256, 0.2, 100
 
@@ -108,7 +108,7 @@ class Magnitudes:
             errors, variation = (
                 _centred(counts, x.sum(1, float), _summed((x, x), 0)) for x in (error, reference)
             )
-            counts = counts * (variation > _CONSTANT * sizes)
+            counts = counts * (variation > CONSTANT * sizes)
             sorted_by = variation / counts.clip(1) if length >= _SHORTEST else np.ones(len(counts))
             self.samples.add(folds, sorted_by, errors, variation, counts)
 
@@ -157,19 +157,20 @@ class Channels:
         whole = self._whole()
         tables = [whole.T[..., None], *(self.sums.values() if by_channel else ())]
         choices = [_deviations(x).sum(1) for x in tables if x[:, 0].sum(0).max() >= FEWEST_VALUES]
-        return min((x for x in choices if x.sum() > _CONSTANT * whole[2].sum()), key=np.sum, default=whole[2])
+        return min((x for x in choices if x.sum() > CONSTANT * whole[2].sum()), key=np.sum, default=whole[2])
 
-    def ratios(self, bounded: bool) -> Iterator[Ratio]:
+    def ratios(self, bounded: bool, each: bool = False) -> Iterator[Ratio]:
         """The channels in bands, by their standard deviation; and where they are few, each alone.
 
+        With `each`, every channel has the whole limit to itself, and of many the worst are listed.
         Of many `bounded` channels, such as probabilities, most are near 0 and may be off by any factor.
         """
         for axis, sums in ((axis, sums) for axis, sums in self.sums.items() if axis):
             (count, _, squares, _, nonzero), errors, variation = sums.sum(0), sums[:, 3], _deviations(sums)
-            varies = (count >= FEWEST_VALUES) & (variation.sum(0) > _CONSTANT * squares)
+            varies = (count >= FEWEST_VALUES) & (variation.sum(0) > CONSTANT * squares)
             if not len(judged := np.flatnonzero(varies & (nonzero > _SPARSE * count))):
                 continue
-            if bounded and len(count) > _FEW_PROBABILITIES:
+            if bounded and not each and len(count) > _FEW_PROBABILITIES:
                 continue
             variance, where = variation.sum(0)[judged] / count[judged], f"of axis {self.names[axis]}"
             bands = _band(variance, float(np.median(variance)))
@@ -181,9 +182,17 @@ class Channels:
                     else f"channel {members[0]} {where}"
                 )
                 yield Ratio(name, errors[:, members].sum(1), variation[:, members].sum(1))
-            allowance = max(1.0, math.log2(len(count)) / 3)  # one of 32 matters less than one of 8
-            for n in judged if len(count) <= _FEW_CHANNELS else ():
+            if len(count) > FEW_CHANNELS:
+                ratios = errors.sum(0)[judged] / variation.sum(0)[judged]
+                judged = np.sort(judged[np.argsort(-ratios)[: FEW_CHANNELS * each]])
+            allowance = 1.0 if each else channel_allowance(len(count))
+            for n in judged:
                 yield Ratio(f"channel {n} {where}", errors[:, n], variation[:, n], allowance)
+
+
+def channel_allowance(count: int) -> float:
+    """One of 32 channels matters less than one of 8."""
+    return max(1.0, math.log2(count) / 3)
 
 
 def _summed(factors: Sequence[np.ndarray], axis: int) -> np.ndarray:

@@ -31,6 +31,8 @@ class Measurement:
     def fields(self) -> dict[str, Any]:
         """Those of the report."""
         own = {name: value for name, value in vars(self).items() if name != "drift"}
+        agreements = self.drift.agreements
+        own |= {"agreement": next(iter(agreements), None), "other_agreements": list(agreements[1:])}
         return own | {"outputs": self.drift.outputs, "task": self.drift.task, "answers": self.drift.answers}
 
     def problems(self, budget: Budget) -> list[str]:

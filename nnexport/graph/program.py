@@ -82,6 +82,24 @@ def probe(
     return Program(original, original(samples[0]), padding, zeroed)
 
 
+def with_padding_filled(program: Program, samples: Samples, fills: Mapping[str, float]) -> Program:
+    """From now on, the outputs in `fills` have that value wherever a mask is shown to hide a position."""
+    if not fills:
+        return program
+    padding = program.padding or tuple(find_padding(program.original, samples))
+    if not (
+        mask := next((x for x in padding if x.value is not None and fills.keys() <= x.outputs.keys()), None)
+    ):
+        return program
+    samples.binding = samples.binding.then(partial(_filled, mask, fills))
+    samples.notes.append(
+        f"{listed(fills)}: {max(fills.values()):g} where {mask.name} is {mask.value:g}, since the task never "
+        "reads the padding."
+    )
+    original = replace(program.original, binding=samples.binding)
+    return replace(program, original=original, first_outputs=original(samples[0]), padding=padding)
+
+
 def keep_outputs(module: torch.nn.Module, samples: Samples, wanted: Sequence[str]) -> None:
     """Make `samples.binding` return only the `wanted` outputs, if any are named."""
     outputs = list(Original(module, samples.binding)(samples[0])) if wanted else []
@@ -108,16 +126,18 @@ def _zero_padding(samples: Samples, padding: Sequence[Padding]) -> int:
             "--zero-padding needs a mask among the inputs that hides positions from the model, and an output "
             "with a value for each of those positions. Leave it out."
         )
-    samples.binding = samples.binding.then(partial(_zeroed, mask))
+    samples.binding = samples.binding.then(partial(_filled, mask, dict.fromkeys(mask.outputs, 0)))
     samples.notes.append(
         f"{listed(mask.outputs)}: zero where {mask.name} is {mask.value:g}, as --zero-padding asks."
     )
     return int(bool(mask.value))
 
 
-def _zeroed(mask: Padding, result: Any, inputs: Mapping[str, torch.Tensor]) -> Any:
+def _filled(
+    mask: Padding, fills: Mapping[str, float], result: Any, inputs: Mapping[str, torch.Tensor]
+) -> Any:
     return {
-        name: y.masked_fill(mask.where(inputs, name, y.shape), 0) if name in mask.outputs else y
+        name: y.masked_fill(mask.where(inputs, name, y.shape), fills[name]) if name in fills else y
         for name, y in _named(result, inputs).items()
     }
 

@@ -17,7 +17,7 @@ from nnexport.prepare import Prepared
 from nnexport.progress import stage_seconds
 from nnexport.report.advice import advise
 from nnexport.results.machine import describe_machine
-from nnexport.results.records import Input, Pass, Report, Settings, State
+from nnexport.results.records import Input, Pass, Purpose, Report, Settings, State, Suggestion
 from nnexport.runtimes.ranges import measure_ranges
 from nnexport.settings import FROM_PYTHON
 from nnexport.targets.target import Built
@@ -36,23 +36,25 @@ class Judged(NamedTuple):
     built: Built
     measured: Measurement
     stock: Comparison
+    purposes: list[Purpose]
+    suggestion: Suggestion | None
     notes: list[str]
+    warnings: list[str]  # on its speed
 
 
 def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepared, judged: Judged) -> Report:
     """`notes` are those on the model and the data."""
-    graph, (file, split, budget, pruned, rewrites, chosen, built, measured, stock, _) = prepared.graph, judged
+    graph, (file, split, budget, pruned, rewrites, chosen, built, measured, stock, *_) = (
+        prepared.graph,
+        judged,
+    )
     needs, too_new = runtime_needs(file, settings.min_runtime)
     problems = measured.problems(budget) + too_new
     warnings = [*prepared.warnings, *pruned.warnings, *chosen.warnings, *built.warnings, *measured.warnings]
     notes = [*notes, *budget.notes(settings), *chosen.notes, *judged.notes, *_left_out(graph)]
     cuts = [outcome.record("prune") for outcome in pruned.outcomes]
     fields = measured.fields()
-    fields["warnings"] = [
-        *warnings,
-        *lost_stages(),
-        *stock.warnings(settings.lowest_precision, chosen.precision),
-    ]
+    fields["warnings"] = [*warnings, *lost_stages(), *judged.warnings]
     fields["notes"] = [*notes, *measured.notes, *stock.notes]
     fields["layers"] = with_precisions(measured.layers, built.layers)
     report = Report(
@@ -67,6 +69,8 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
         size=stock.size,
         gpu=built.gpu,
         needs=needs,
+        tasks=judged.purposes,
+        suggestion=judged.suggestion,
         generation=built.generation,
         search=chosen.search,
         state=budget.state,

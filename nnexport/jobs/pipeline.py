@@ -27,15 +27,16 @@ from nnexport.graph.restore import restored
 from nnexport.jobs.assembly import Judged, assembled
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
-from nnexport.loading.data.split import Split, split_samples
+from nnexport.loading.data.split import Split, samples_for, split_samples
 from nnexport.loading.model import load_model
 from nnexport.loading.raw.columns import given_columns
+from nnexport.loading.raw.processors import Processors
 from nnexport.optional import optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import Chooser
 from nnexport.precision.pruning import Pruned, prune
 from nnexport.prepare import Prepared, prepare
-from nnexport.progress import Progress, announce
+from nnexport.progress import Progress, announce, caution
 from nnexport.report.html import write_report
 from nnexport.results.folder import check_destination, staged
 from nnexport.results.records import Report, Settings
@@ -44,7 +45,10 @@ from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped, Target
-from nnexport.verdict.budget import make_budget
+from nnexport.tasks.choice import Intent
+from nnexport.tasks.task import output_facts
+from nnexport.verdict.budget import Budget, make_budget
+from nnexport.verdict.purposes import Purposes, find_purposes, without_unread_padding
 from nnexport.workspace import ordinary_torch, workspace
 
 
@@ -83,6 +87,7 @@ def optimize(
     columns: Sequence[str] | str | None = None,
     label: str | None = None,
     state: Sequence[str] | Mapping[str, str] | str = (),
+    task: str | Sequence[str] | Mapping[str, str] | Callable[..., Any] | None = None,
     max_loss: float | None = None,
     metric: str | Callable[..., Any] | None = None,
     output: Sequence[str] | str = (),
@@ -116,7 +121,7 @@ def optimize(
         state=state,
         columns=table,
     )
-    settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
+    settings, intent = with_task(settings, task=task, max_loss=max_loss, metric=metric, preprocess=preprocess)
     runtime = target_for(settings)
     runtime.check_available()
     with workspace(settings.threads, progress) as scratch:
@@ -132,17 +137,18 @@ def optimize(
         settings.columns = companions.columns or settings.columns
 
         program = probe(source, samples, () if settings.generate else settings.output, zero_padding)
+        own = Processors(companions.folder(needed=False))
+        program = without_unread_padding(program, samples, intent, own)
         original, settings.padding_value = program.original, program.zeroed
         runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
 
         with staged(path) as folder:
-            judged = _optimized(
-                program, prepared, samples, users_metric, companions, runtime, scratch, folder
-            )
-            task = judged.budget.task
-            companions.write(folder, task.labels.names if task and task.labels else None)
+            purposes = _purposes(runtime.settings, intent, program, prepared, samples, own)
+            judged = _optimized(program, prepared, samples, purposes, runtime, scratch, folder)
+            labels = purposes.scoring and purposes.scoring.labels
+            companions.write(folder, labels.names if labels else None)
             notes = [*source.notes, *companions.notes, *samples.notes]
             notes += unapplied_settings(folder) if settings.generate else []
             report = assembled(source.name, runtime.settings, notes, prepared, judged)
@@ -153,12 +159,24 @@ def optimize(
     return Result(path, report, prepared.graph)
 
 
+def _purposes(
+    settings: Settings,
+    intent: Intent,
+    program: Program,
+    prepared: Prepared,
+    samples: Samples,
+    own: Processors,
+) -> Purposes:
+    inputs, outputs = prepared.graph.inputs, prepared.graph.output_specs()
+    facts = {y.name: output_facts(y, inputs, *prepared.endings[y.name]) for y in outputs}
+    return find_purposes(settings, intent, program, samples, facts, [*inputs, *outputs], own)
+
+
 def _optimized(
     program: Program,
     prepared: Prepared,
     samples: Samples,
-    metric: Callable[..., Any] | None,
-    companions: Companions,
+    purposes: Purposes,
     target: Target,
     scratch: Scratch,
     folder: Path,
@@ -168,10 +186,10 @@ def _optimized(
     exported = target.adapted(prepared.exported)
     profile = target.profile(graph, exported, samples)
     split = _split(samples, graph, settings)
-    specs = [*graph.inputs, *graph.output_specs()]
     kept = scratch.path("reference").parent  # a new folder, for the original's outputs
-    first, files = split.calibration or split.held_out, companions.folder(needed=False)
-    budget = make_budget(settings, program, prepared.scores, specs, first, metric, keep_in=kept, files=files)
+    budget = make_budget(settings, program, purposes, split.calibration or split.held_out, keep_in=kept)
+    if too_few := _too_few_samples(budget, split, settings):
+        settings = settings.model_copy(update={"precision": "fp32", "prune": False})
 
     pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
     special, rewrites = target.specialized(
@@ -196,13 +214,30 @@ def _optimized(
         budget = replace(budget, looks=measured.drift.looks)
         chosen = chooser.more_exact(budget)
     notes = [chooser.cost_of_doubt(in_doubt, chosen, stopwatch)] if in_doubt else []
+    suggestion = chooser.suggestion(purposes, chosen, stopwatch)
 
     stock = Comparison(None, None, [])
     with optional("the comparison with the stock export"):
         stock = built.comparison or compare_with_stock(
             shipped.file, graph, exported, split, emulated, timed=target.kernels.timed
         )
-    return Judged(shipped.file, split, budget, pruned, rewrites, chosen, built, measured, stock, notes)
+    cautions = too_few or list(stock.warnings(settings.lowest_precision, chosen.precision))
+    verdict = (shipped.file, split, budget, pruned, rewrites, chosen, built, measured, stock)
+    return Judged(*verdict, purposes.found, suggestion, notes, cautions)
+
+
+def _too_few_samples(budget: Budget, split: Split, settings: Settings) -> list[str]:
+    """No rounded result could pass --max-loss. The user hears of that before the long work."""
+    is_lossy = settings.lowest_precision != "fp32" or settings.prune
+    if not is_lossy or "fit_budget" in settings.skip or not (needed := budget.samples_needed(split.held_out)):
+        return []
+    text = (
+        f"Too few samples to show a loss as small as --max-loss {settings.max_loss:g}, so the result is "
+        f"fp32. That takes {needed:,} held-out samples even if no answer changes, and there are "
+        f"{len(split.held_out):,}. Give at least {samples_for(needed):,} in all, or a larger --max-loss."
+    )
+    caution(text)
+    return [text]
 
 
 def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:

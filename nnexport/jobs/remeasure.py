@@ -20,6 +20,7 @@ from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
 from nnexport.loading.model import Source, load_model
 from nnexport.loading.raw.columns import given_columns
+from nnexport.loading.raw.processors import Processors
 from nnexport.optional import lost_stages
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.plan import LayerPrecision, with_precisions
@@ -34,10 +35,11 @@ from nnexport.runtimes.session import open_result
 from nnexport.settings import FROM_PYTHON, with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
-from nnexport.tensors import TensorSpec
+from nnexport.tasks.stored import judged_purposes, stored_facts
+from nnexport.tensors import BATCH, TensorSpec
 from nnexport.verdict import rule
 from nnexport.verdict.budget import Budget, make_budget
-from nnexport.verdict.outputs import Scores
+from nnexport.verdict.purposes import find_purposes, without_unread_padding
 from nnexport.workspace import workspace
 
 _GROWTH, _NOTICEABLE = 5, 0.02  # of a layer's local error
@@ -60,6 +62,7 @@ def drift(
     preprocess: Any = None,
     columns: Sequence[str] | str | None = None,
     label: str | None = None,
+    task: Any = None,
     max_loss: float | None = None,
     metric: Any = None,
     progress: Progress | None = None,
@@ -68,11 +71,12 @@ def drift(
     folder = checked_path("the result folder", folder)
     session = open_result(folder, threads=threads, provider=provider or "cpu")
     stored, inputs, outputs = session.report, session.inputs, session.outputs
+    own = Processors(session.files)
     del session  # the target opens the file its own way
     _check_belongs(stored, inputs, outputs, folder)
     kl = "auto" if max_kl is None else max_kl
     settings = with_limits(stored.settings, max_drift=max_drift, max_kl=kl, threads=threads)
-    settings, users_metric = with_task(settings, max_loss=max_loss, metric=metric, preprocess=preprocess)
+    settings, intent = with_task(settings, task=task, max_loss=max_loss, metric=metric, preprocess=preprocess)
     if out is not None:
         check_destination(checked_path("-o", out), files_in(model, folder, data, code))
     with workspace(settings.threads, progress) as scratch:
@@ -89,17 +93,19 @@ def drift(
             samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
             _keep_shipped(source, samples, outputs)
         program = probe(source, samples, zero_padding=settings.zero_padding)
-        original = program.original
-        scores = _scores(stored, program.first_outputs, settings.kl_forced)
-        split = all_held_out(samples, tokens_of(samples))
-        classes = (
-            (folder / LABELS_FILE).read_text("utf-8").splitlines()
-            if (folder / LABELS_FILE).is_file()
-            else None
-        )
-        budget = make_budget(
-            settings, program, scores, [*inputs, *outputs], split.layers, users_metric, classes, files=folder
-        )
+        known = judged_purposes(stored)
+        program = without_unread_padding(program, samples, intent, own, known)
+        original, split = program.original, all_held_out(samples, tokens_of(samples))
+        if settings.generate:  # its file has a cache, and the budget sees the model's own signature
+            inputs = [x.spec for x in stored.inputs]
+            outputs = [
+                TensorSpec(name, (BATCH, "", y.shape[-1]), y.dtype.name)
+                for name, y in program.first_outputs.items()
+            ]
+        facts, specs = stored_facts(stored, inputs, outputs), [*inputs, *outputs]
+        classes = own.files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
+        purposes = find_purposes(settings, intent, program, samples, facts, specs, own, known, classes)
+        budget = make_budget(settings, program, purposes, split.layers)
         budget = _as_it_was_made(budget, stored)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
         measured = target_for(settings).measure(original, shipped, split, budget, scratch)
@@ -123,6 +129,8 @@ def drift(
             "notes": [*source.notes, *samples.notes, *budget.notes(settings), *measured.notes],
             "settings": settings,
             "machine": describe_machine(),
+            "tasks": purposes.found,
+            "suggestion": None,
             "speed": None,
             "size": None,
             "seconds": seconds,
@@ -153,6 +161,7 @@ def assert_within_budget(
     preprocess: Any = None,
     columns: Sequence[str] | str | None = None,
     label: str | None = None,
+    task: Any = None,
     max_loss: float | None = None,
     metric: Any = None,
 ) -> Report:
@@ -160,7 +169,7 @@ def assert_within_budget(
     __tracebackhide__ = True
     loading: dict[str, Any] = {"code": code, "args": args, "trust_pickle": trust_pickle, "weights": weights}
     loading |= {"preprocess": preprocess, "max_loss": max_loss, "metric": metric}
-    loading |= {"columns": columns, "label": label}
+    loading |= {"columns": columns, "label": label, "task": task}
     report = drift(model, folder, data=data, max_drift=max_drift, max_kl=max_kl, threads=threads, **loading)
     if not report.ok:
         worst = (f"{_title(x, report)} ({formatting.figure(x.local_error)})" for x in worst_layers(report, 3))
@@ -215,17 +224,3 @@ def _keep_shipped(source: Source, samples: Samples, specs: list[TensorSpec]) -> 
             "Give the model that this result was made from."
         )
     keep_outputs(source.module, samples, shipped)
-
-
-def _scores(stored: Report, outputs: Mapping[str, np.ndarray], forced: bool) -> dict[str, Scores]:
-    known = {}
-    for x in stored.outputs:
-        # A report without `kl_axis` has `logits` for a guess too.
-        certain = x.logits and (x.kl_axis is not None or x.scores_reason == "it comes from a softmax")
-        kl_axis = x.class_axis if x.kl_axis is None else x.kl_axis
-        known[x.name] = Scores(x.scores_reason, x.class_axis, x.probabilities, certain, kl_axis, x.bounded)
-    scores = {name: known.get(name, Scores("the stored report does not list it")) for name in outputs}
-    for name, y in outputs.items():
-        if forced and scores[name].axis is None and y.dtype.kind == "f" and y.ndim > 1 and y.shape[-1] > 1:
-            scores[name] = Scores("--max-kl was given", y.ndim - 1, kl_axis=y.ndim - 1)
-    return scores

@@ -1,6 +1,5 @@
 """Choose each layer's precision: the lowest that is asked for, is faster, and stays inside the budget."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,13 +10,16 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
 from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
+from nnexport.precision.mix import WORTH_SAYING
 from nnexport.precision.plan import Kernels, Precisions
-from nnexport.precision.quantize import quantize
+from nnexport.precision.quantize import Rounded, quantize
 from nnexport.precision.validation import HeldOutValidation, Validation
-from nnexport.results.records import Settings
+from nnexport.results.records import Settings, Suggestion
 from nnexport.runtimes.scratch import Scratch, Stopwatch
+from nnexport.tasks.choice import likely_tasks
 from nnexport.tensors import Axis, Runner
 from nnexport.verdict.budget import Budget
+from nnexport.verdict.purposes import Purposes
 from nnexport.verdict.shapes import agrees
 from nnexport.verdict.state import with_true_states
 
@@ -66,8 +68,23 @@ class Chooser:
             )
         return f"More samples could buy {gain}: it was within the budget, but these are too few to be sure."
 
+    def suggestion(self, purposes: Purposes, shipped: Precisions, stopwatch: Stopwatch) -> Suggestion | None:
+        """The first of the likely tasks that would let a clearly faster mix through."""
+        if "_rounded" not in vars(self) or not self.kernels.timed:
+            return None
+        mix = self._rounded.mix
+        for names, found in likely_tasks(purposes.found, purposes.outputs):
+            budget = self.budget.for_purposes(replace(purposes, found=found))
+            if faster := mix.faster_within(Validation(budget, self.split.search, self.scratch)):
+                forms, speedup = faster
+                if "tune_speed" not in self.settings.skip:
+                    models = (shipped.exported, shipped.plan), (mix.exported, mix.plan(forms))
+                    speedup = stopwatch.speedup(*(self.kernels.lower(*model) for model in models))
+                return Suggestion(task=names, speedup=speedup) if speedup >= WORTH_SAYING else None
+        return None
+
     @cached_property
-    def _search_int8(self) -> Callable[[Validation | None], Precisions]:
+    def _rounded(self) -> Rounded:
         return quantize(
             self.graph, self.exported, self.split, self.budget, self.settings, self.kernels, self.scratch
         )
@@ -78,7 +95,7 @@ class Chooser:
         chosen = Precisions(self.exported)
         if self.settings.lowest_precision != "bf16":
             own = for_int8(validation) if self.kernels.fp16 or self.kernels.bf16 else validation
-            chosen = self._search_int8(None if "fit_budget" in self.settings.skip else own)
+            chosen = self._rounded.search(None if "fit_budget" in self.settings.skip else own)
         if self.kernels.bf16:
             chosen = self.kernels.bf16(chosen, validation, Stopwatch(self.scratch, self.split.served))
         if self.kernels.fp16 and chosen.plan.weights:

@@ -25,6 +25,7 @@ _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the flo
 _ROWS_TO_FETCH = 4  # fetching a weight from memory takes about as long as using it for this many rows
 # A fallback is taken even within the budget if 1% more time spares this many percent of the budget.
 _ALWAYS_WORTH = 30
+WORTH_SAYING = 1.1  # a gain in speed
 
 
 @dataclass
@@ -58,6 +59,26 @@ class Mix:
                 if self.speeds.confirm(self.forms, self.plan):
                     return
             fewest = 0  # forms were ruled out, so the steps are others
+
+    def faster_within(self, validation: Validation) -> tuple[Forms, float] | None:
+        """A mix that the latest search had to give up, and that another budget allows; with an estimate of
+        how many times as fast it is. Only a few are tried, and only where they would gain much.
+        """
+        if not self.taken:
+            return None
+        options = self._options()
+        steps = fallbacks(options)
+
+        def cost(forms: Forms) -> float:
+            return sum(x.cost for weight, own in options.items() for x in own if x.form is forms[weight])
+
+        for count in sorted({0, self.taken // 4, self.taken // 2}):
+            forms = self._all_fastest() | {step.weight: step.form for step in steps[:count]}
+            if (gain := cost(self.forms) / max(cost(forms), 1e-30)) < WORTH_SAYING:
+                return None
+            if validation.fits(self.kernels.lower(self.exported, self.plan(forms))):
+                return forms, gain
+        return None
 
     def fell_back(self, weight: Weight) -> bool:
         """Whether the budget made this weight give up its fastest form."""

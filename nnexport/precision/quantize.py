@@ -1,7 +1,6 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
@@ -32,8 +31,8 @@ def quantize(
     settings: Settings,
     kernels: Kernels,
     scratch: Scratch,
-) -> Callable[[Validation | None], Precisions]:
-    """Does the long work once. The function that it returns searches for a mix, and may be asked again."""
+) -> "Rounded":
+    """Does the long work once."""
     equalized = exported.copy()
     exact = kept_exact(equalized.model.graph, budget.state)
     found = [
@@ -60,22 +59,30 @@ def quantize(
     rounded, activations = round_weights(forms, Calibrator(equalized, samples, kernels, scratch))
     speeds.keep_only(rounded)
     mix = Mix(graph, equalized, kernels, rounded, activations, speeds, split.for_gradients(), budget)
+    return Rounded(mix, exported, refused, calibrated=bool(split.calibration))
 
-    def search(validation: Validation | None) -> Precisions:
-        mix.choose(validation)
-        plan = mix.plan(mix.forms)
-        layers = _layers(mix, refused, calibrated=bool(split.calibration))
+
+@dataclass
+class Rounded:
+    """The rounded weights, among which mixes may be searched for again and again."""
+
+    mix: Mix
+    exported: Exported  # as it was before equalization
+    refused: list[Refused]
+    calibrated: bool
+
+    def search(self, validation: Validation | None) -> Precisions:
+        self.mix.choose(validation)
+        plan, layers = self.mix.plan(self.mix.forms), _layers(self.mix, self.refused, self.calibrated)
         return Precisions(
-            equalized if plan.weights else exported,
+            self.mix.exported if plan.weights else self.exported,
             plan,
             precision=min((x.form.precision for x in plan.weights.values()), default="fp32"),
-            calibrated=bool(split.calibration),
+            calibrated=self.calibrated,
             layers=layers,
-            passes=[outcome.record("quantize") for outcome in (*_outcomes(mix, layers), *refused)],
-            search=mix.search,
+            passes=[outcome.record("quantize") for outcome in (*_outcomes(self.mix, layers), *self.refused)],
+            search=self.mix.search,
         )
-
-    return search
 
 
 def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, LayerPrecision]:

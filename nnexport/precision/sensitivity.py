@@ -6,7 +6,7 @@ and the projection is drawn so that the expected square of this is the share of 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from nnexport.compare.informative import masked
 from nnexport.export.editing import source
 from nnexport.export.exporter import Exported, origin
 from nnexport.graph.graph import Graph
@@ -23,7 +22,7 @@ from nnexport.precision import regions
 from nnexport.precision.candidates import Candidates
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
 from nnexport.precision.weights import Weight
-from nnexport.tensors import BATCH, Batch, Dims
+from nnexport.tensors import Batch
 from nnexport.verdict.budget import Budget
 
 Sensitivity = dict[tuple[Weight, Form], float]
@@ -31,7 +30,7 @@ Sensitivity = dict[tuple[Weight, Form], float]
 # Errors also act through argmax and the like, so a local error always counts a little.
 _WITHOUT_GRADIENT = 1e-4
 _ROWS = 48  # of a linear layer, for each batch: about this many at random, and as many that weigh most
-_MASK, _FEWEST_VALUES = -1e9, 8
+_MASK = -1e9
 
 
 class _Recorder(fx.Interpreter):
@@ -63,7 +62,7 @@ def traced_with_gradients(
     recorder = _Recorder(graph.module, wanted)
     with torch.enable_grad():
         outputs = recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
-        gradients = _gradients(outputs, budget, recorder.seen, random)
+        gradients = _gradients(outputs, batch, budget, recorder.seen, random)
     return {name: Traced(args, y.detach(), gradients[name]) for name, (args, y) in recorder.seen.items()}
 
 
@@ -126,26 +125,17 @@ def _from_rounding(weight: Weight, quantized: QuantizedWeight, budget: Budget) -
 
 def _gradients(
     outputs: Iterable[torch.Tensor],
+    batch: Batch,
     budget: Budget,
     seen: Mapping[str, tuple[tuple, torch.Tensor]],
     random: torch.Generator,
 ) -> dict[str, torch.Tensor | None]:
-    terms = []
-    for y, (name, kind) in zip(outputs, budget.scores.items(), strict=True):
-        if not y.requires_grad or not y.numel():
-            continue
-        y = y.nan_to_num(0, 0, _MASK)
-        weights = _weights(
-            y.detach(), budget.shapes.get(name, ()), kind.certain and budget.max_kl is not None
-        )
-        noise = torch.randn(y.shape, generator=random) * weights
-        terms.append((y * noise).sum() / max(budget.max_drift, 1e-9))
-        if kind.kl_axis is not None and budget.max_kl is not None:
-            # To second order, KL is half the variance of the change in log-probability.
-            log_p = (y.clamp(min=1e-30).log() if kind.probabilities else y).log_softmax(kind.kl_axis)
-            noise = torch.randn(y.shape, generator=random) * (log_p.detach() / 2).exp()
-            rows = y.numel() / y.shape[kind.kl_axis]
-            terms.append((log_p * noise).sum() / (2 * rows * max(budget.max_kl, 1e-18)) ** 0.5)
+    named = zip(budget.tasks, outputs, strict=True)
+    moving = {name: y.nan_to_num(0, 0, _MASK) for name, y in named if y.requires_grad and y.numel()}
+    probes = _probes({name: y.detach().numpy() for name, y in moving.items()}, batch, budget, random)
+    terms = [
+        (moving[name] * torch.from_numpy(np.asarray(weights, np.float32))).sum() for name, weights in probes
+    ]
     if not terms or not seen:
         return dict.fromkeys(seen)
     results = [result for _, result in seen.values()]
@@ -154,25 +144,32 @@ def _gradients(
     )
 
 
-def _weights(y: torch.Tensor, dims: Dims, logits: bool) -> torch.Tensor:
-    """What an error in each value counts for: more in a small channel and in a quiet sample."""
-    live = torch.from_numpy(~masked(y.numpy()))
-    y = y * live
-    if logits or y.numel() < _FEWEST_VALUES or len(dims) != y.ndim:
-        return live / y.norm().clamp(min=1e-30)
-    y = (y - y.sum() / live.sum()) * live
-    for axis in (n for n, size in enumerate(dims) if isinstance(size, int) or size == BATCH):
-        others = [n for n in range(y.ndim) if n != axis]
-        if dims[axis] != BATCH and others and y.numel() >= _FEWEST_VALUES * y.shape[axis]:
-            y = (y - y.mean(others, keepdim=True)) * live
-    whole = variance = y.square().mean().clamp(min=1e-30)
-    for axis in (n for n, size in enumerate(dims) if isinstance(size, int) or size == BATCH):
-        if y.ndim > 1 and y.numel() >= _FEWEST_VALUES * y.shape[axis]:
-            own = y.square().mean([n for n in range(y.ndim) if n != axis], keepdim=True)
-            variance = torch.minimum(
-                variance, torch.where((own > 1e-10 * whole) & (16 * own < whole), own, whole)
+def _probes(
+    outputs: Batch, batch: Batch, budget: Budget, random: torch.Generator
+) -> Iterator[tuple[str, Any]]:
+    """Random weights for the outputs' errors, in units of the budget, as the outputs' tasks give them.
+
+    The worst part decides the verdict, so for each limit the reading that weighs errors most stands for all.
+    """
+
+    def noise(y: np.ndarray) -> np.ndarray:
+        return torch.randn(y.shape, generator=random).numpy()
+
+    units = {"error": max(budget.max_drift, 1e-9), "KL": max(budget.max_kl or 0, 1e-18) ** 0.5}
+    for name, y in outputs.items():
+        readings, dims = budget.readings(budget.tasks[name], name), budget.shapes.get(name, ())
+        for limit in dict.fromkeys(x.limit for x in readings):
+            drawn = noise(y)
+            found = (
+                x.probe(y, dims, batch, drawn)
+                for x in readings
+                if x.limit == limit and (x.axis or 0) < max(y.ndim, 1)
             )
-    return live / (variance * live.sum()).sqrt()
+            if weights := [x for x in found if x is not None]:
+                yield name, max(weights, key=np.linalg.norm) / units[limit]
+    for task in (x for x in budget.answering if x.derives and outputs.keys() >= set(x.purpose.outputs)):
+        own = task.probes(outputs, {name: noise(outputs[name]) for name in task.purpose.outputs})
+        yield from ((name, weights / units["error"]) for name, weights in own.items())
 
 
 def _simulate(

@@ -40,8 +40,7 @@ class Validation:
         return not larger or _spends_at_most(larger, _LARGER_SHARE, _LARGER_SHARE)
 
     def _keeps_score(self, drift: Drift) -> bool:
-        limit = self.budget.max_loss
-        return limit is None or not drift.task or rule.severity(drift.task.loss) <= _LOSS_SHARE * limit + 1e-9
+        return self.budget.allows(drift.loss.value / _LOSS_SHARE)
 
 
 class HeldOutValidation(Validation):

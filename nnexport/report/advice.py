@@ -83,7 +83,8 @@ def _on_data(report: Report) -> Iterator[Advice]:
 
 
 def _on_speed(report: Report) -> Iterator[Advice]:
-    yield from _on_guesses(report)
+    if report.suggestion and report.ok:
+        yield Advice(text=wording.suggestion(report.suggestion), flags=wording.task_flags(report.suggestion))
     slow = report.speed is not None and report.speed.speedup < _SMALL_GAIN
     if not (slow and report.ok and report.settings.precision != "fp32"):
         return
@@ -92,24 +93,10 @@ def _on_speed(report: Report) -> Iterator[Advice]:
     budget_held_back = any("budget" in (layer.precision_reason or "") for layer in report.layers)
     if budget_held_back and math.isfinite(report.settings.max_drift):
         flags = ["--max-drift", f"{2 * report.settings.max_drift:g}"]
-        if report.settings.max_kl and wording.judges_kl(report):
+        # A number for --max-kl says that a softmax follows, so it is offered only where that is known.
+        if report.settings.max_kl and any(output.logits for output in report.outputs):
             flags += ["--max-kl", f"{2 * report.settings.max_kl:g}"]
         yield Advice(text="The budget kept layers in float. If your task allows, widen it.", flags=flags)
-
-
-def _on_guesses(report: Report) -> Iterator[Advice]:
-    """An output was judged both as class scores and as values, and one of the two cost speed."""
-    trials = report.search.trials if report.search else []
-    held_back = report.precision == "fp32" or any(x.measured and x.time_saved > _SMALL_GAIN for x in trials)
-    guessed = [x for x in report.outputs if x.kl_axis is not None and not x.logits]
-    held_back &= any("budget" in (layer.precision_reason or "") for layer in report.layers)
-    if held_back and guessed and report.ok and report.settings.max_kl:
-        are_scores = guessed[0].class_axis is not None
-        yield Advice(
-            text=f"'{guessed[0].name}' was judged both as class scores and as values. If a softmax "
-            f"{'follows' if are_scores else 'does not follow'}, saying so may buy speed.",
-            flags=["--max-kl", f"{report.settings.max_kl:g}" if are_scores else "off"],
-        )
 
 
 def _on_target(report: Report) -> Iterator[Advice]:

@@ -86,17 +86,19 @@ def _grid(sections: Sequence[Section]) -> Table:
 
 
 def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
+    answers = [wording.agreement(report, x) for x in wording.agreements(report)] + wording.answers(report)
     return [
+        ("Answers", "", [*map(plain, answers), *(plain(text, "dim") for text in wording.no_task(report))]),
         ("Problem", "red", _capped([plain(text) for text in report.problems], "problem")),
         ("Doubt", "yellow", _capped([plain(text) for text in report.doubts], "doubt")),
         ("Task", "", _task(report)),
         ("Speed", "", [*_speed(report), *(plain(text, "dim") for text in wording.float_branch(report))]),
+        ("Faster", "cyan", _suggestion(report)),
         ("Decode", "", [plain(text) for text in wording.generation(report)]),
         ("Size", "", _size(report)),
         ("Inputs", "", _inputs(report)),
         ("Engine", "", [plain(text) for text in (wording.engine(report), wording.profile(report)) if text]),
         ("Drift", "", _drift(report)),
-        ("Answers", "", [plain(text) for text in wording.answers(report)]),
         ("Layers", "", _layers(report, layer_count, width)),
         ("Passes", "", _passes(report)),
         *(("Warning", "yellow", [plain(text)]) for text in report.warnings),
@@ -128,6 +130,13 @@ def _speed(report: Report) -> list[Text]:
     line.append(f": fp32 {formatting.duration(speed.fp32_ms)} -> {formatting.duration(speed.result_ms)}")
     line.append(formatting.visible(f", {wording.speed_setting(report, speed)}"), "dim")
     return [line, *(plain(text, "dim") for text in wording.speed_spread(speed))]
+
+
+def _suggestion(report: Report) -> list[Text]:
+    if not (found := report.suggestion):
+        return []
+    flags = wording.arguments(report, wording.task_flags(found))
+    return [plain(f"about {found.speedup:.1f}x as fast with {flags}, if that is the model's task")]
 
 
 def _size(report: Report) -> list[Text]:

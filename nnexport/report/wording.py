@@ -13,10 +13,23 @@ from typing import get_args
 
 from nnexport.compare.bounds import WHOLE
 from nnexport.formatting import count, duration, figure, file_size, share
-from nnexport.results.records import Figure, Input, Layer, Metric, Output, Report, Size, Speed, TaskScore
+from nnexport.results.records import (
+    Agreement,
+    Figure,
+    Input,
+    Layer,
+    Metric,
+    Output,
+    Report,
+    Size,
+    Speed,
+    Suggestion,
+    TaskScore,
+)
+from nnexport.tasks import METRICS
 from nnexport.verdict.rule import amount, bound_used, limit_used, severity
 
-_LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric")
+_LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric", "--task")
 
 
 def arguments(report: Report, flags: Sequence[str]) -> str:
@@ -30,7 +43,9 @@ def arguments(report: Report, flags: Sequence[str]) -> str:
     def spelled(name: str, values: list[str]) -> str:
         if name.startswith("max_") and values[0] != "off":
             return values[0]
-        return json.dumps(values if name in ("keep_float", "skip") else values[0], ensure_ascii=False)
+        return json.dumps(
+            values if name in ("keep_float", "skip") or values[1:] else values[0], ensure_ascii=False
+        )
 
     return ", ".join(f"{name}={spelled(name, values)}" for name, values in given.items())
 
@@ -131,13 +146,13 @@ def is_scores(output: Output) -> bool:
 
 
 def judges_kl(report: Report) -> bool:
-    has_axis = any(output.kl_axis is not None or is_scores(output) for output in report.outputs)
-    return has_axis and report.settings.max_kl is not None
+    held = (is_scores(y) or any(x.metric == "KL" for x in y.parts) for y in report.outputs)
+    return any(held) and report.settings.max_kl is not None
 
 
 def budget(report: Report) -> str:
     settings = report.settings
-    loss = "" if settings.max_loss is None or report.task is None else f", loss {settings.max_loss:g}"
+    loss = "" if settings.max_loss is None else f", loss {settings.max_loss:g}"
     return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl(report) else "") + loss
 
 
@@ -193,7 +208,7 @@ def output_drift(output: Output) -> str:
     parts = [f"error {figure(output.error)}"]
     if is_scores(output):
         parts.append(f"KL {figure(output.kl)}")
-    if output.top1_agreement is not None:
+    if output.top1_agreement is not None and not output.logits:  # a task has its own agreement
         parts.append(f"top-1 agrees {share(output.top1_agreement)}")
     return ", ".join(parts) + _ties(output)
 
@@ -208,8 +223,40 @@ def size_range(report: Report) -> list[str]:
     return [f"only for {conditions}; other sizes fail"] if conditions else []
 
 
+def agreements(report: Report) -> list[Agreement]:
+    return [*filter(None, [report.agreement]), *report.other_agreements]
+
+
+def agreement(report: Report, found: Agreement) -> str:
+    return f"{', '.join(found.outputs)}: " * bool(report.other_agreements) + found.summary
+
+
+def no_task(report: Report) -> list[str]:
+    """One line if nothing is known of any output."""
+    is_unknown = any(x.task == "unknown" for x in report.tasks or ()) and not report.agreement
+    flag = "task=" if report.from_python else "--task"
+    return [f"not compared, since no task is known. {flag} says what the model is for."] * is_unknown
+
+
+def purpose(report: Report, output: Output) -> str:
+    """How an output was judged, and why."""
+    task = next((x.task for x in reversed(report.tasks or ()) if output.name in x.outputs), None)
+    judged = {"unknown": "No task, so judged as numbers and as class scores", "features": "Judged as numbers"}
+    how = judged.get(task, f"Task {task}") if task else "Scores" if is_scores(output) else "Not scores"
+    return f"{how}: {output.scores_reason}" if output.scores_reason else ""
+
+
+def task_flags(found: Suggestion) -> list[str]:
+    return [word for name in found.task for word in ("--task", name)]
+
+
+def suggestion(found: Suggestion) -> str:
+    names = " and ".join(dict.fromkeys(name.rpartition("=")[2] for name in found.task))
+    return f"If the task is to {names}, saying so makes it about {found.speedup:.1f}x as fast."
+
+
 def task_evidence(score: TaskScore) -> str:
-    unit = "%" if score.metric in ("perplexity", "mse") else " points"
+    unit = "%" if METRICS.get(score.metric) == "loss" else " points"
     loss, low, high = (
         "NaN" if x is None else f"{round(x, 2) + 0:g}" for x in (score.loss, score.low, score.high)
     )

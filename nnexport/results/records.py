@@ -11,6 +11,8 @@ FORMAT = 1
 TargetName = Literal["cpu", "openvino", "tensorrt", "torch-tensorrt"]
 Precision = Literal["int4", "int8", "bf16", "fp16", "fp32"]
 Metric = Literal["error", "KL", "mismatch", "gap"]
+# The last operation of an output. A mixture is a sum of softmaxes, and a layer is a linear one.
+Ending = Literal["softmax", "log_softmax", "mixture", "sigmoid", "layer", "norm", "integers", "other"]
 Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
 
@@ -27,11 +29,12 @@ class Settings(Record):
     precision: Precision = "int8"
     max_drift: float = 0.10
     max_kl: float | None = 0.02
-    kl_forced: bool = False  # the user gave --max-kl, so it applies whatever the outputs look like
+    kl_forced: bool = False  # the user gave --max-kl a number, which says that a softmax follows
     keep_float: list[str] = []
     skip: list[str] = []
     threads: int = 1
     shape_range: dict[str, Range] = {}
+    task: list[str] = []  # NAME, OUTPUT=NAME, or the user's function as it was named
     max_loss: float | None = None
     metric: str | None = None  # a standard one, "off", or the user's function as it was named
     preprocess: str | None = None
@@ -119,6 +122,47 @@ class Output(Record):
     parts: list[Figure] = []  # what the verdict rests on
     worst_part: str | None = None
     tied: float = 0.0  # the share of values that follow a near tie which fell the other way
+
+
+class Purpose(Record):
+    """What some outputs are for, and how that is known."""
+
+    task: str  # one of `tasks.TASKS`; or "function", "features" or "unknown"
+    outputs: list[str]
+    reason: str
+    axis: int | None = None  # of the first output, where its classes are or would be
+    ending: Ending = "other"
+    activation: str | None = None  # that the model's configuration asks for
+
+
+class Change(Record):
+    """An item whose answer is not the original's."""
+
+    item: str
+    text: str | None = None  # its beginning, if it is a text
+    reference: str
+    result: str
+
+
+class Agreement(Record):
+    """How far the answers are the original's: a share from 0 to 1, with its 95% interval."""
+
+    task: str
+    metric: str
+    value: float
+    low: float
+    high: float
+    samples: int
+    outputs: list[str] = []
+    summary: str = ""
+    examples: list[Change] = []
+
+
+class Suggestion(Record):
+    """With these values of --task, the result would be about so many times as fast."""
+
+    task: list[str]
+    speedup: float
 
 
 class TaskScore(Record):
@@ -320,6 +364,10 @@ class Report(Record):
     size: Size | None = None
     gpu: Gpu | None = None
     needs: Needs | None = None
+    tasks: list[Purpose] | None = None  # None in a report from before there were any
+    agreement: Agreement | None = None  # of several tasks, the lowest
+    other_agreements: list[Agreement] = []
+    suggestion: Suggestion | None = None
     task: TaskScore | None = None
     generation: Generation | None = None
     answers: Answers | None = None

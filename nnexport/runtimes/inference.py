@@ -14,6 +14,7 @@ from nnexport.loading.raw.running import set_up
 from nnexport.results.folder import OUTPUTS_MARK
 from nnexport.results.staging import flush, staging_folder
 from nnexport.runtimes.session import Session
+from nnexport.tasks.answering import finished
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
 
@@ -42,11 +43,11 @@ def rows_to_write(
         raise InputError(
             f"{data} holds arrays, and a result of --generate takes texts, pictures or recordings."
         )
-    batches = batches_to_run(session, data, None)
-    answers = (
+    tasks, batches = session.predictor.tasks(options), batches_to_run(session, data, None)
+    items = (
         x for batch in batches for x in session.predictor.split(batch, batch_size(batch, session.inputs))
     )
-    yield from ({"item": number} | answer for number, answer in enumerate(answers))
+    yield from ({"item": number} | finished(tasks, [item]) for number, item in enumerate(items))
 
 
 def run_to_file(session: Session, batches: Iterable[Batch], out: Path) -> list[TensorSpec]:

@@ -1,32 +1,42 @@
-"""From raw items to one answer for each: its outputs, a classifier's label and score, or generated text."""
+"""From raw items to one answer for each: its outputs and what its task makes of them, or generated text."""
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby, islice
 from os import PathLike
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from nnexport.errors import InputError
 from nnexport.loading.data.batches import RawBatch
 from nnexport.loading.data.files import matched_inputs
-from nnexport.loading.messages import shown
 from nnexport.loading.raw.items import Item
+from nnexport.loading.raw.media import read_picture
 from nnexport.loading.raw.preparing import Preparer
-from nnexport.loading.raw.processors import ACTIVATIONS, Processors, cross_encoder_activation
+from nnexport.loading.raw.processors import Processors
 from nnexport.loading.raw.running import python_preparer, set_up, warn_of
-from nnexport.loading.raw.saved import SENTENCE_SETTINGS, SavedFiles
-from nnexport.results.folder import LABELS_FILE
+from nnexport.loading.raw.saved import SavedFiles
 from nnexport.runtimes.decoding.generator import Generator
 from nnexport.runtimes.decoding.options import NAMES, make_options
+from nnexport.tasks.answering import answering_tasks, finished
+from nnexport.tasks.items import ItemOutputs, split_batch
+from nnexport.tasks.task import Answer, Task
 from nnexport.tensors import BATCH, Batch, TensorSpec
-
-Answer = dict[str, Any]
 
 _BATCH_SIZE = 32
 _WINDOW, _WINDOW_BYTES = 1024, 64 << 20  # the most items that are sorted into batches at a time
+
+
+class _Single(NamedTuple):
+    """The inputs of an item, or of one window of a long one."""
+
+    number: int
+    item: Item
+    inputs: Batch
+    source: Any
 
 
 class Predictor:
@@ -40,8 +50,7 @@ class Predictor:
         self._generator = generator
         self.inputs: list[TensorSpec] = generator.decoder.others if generator else session.inputs
         self.config = files.settings("config.json")
-        self._sentence_settings = files.settings(SENTENCE_SETTINGS)
-        self._names = files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
+        self._shapes = {spec.name: spec.shape for spec in (*session.inputs, *session.outputs)}
 
     def predict(self, items: Iterable[Any], preprocess: Any, options: Mapping[str, Any]) -> list[Answer]:
         if isinstance(items, str | bytes | PathLike | Mapping) or not isinstance(items, Iterable):
@@ -60,33 +69,62 @@ class Predictor:
         if self._generator:
             yield from self._generated(self._generator, preparer, dict(options))
             return
-        for name in (name for name, value in options.items() if value is not None):
+        tasks = self.tasks(options)
+        runs = groupby(self._in_windows(self._inputs(preparer, tasks), preparer), lambda run: run[0].number)
+        for _, group in runs:
+            singles, windows = zip(*group, strict=True)
+            for single, window in zip(singles, windows, strict=True):
+                window.source, window.picture_size = single.source, _picture_size(preparer, single.item)
+            yield singles[0].item, finished(tasks, windows)
+
+    def tasks(self, options: Mapping[str, Any]) -> list[Task]:
+        """Those of the result, or the one that the `options` name."""
+        for name in (name for name, value in options.items() if value is not None and name != "task"):
             raise InputError(f"{name} is for a result of `optimize --generate`. Leave it out.")
-        singles, count = self._inputs(preparer), _BATCH_SIZE
+        if options.get("task") is None:
+            return self._own_tasks
+        return answering_tasks(
+            self.report, self.own, self.session.inputs, self.session.outputs, options["task"]
+        )
+
+    @cached_property
+    def _own_tasks(self) -> list[Task]:
+        return answering_tasks(self.report, self.own, self.session.inputs, self.session.outputs)
+
+    def _in_windows(
+        self, singles: Iterator[_Single], preparer: Preparer
+    ) -> Iterator[tuple[_Single, ItemOutputs]]:
+        """Each with its outputs. So many are sorted into batches at a time as take little memory."""
+        count = _BATCH_SIZE
         while window := list(islice(singles, count)):
             alike = defaultdict(list)
-            for number, batch in enumerate(batches := self._padded([batch for _, batch in window], preparer)):
+            for number, batch in enumerate(batches := self._padded([x.inputs for x in window], preparer)):
                 alike[tuple(x.shape for x in batch.values())].append(number)
-            found = dict[int, Answer]()
+            found = dict[int, ItemOutputs]()
             for numbers in alike.values():
                 found.update(zip(numbers, self._run([batches[n] for n in numbers]), strict=True))
-            size = sum(
-                np.asarray(x).nbytes for n in found for x in (*batches[n].values(), *found[n].values())
-            )
+            size = sum(x.nbytes for n in found for x in (*batches[n].values(), *found[n].outputs.values()))
             count = min(_WINDOW, 1 + _WINDOW_BYTES * len(window) // max(size, 1))
-            yield from ((item, found[number]) for number, (item, _) in enumerate(window))
+            yield from ((single, found[number]) for number, single in enumerate(window))
 
-    def _inputs(self, preparer: Preparer) -> Iterator[tuple[Item, Batch]]:
+    def _inputs(self, preparer: Preparer, tasks: Sequence[Task]) -> Iterator[_Single]:
         length = next((x.shape[-1] for x in self.inputs if x.name == "input_ids" and x.shape), None)
-        for item, content in preparer.singly(preparer.items.items):
-            if preparer.function is None and preparer.items.kind == "text":
-                self.check_left_out(content)
-                can_pad = isinstance(length, int) and "attention_mask" in (x.name for x in self.inputs)
-                content = self.own.padded(content, cast(int, length)) if can_pad else content
-            yield (
-                item,
-                matched_inputs(RawBatch(item.origin, content), self.inputs, self.report.incomplete_inputs),
-            )
+        can_pad = isinstance(length, int) and "attention_mask" in (x.name for x in self.inputs)
+        is_own_text = preparer.function is None and preparer.items.kind == "text" and "text" in self.own.kinds
+        if cutter := next((task for task in tasks if task.has_windows and is_own_text), None):
+            pieces = ((item, cutter.windows(item.source, item.origin)) for item in preparer.items.items)
+        else:
+            contents = preparer.singly(preparer.items.items)
+            pieces = ((item, [(content, item.source if is_own_text else None)]) for item, content in contents)
+        for number, (item, windows) in enumerate(pieces):
+            for content, source in windows:
+                if is_own_text:
+                    self.check_left_out(content)
+                    content = self.own.padded(content, cast(int, length)) if can_pad else content
+                inputs = matched_inputs(
+                    RawBatch(item.origin, content), self.inputs, self.report.incomplete_inputs
+                )
+                yield _Single(number, item, inputs, source)
 
     def _padded(self, singles: list[Batch], preparer: Preparer) -> list[Batch]:
         """Texts of similar length get one shape, if the result is proved to skip the padding after them."""
@@ -112,7 +150,7 @@ class Predictor:
                     "wrong. Optimize again, with texts as --data."
                 )
 
-    def _run(self, singles: Sequence[Batch]) -> Iterator[Answer]:
+    def _run(self, singles: Sequence[Batch]) -> Iterator[ItemOutputs]:
         """A model whose batch size is fixed gets its last batch filled up with copies."""
         axes = {x.name: x.shape.index(BATCH) for x in self.inputs if BATCH in x.shape}
         least, _, most = (self.report.gpu.profile if self.report.gpu else {}).get(BATCH, (1, 1, _BATCH_SIZE))
@@ -131,68 +169,19 @@ class Predictor:
             }
             yield from islice(self.split(batch, len(filled)), len(group))
 
-    def split(self, batch: Batch, rows: int) -> Iterator[Answer]:
+    def split(self, batch: Batch, rows: int) -> Iterator[ItemOutputs]:
         """Run a batch of `rows` items, and give each its part of the outputs, without padding."""
-        outputs = self.session(**batch)
-        mask = next((x for x in self.inputs if x.name == "attention_mask" and len(x.shape) == 2), None)
-        for row in range(rows):
-            answer: Answer = {}
-            for spec in self.session.outputs:
-                y, shape = outputs[spec.name], spec.shape
-                axis = shape.index(BATCH) if BATCH in shape else 0 if y.shape[:1] == (rows,) else None
-                if axis is None and rows > 1:
-                    raise InputError(f"{spec.name} has no batch axis, so it has no rows. Use -o OUT.npz.")
-                if axis is not None:
-                    y, shape = y.take(row, axis), shape[:axis] + shape[axis + 1 :]
-                if mask and shape[:1] == mask.shape[1:] and (isinstance(shape[0], str) or y.ndim > 1):
-                    y = y[batch[mask.name][row] != 0]
-                answer[spec.name] = y
-            yield answer | {name: x for name, x in self._decision(answer).items() if name not in answer}
-
-    def _decision(self, outputs: Answer) -> Answer:
-        """A classifier's best class, and its score after the activation."""
-        name, activation = self._classifier()
-        if name not in outputs or (y := np.atleast_1d(outputs[name])).ndim != 1:
-            return {}
-        if len(y) == 1 and not self.config:  # one score for yes
-            y = np.append(1 - y if activation == "Identity" else 0, y)
-        best, names = int(y.argmax()), self.config.get("id2label") or {}
-        own = names.get(str(best), f"LABEL_{best}") if self.config else best
-        label = self._names[best] if best < len(self._names) and own in (best, f"LABEL_{best}") else own
-        return {"label": label, "score": float(ACTIVATIONS[activation](y.astype(np.float64))[best])}
-
-    def _classifier(self) -> tuple[str, str]:
-        """The output that scores the classes, if any, and its activation, as the model's library has it."""
-        if not self.config:
-            metric, outputs = self.report.task.metric if self.report.task else None, self.report.outputs
-            found = [y for y in outputs if y.class_axis is not None and metric != "mse"]
-            if metric in (
-                "accuracy",
-                "f1",
-                "auc",
-            ):  # an older report does not say if a sigmoid ends the model
-                found += [y for y in outputs if y.dtype == "float32" and "bounded" in y.model_fields_set]
-            for y in found[:1]:
-                return y.name, "Identity" if y.probabilities or y.bounded else "Softmax"
-            return "", ""
-        if not any(
-            y.name == "logits" and y.shape and isinstance(y.shape[-1], int) for y in self.session.outputs
-        ):
-            return "", ""  # a score for each token is none for each class
-        if chosen := cross_encoder_activation(self.config, self._sentence_settings):
-            if (name := chosen.rpartition(".")[2]) not in ACTIVATIONS:
-                raise InputError(
-                    f"The model's activation, {shown(chosen)}, is unknown. Call the session itself."
-                )
-            return "logits", name
-        problem, single = self.config.get("problem_type"), len(self.config.get("id2label", "ab")) == 1
-        independent = single or problem == "multi_label_classification"
-        return "logits", "Identity" if problem == "regression" else "Sigmoid" if independent else "Softmax"
+        for item in split_batch(batch, self.session(**batch), self._shapes, rows):
+            if item.shared:
+                raise InputError(f"{item.shared[0]} has no batch axis, so it has no rows. Use -o OUT.npz.")
+            yield item
 
     def _generated(
         self, generator: Generator, preparer: Preparer, given: dict[str, Any]
     ) -> Iterator[tuple[Item, Answer]]:
         chat = given.pop("chat", False)
+        if isinstance(given.get("task"), list):  # from the command line; to Whisper it is a setting
+            given["task"] = given["task"][-1]
         if unknown := sorted(given.keys() - NAMES):
             raise InputError(f"There is no setting {unknown[0]!r}. Those of `generate` apply.")
         if preparer.items.kind == "text" and preparer.function is None:
@@ -221,3 +210,10 @@ class Predictor:
                 )
             (ids,) = generator.answers(matched_inputs(RawBatch(item.origin, content), specs), options)
             yield item, {"text": generator.text(ids)}
+
+
+def _picture_size(preparer: Preparer, item: Item) -> Callable[[], tuple[int, int]] | None:
+    """Only the model's own processor is known to keep all of a picture."""
+    if preparer.function or preparer.items.kind != "picture":
+        return None
+    return lambda: read_picture(item.source, item.origin, on_white=False).size[::-1]

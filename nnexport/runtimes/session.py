@@ -72,8 +72,9 @@ class Session:
     ) -> list[dict[str, Any]]:
         """For each text, pair, picture, recording or row, in order: its outputs by name.
 
-        A classifier adds `label` and `score`. A result of `--generate` gives `text`; it takes the `options`
-        of `generate`, and with `chat=True` it answers each text as a user's message.
+        The result's task adds its answer, such as a `label` and a `score`. `task=` names your own function
+        again, or a task for a result that has none. A result of `--generate` gives `text`; it takes the
+        `options` of `generate`, and with `chat=True` it answers each text as a user's message.
         """
         return self.predictor.predict(items, preprocess, options)
 

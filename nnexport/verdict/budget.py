@@ -1,27 +1,38 @@
 """How far the outputs may drift. The search, the verdict and `nnexport drift` all ask here."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from nnexport import formatting
 from nnexport.graph.program import Program
 from nnexport.loading.data.split import Part
-from nnexport.loading.model.huggingface import class_names
 from nnexport.progress import announce, counted
-from nnexport.results.records import Answers, Figure, Output, Settings, State, TaskScore
+from nnexport.results.records import Agreement, Answers, Figure, Output, Settings, State, TaskScore
 from nnexport.runtimes.decoder import Stepwise
-from nnexport.tensors import Batch, Runner, TensorSpec
+from nnexport.tasks.function import ITEMS_TO_TRY, Function
+from nnexport.tasks.scoring import Scoring, ScoringTally
+from nnexport.tasks.task import Task
+from nnexport.tensors import Batch, Runner
 from nnexport.verdict import rule
+from nnexport.verdict.agreement import AgreementTally, DerivedTally, compared_items
 from nnexport.verdict.answers import Questioner
 from nnexport.verdict.expected import Reference
-from nnexport.verdict.outputs import Limits, OutputTally, Scores
+from nnexport.verdict.outputs import Limits, OutputTally
+from nnexport.verdict.purposes import Purposes
 from nnexport.verdict.state import Feedback, find_state
-from nnexport.verdict.task import Task, find_task
 
-_SAMPLES_TO_TRY = 16
 _ROUNDING = 1e-9
+
+
+class Loss(NamedTuple):
+    """What --max-loss limits, in points, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
 
 
 class Drift(NamedTuple):
@@ -32,27 +43,47 @@ class Drift(NamedTuple):
     samples: int = 0
     looks: int = 1  # at these samples so far, this one included
     answers: Answers | None = None
+    agreements: tuple[Agreement, ...] = ()  # the lowest first
 
     @property
     def figures(self) -> list[Figure]:
         return [figure for output in self.outputs for figure in output.parts]
 
+    @property
+    def loss(self) -> Loss:
+        """That of the task's score. Without labels, the original's answers stand for them."""
+        if self.task:
+            return Loss(*map(rule.severity, (self.task.loss, self.task.low, self.task.high)))
+        shares = [(x.value, x.high, x.low) for x in self.agreements] or [(1.0, 1.0, 0.0)]
+        return Loss(*(100 * (1 - min(column)) for column in zip(*shares, strict=True)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget(Limits):
     reference: Reference
-    task: Task | None = None
+    function: Task | None = None  # the user's, which reads all outputs
+    scoring: Scoring | None = None
+    max_loss: float | None = None
     loop: Feedback | None = None
     questioner: Questioner | None = None  # for a decoder, whose runner has to be a `Stepwise`
     looks: int = 0  # that other candidates have had at the held-out samples
 
     @property
-    def max_loss(self) -> float | None:
-        return self.task.max_loss if self.task else None
-
-    @property
     def state(self) -> State | None:
         return self.loop.state if self.loop else None
+
+    @property
+    def answering(self) -> list[Task]:
+        """The tasks whose answers can be compared."""
+        return [task for task in dict.fromkeys([self.function, *self.tasks.values()]) if task and task.metric]
+
+    def for_purposes(self, purposes: Purposes) -> "Budget":
+        tasks = purposes.tasks()
+        own = {
+            name: task for task in tasks if not isinstance(task, Function) for name in task.purpose.outputs
+        }
+        function = next((task for task in tasks if isinstance(task, Function)), None)
+        return replace(self, tasks={name: own[name] for name in purposes.outputs}, function=function)
 
     def compare(self, run: Runner, batches: Iterable[Batch]) -> list[Output]:
         """The outputs alone, one call at a time."""
@@ -62,12 +93,11 @@ class Budget(Limits):
         return tally.record()
 
     def measure(self, run: Runner, samples: Part, *, scored: bool = True, stage: str | None = None) -> Drift:
-        """Draws more of `samples` for as long as the verdict is in doubt. `scored` adds the task's score.
+        """Draws more of `samples` for as long as the verdict is in doubt.
 
-        With a `stage`, the user is told of its progress.
+        `scored` adds the agreement and the task's score. With a `stage`, the user is told of its progress.
         """
-        tally, late = OutputTally(self), OutputTally(self)
-        task = self.task.tally(samples) if self.task and scored else None
+        tally, late, answers = OutputTally(self), OutputTally(self), _AnswerTally(self, samples, scored)
         for case in self.loop.cases(run, samples, self.rounded) if self.loop else ():
             late.add(*case)
         drawn, looks, batches = 0, self.looks, iter(samples)
@@ -75,46 +105,63 @@ class Budget(Limits):
             for group, batch in zip(counted(groups, stage) if stage else groups, batches, strict=False):
                 expected, actual = self.reference(batch), run(batch)
                 tally.add(batch, expected, actual)
-                if task:
-                    task.add(batch, expected.outputs, actual)
+                if tally.is_sound:
+                    answers.add(group, batch, expected.outputs, actual)
                 drawn += len(group)
                 del expected, actual
             looks, stage = looks + 1, stage and "Drawing more samples, since the verdict is in doubt"
-            outputs = _with_late_steps(tally.record(looks), late.record(looks))
-            score = task.record() if task and (self.max_loss is not None or drawn == len(samples)) else None
-            if not self.is_in_doubt(drift := Drift(outputs, score, drawn, looks)):
+            further = [*_late_steps(late.record(looks)), *answers.figures(looks)]
+            drift = Drift(_with_parts(tally.record(looks), further), None, drawn, looks)
+            drift = drift if self.max_loss is None else answers.added_to(drift)
+            if not self.is_in_doubt(drift):
                 break
-        drift = drift._replace(task=score or task.record()) if task else drift
+        drift = answers.added_to(drift) if self.max_loss is None else drift
         if not self.questioner or any(x.value is None for x in drift.figures):
             return drift
         if stage:
             announce("Comparing generated answers")
         decoder, shown = cast(Stepwise, run).decoder, bool(stage)
-        answers, figures = self.questioner.judge(decoder, samples, self, self.looks, shown)
-        drift.outputs[0].parts += figures
-        drift.outputs[0].worst_part = max(drift.outputs[0].parts, key=rule.limit_used).part
-        return drift._replace(answers=answers)
+        generated, figures = self.questioner.judge(decoder, samples, self, self.looks, shown)
+        _with_parts(drift.outputs, [(drift.outputs[0].name, figure) for figure in figures])
+        return drift._replace(answers=generated)
+
+    def at_best(self, samples: Part, interval: bool = True) -> Drift:
+        """The answers of a result that equals the original."""
+        answers = _AnswerTally(self, samples, scored=True)
+        for group, batch in zip(samples.groups(), samples, strict=True):
+            answers.add(group, batch, *[self.reference(batch).outputs] * 2)
+        return answers.added_to(Drift([], samples=len(samples)), interval)
+
+    def samples_needed(self, held_out: Part) -> int | None:
+        """To show a loss as small as --max-loss, even if no answer changes. None if there are enough."""
+        if not (limit := self.max_loss):
+            return None
+        drift = self.at_best(first := held_out.first(held_out.first_draw or len(held_out)))
+        high = min(drift.loss.high, math.inf if drift.task else 100 - _ROUNDING)
+        times = high / limit if drift.task else math.log1p(-high / 100) / math.log1p(-min(limit, 99) / 100)
+        needed = math.ceil(len(first) * times - _ROUNDING) if math.isfinite(times) else 0
+        return needed if needed > len(held_out) else None
 
     def passes(self, drift: Drift) -> bool:
         return not any(self.problems(drift))
 
     def is_in_doubt(self, drift: Drift) -> bool:
         """It does not pass, but more samples could change that."""
-        loss = drift.task.low if drift.task and self.max_loss is not None else 0.0
-        is_over = any(map(rule.is_over, drift.figures)) or rule.severity(loss) > (self.max_loss or 0)
+        is_over = any(map(rule.is_over, drift.figures)) or not self.allows(drift.loss.low)
         return not is_over and not self.passes(drift)
 
     def lacks_samples(self, drift: Drift) -> bool:
         """Every figure is within its limit, and only the width of an interval keeps it from passing."""
-        loss = drift.task.loss if drift.task and self.max_loss is not None else 0.0
-        is_within = all(rule.limit_used(x) <= 1 for x in drift.figures) and rule.severity(loss) <= (
-            self.max_loss or 0
-        )
+        is_within = all(rule.limit_used(x) <= 1 for x in drift.figures) and self.allows(drift.loss.value)
         return is_within and not self.passes(drift)
+
+    def allows(self, loss: float) -> bool:
+        return self.max_loss is None or loss <= self.max_loss + _ROUNDING
 
     def notes(self, settings: Settings) -> list[str]:
         """What was assumed of the labels and of a state."""
-        notes = [*(self.task.notes if self.task else ())]
+        labels = self.scoring and self.scoring.labels
+        notes = [labels.note] if labels and labels.note else []
         if not (state := self.state):
             return notes
         if inferred := [
@@ -140,12 +187,13 @@ class Budget(Limits):
         if not drift.outputs:
             yield "No output could be compared with the original's, so nothing is verified."
         too_few = f"Too few samples ({drift.samples:,} held out) to show that the budget holds: "
-        if (score := drift.task) and (limit := self.max_loss) is not None:
-            if not rule.severity(score.loss) <= limit + _ROUNDING:
-                yield f"The task's score fell too far: {rule.task_change(score)}; --max-loss is {limit:g}."
-            elif self.rounded and not rule.severity(score.high) <= limit + _ROUNDING:
-                most = formatting.figure(score.high)
-                yield f"{too_few}the task's loss could be up to {most}; --max-loss is {limit:g}."
+        if not self.allows(drift.loss.value):
+            change = rule.task_change(drift.task) if drift.task else drift.agreements[0].summary
+            what = "The task's score fell too far" if drift.task else "Too many answers changed"
+            yield f"{what}: {change}; --max-loss is {self.max_loss:g}."
+        elif self.rounded and not self.allows(drift.loss.high):
+            most = formatting.figure(drift.loss.high)
+            yield f"{too_few}the task's loss could be up to {most}; --max-loss is {self.max_loss:g}."
         for output in drift.outputs:
             failing = sorted((x for x in output.parts if not rule.is_within(x)), key=rule.limit_used)
             for worst in {figure.metric: figure for figure in failing}.values():
@@ -172,62 +220,72 @@ def label_warnings(score: TaskScore | None) -> list[str]:
     ]
 
 
-def _with_late_steps(outputs: list[Output], late: list[Output]) -> list[Output]:
-    fed_back = {
-        x.name: [y.model_copy(update={"part": f"{y.part}, late in a stream"}) for y in x.parts] for x in late
-    }
+class _AnswerTally:
+    """All that is measured item by item. Unless it is `scored`, that is only what the budget holds."""
+
+    def __init__(self, budget: Budget, samples: Part, scored: bool) -> None:
+        self.budget, self.samples, tasks = budget, samples.samples, budget.answering
+        self.derived = [DerivedTally(task, budget) for task in tasks if task.derives]
+        self.agreements = [AgreementTally(task, self.samples) for task in tasks if scored]
+        self.score = ScoringTally(budget.scoring) if budget.scoring and scored else None
+
+    def add(self, group: list[int], batch: Batch, reference: Batch, result: Batch) -> None:
+        if not (self.derived or self.agreements or self.score):
+            return
+        for item in compared_items(self.samples, group, batch, reference, result, self.budget):
+            for derived in self.derived:
+                derived.add(item)
+            for agreement in self.agreements:
+                agreement.add(item)
+            if self.score:
+                self.score.add(item.original, item.ours, self.score.scoring.label(item.sample, item.row))
+
+    def figures(self, looks: int) -> list[tuple[str, Figure]]:
+        return [(x.task.output, figure) for x in self.derived for figure in x.figures(looks)]
+
+    def added_to(self, drift: Drift, interval: bool = True) -> Drift:
+        agreements = sorted(filter(None, (x.record() for x in self.agreements)), key=lambda x: x.value)
+        score = self.score.record(interval) if self.score and self.score.rows[0] else None
+        return drift._replace(task=score, agreements=tuple(agreements))
+
+
+def _late_steps(late: list[Output]) -> Iterator[tuple[str, Figure]]:
+    for output in late:
+        yield from (
+            (output.name, x.model_copy(update={"part": f"{x.part}, late in a stream"})) for x in output.parts
+        )
+
+
+def _with_parts(outputs: list[Output], further: list[tuple[str, Figure]]) -> list[Output]:
     for output in outputs:
-        output.parts += fed_back.get(output.name, [])
+        output.parts += [figure for name, figure in further if name == output.name]
         output.worst_part = max(output.parts, key=rule.limit_used).part if output.parts else None
     return outputs
 
 
 def make_budget(
-    settings: Settings,
-    program: Program,
-    scores: Mapping[str, Scores],
-    specs: Iterable[TensorSpec],
-    samples: Part,
-    metric: Callable[..., Any] | None = None,
-    classes: Sequence[str] | None = None,
-    keep_in: Path | None = None,
-    files: Path = Path(),
+    settings: Settings, program: Program, purposes: Purposes, samples: Part, keep_in: Path | None = None
 ) -> Budget:
-    """`specs` are the file's inputs and outputs. `classes` name those of a model that has no names.
-
-    `files` is the folder of a decoder's generation configuration and tokenizer.
-    """
     original, reference = program.original, Reference(program.original, settings.max_drift, keep_in)
-    classes = class_names(original.module) or classes
-    task = find_task(settings, metric, samples.samples, program.first_outputs, scores, classes)
-    if task and task.output and task.labels and task.axis is not None and not task.function:
-        reason = "the labels give each sample one of its classes"
-        scores = {
-            **scores,
-            task.output: scores[task.output]._replace(
-                reason=reason, axis=task.axis, kl_axis=task.axis, certain=True
-            ),
-        }
-    shapes = {spec.name: spec.shape for spec in specs}
-    state = (
-        None
-        if settings.generate or settings.state is None
-        else find_state(settings.state, program, samples, shapes)
-    )
-    if task and task.function:  # so that a mistake in it shows before the long work
-        tally = task.tally(few := samples.first(_SAMPLES_TO_TRY))
-        for batch in few:
-            tally.add(batch, *[original(batch)] * 2)
-        tally.record(interval=False)
-    return Budget(
+    shapes = {spec.name: spec.shape for spec in purposes.specs}
+    has_state = not settings.generate and settings.state is not None
+    state = find_state(settings.state or {}, program, samples, shapes) if has_state else None
+    budget = Budget(
         settings.max_drift,
         settings.max_kl,
-        scores,
+        {},
         shapes,
         padding=program.padded,
         states=tuple(state.pairs) if state else (),
         reference=reference,
-        task=task,
-        questioner=Questioner(original, files) if settings.generate else None,
+        scoring=purposes.scoring,
+        max_loss=settings.max_loss,
+        questioner=Questioner(original, purposes.own.files.folder) if settings.generate else None,
         loop=Feedback(state, reference) if state else None,
-    )
+    ).for_purposes(purposes)
+    if (
+        budget.function or budget.scoring
+    ):  # so that a mistake in a function or a metric shows before the long work
+        is_users = budget.function or (budget.scoring and budget.scoring.is_users)
+        budget.at_best(samples.first(ITEMS_TO_TRY if is_users else 1), interval=False)
+    return budget

@@ -6,6 +6,7 @@ import sys
 from nnexport.compare.bounds import WHOLE
 from nnexport.formatting import figure, share
 from nnexport.results.records import Figure, TaskScore
+from nnexport.tasks import METRICS
 
 
 def is_within(item: Figure) -> bool:
@@ -42,7 +43,7 @@ def amount(item: Figure, value: float | None) -> str:
 
 def part_drift(item: Figure) -> str:
     """Such as "error 0.12 in channel 3 of axis 1"."""
-    is_scale = item.part.startswith(("the standard deviation", "what the model"))
+    is_scale = item.part.startswith(("the standard deviation", "what the model", "the gap"))
     where = "" if item.part == WHOLE else f" {'relative to' if is_scale else 'in'} {item.part}"
     return f"{item.metric} {amount(item, item.value)}{where}"
 
@@ -55,7 +56,7 @@ def interval_text(item: Figure) -> str:
 
 def task_change(score: TaskScore) -> str:
     """Such as "accuracy 91.3% -> 90.8%"."""
-    unit = "%" if score.metric in ("accuracy", "top5", "f1", "auc") else ""
+    unit = "%" if METRICS.get(score.metric, "loss") != "loss" else ""
     before, after = (
         figure(x) if x is None or abs(x) >= 1000 else f"{x:.1f}%" if unit else f"{x:.4g}"
         for x in (score.reference, score.result)

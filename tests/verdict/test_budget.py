@@ -7,10 +7,10 @@ import torch.nn.functional as F
 
 from nnexport.verdict.budget import Budget, Drift
 from nnexport.verdict.expected import Expected
-from nnexport.verdict.outputs import OutputTally, Scores
+from nnexport.verdict.outputs import OutputTally
+from tests.purposes import task
 
-FEATURES, GUESSED = Scores(""), Scores("", 1, kl_axis=1)
-LOGITS = GUESSED._replace(certain=True)
+FEATURES, GUESSED, LOGITS = ("features",), ("unknown", 1), ("classify", 1)
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def judge(reference, result, scores=FEATURES, dims=None, facts=(), **inputs):
     """The output's record, its problems, and whether it is in doubt; from batches of eight."""
     inputs = inputs or {"x": np.zeros((len(reference), 1))}
     shapes = {"y": dims or ("batch", *reference.shape[1:])} | dict.fromkeys(inputs, ("batch",))
-    budget = Budget(0.1, 0.02, {"y": scores}, shapes, reference=None, **dict(facts))
+    budget = Budget(0.1, 0.02, {"y": task(*scores, dims=shapes["y"])}, shapes, reference=None, **dict(facts))
     tally = OutputTally(budget)
     for rows in (slice(n, n + 8) for n in range(0, max(len(reference), 1), 8)):
         batch = {name: x[rows] for name, x in inputs.items()}
@@ -64,7 +64,7 @@ def test_a_mask_changes_neither_the_error_nor_kl(normal, fill, added):
     masked = [np.where(hidden, y * added + np.float32(fill), y) for y in (logits, moved)]
     output, problems, _ = judge(*masked, LOGITS)
     assert value(output, "standard deviation") == pytest.approx(0.3, rel=0.1)
-    assert value(output, "", "KL") == pytest.approx(0.3**2 / 2 * 0.85, rel=0.25)
+    assert value(output, "all values", "KL") == pytest.approx(0.3**2 / 2 * 0.85, rel=0.25)
     assert "--max-drift" in problems and "--max-kl" in problems
 
 
@@ -137,7 +137,9 @@ def test_a_rare_value_is_judged_by_itself(normal, usual, rare):
 def test_ordinary_rounding_passes_in_every_part(normal, shape, activation, bounded, rounding):
     scores = normal(*shape) + normal(shape[-1])
     moved = scores + rounding * normal(*shape)
-    assert not judge(activation(scores), activation(moved), Scores("", bounded=bounded))[1]
+    assert not judge(
+        activation(scores), activation(moved), ("features", None, "sigmoid" if bounded else "other")
+    )[1]
 
 
 @pytest.mark.parametrize("count", [12, 32, 200])
@@ -222,7 +224,7 @@ def test_scores_that_are_only_guessed_are_held_to_both_readings(normal):
     assert not judge(columns, moved, LOGITS)[1] and "--max-drift" in judge(columns, moved, GUESSED)[1]
     large = 8 * normal(200, 20)
     moved = large + 0.5 * normal(200, 20)
-    assert not judge(large, moved)[1] and "--max-kl" in judge(large, moved, Scores("", kl_axis=1))[1]
+    assert not judge(large, moved)[1] and "--max-kl" in judge(large, moved, GUESSED)[1]
 
 
 def test_a_level_of_each_sample_does_not_hide_the_differences_within_it(normal):
@@ -230,3 +232,60 @@ def test_a_level_of_each_sample_does_not_hide_the_differences_within_it(normal):
     output, problems, _ = judge(lists, lists + 0.05 * normal(64, 20, 1))
     assert value(output, "within samples") == pytest.approx(0.5, rel=0.1) and "within samples" in problems
     assert not judge(lists, lists + 0.05 * normal(64, 1, 1))[1]
+
+
+@pytest.mark.parametrize("scores", [GUESSED, LOGITS])
+@pytest.mark.parametrize("offsets", [[0, 0], [0, 0, 0], [0, 0, -40, 0, -60, -80]])
+def test_the_decision_among_a_few_close_values_is_held(normal, scores, offsets):
+    """They share a large level, and other values far below them widen the spread."""
+    values = 50 + 20 * normal(400, 1) + 0.05 * normal(400, len(offsets)) + np.float32(offsets)
+    output, problems, _ = judge(values, values + 0.02 * normal(*values.shape), scores)
+    assert output.error < 0.001 and value(output, "best two") > 0.3 and "--max-drift" in problems
+    assert "best two" not in judge(values, values + 0.002 * normal(*values.shape), scores)[1]
+
+
+def test_equal_channels_have_no_decision_to_lose(normal):
+    grey, error = normal(64, 1, 8, 8), 0.01 * normal(64, 1, 8, 8)
+    assert not judge(grey.repeat(3, 1), (grey + error).repeat(3, 1), GUESSED)[1]
+
+
+@pytest.mark.parametrize("name", ["unknown", "segment"])
+@pytest.mark.parametrize(("channels", "part"), [(2, "class 1"), (1, "the area of label 0")])
+@pytest.mark.parametrize("invented", [False, True])
+def test_a_class_with_a_small_area_has_its_own_kl(normal, name, channels, part, invented):
+    """Its pixels are near the boundary, and all others are sure."""
+    small = np.zeros((40, 1, 48, 48), bool)
+    small[:, :, 5:8, 9:12] = True
+    margin = np.where(small, -0.3 if invented else 0.6, -12 + 4 * normal(*small.shape).clip(max=1))
+    logits = np.concatenate([0 * margin, margin], 1)[:, -channels:].astype(np.float32)
+    moved = logits + small * normal(*logits.shape)
+    output, problems, _ = judge(logits, moved, (name, 1), ("batch", channels, "height", "width"))
+    whole = "all values" if channels == 2 else "label 0"
+    assert min(x.value for x in output.parts if (x.part, x.metric) == (whole, "KL")) < 0.003
+    assert value(output, part, "KL") > 0.08 and part in problems
+
+
+def test_each_label_has_its_own_kl(normal):
+    logits = 6 * normal(300, 50) + np.float32([0] + [-30] * 49)
+    moved = logits + np.float32([2] + [0] * 49) * normal(300, 50)
+    output, problems, _ = judge(logits, moved, ("multilabel", 1))
+    p, q = (torch.tensor(y[:, 0]).double().sigmoid() for y in (logits, moved))
+    kl = F.binary_cross_entropy(q, p) - F.binary_cross_entropy(p, p)
+    assert value(output, "label 0", "KL") == pytest.approx(kl.item(), 1e-3) and "label 0" in problems
+
+
+def test_a_regression_has_each_of_many_columns_judged_and_no_kl(normal):
+    columns = 8 * normal(200, 100)
+    moved = columns + np.float32([0.3] * 99 + [2]) * normal(200, 100)
+    output, problems, _ = judge(columns, moved, ("regress", 1))
+    assert "channel 99" in problems and {x.metric for x in output.parts} == {"error"}
+
+
+def test_a_short_embedding_counts_as_much_as_a_long_one(normal):
+    vectors = normal(200, 64) * np.float32([1, 0.02] * 100)[:, None]
+    assert "directions" in judge(vectors, vectors + 0.01 * normal(200, 64), ("embed", 1))[1]
+
+
+def test_an_output_that_only_rescales_its_input_adds_nothing_to_be_wrong_about(normal):
+    x = normal(24, 1, 16, 16)
+    assert not judge(3 * x + 1, 3 * x + 1 + 3e-5 * normal(*x.shape), picture=x)[1]

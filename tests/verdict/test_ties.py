@@ -11,7 +11,8 @@ from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
 from nnexport.verdict.budget import Budget, Drift
 from nnexport.verdict.expected import Reference
-from nnexport.verdict.outputs import Scores, batch_error
+from nnexport.verdict.outputs import batch_error
+from tests.purposes import as_numbers
 
 
 def detections(y):
@@ -59,8 +60,7 @@ def judged(decide, noise, other=None):
     moved.decide = other or decide
     binding = load_samples(load_model(model), x[0]).binding
     original, batches = Original(model, binding), [{"x": each.numpy()} for each in x]
-    scores = dict.fromkeys(original(batches[0]), Scores(""))
-    budget = Budget(0.1, None, scores, reference=Reference(original, 0.1))
+    budget = Budget(0.1, None, as_numbers(original(batches[0])), reference=Reference(original, 0.1))
     outputs = budget.compare(Original(moved, binding), batches)
     return outputs, list(budget.problems(Drift(outputs)))
 

@@ -159,6 +159,11 @@ def split_samples(
     )
 
 
+def samples_for(held_out: int) -> int:
+    """How many samples in all leave so many to be held out, whatever the model."""
+    return min(math.ceil(held_out / 0.4) + 1, held_out + _CALIBRATION[2] + _SEARCH[2])
+
+
 def _cut(tokens: str | None) -> dict[Axis, int]:
     return {(tokens, 1): _INNER_TOKENS} if tokens else {}
 

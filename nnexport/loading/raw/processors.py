@@ -1,7 +1,7 @@
 """A model's own tokenizer or processor, opened from the files that transformers saves."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ NO_LIMIT = 1 << 20  # transformers writes 1e30 for a tokenizer without a longest
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": lambda y: y,
     "Sigmoid": lambda y: np.exp(-np.logaddexp(0, -y)),
-    "Softmax": lambda y: np.exp(y - np.logaddexp.reduce(y)),
+    "Softmax": lambda y: np.exp(y - np.logaddexp.reduce(y, -1, keepdims=True)),
     "Tanh": np.tanh,
 }
 
@@ -40,7 +40,7 @@ def default_prompt(settings: dict[str, Any]) -> str:
     return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
 
 
-def cross_encoder_activation(config: dict[str, Any], settings: dict[str, Any]) -> str | None:
+def cross_encoder_activation(config: Mapping[str, Any], settings: dict[str, Any]) -> str | None:
     """The class that sentence-transformers applies to the logits, from where any of its releases keeps it."""
     older = (config.get("sentence_transformers") or {}).get("activation_fn")
     return settings.get("activation_fn") or older or config.get("sbert_ce_default_activation_function")
@@ -53,7 +53,11 @@ class Processors:
         self.files = files = files if isinstance(files, SavedFiles) else SavedFiles(files)
         self.text = files.settings("tokenizer_config.json")
         self.media = files.settings("preprocessor_config.json")
-        self.prompt = default_prompt(files.settings(SENTENCE_SETTINGS))
+        self.sentence_settings = files.settings(SENTENCE_SETTINGS)
+        self.prompt, self.has_tokenizer = (
+            default_prompt(self.sentence_settings),
+            TOKENIZER_FILE in files.contents,
+        )
         self.longest = int(min(self.text.get("model_max_length") or NO_LIMIT, NO_LIMIT))
         self.text_inputs = [name for name in self.text.get("model_input_names", _ENCODED) if name in _ENCODED]
         self.sample_rate: int | None = self.media.get("sampling_rate")
@@ -63,7 +67,7 @@ class Processors:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if TOKENIZER_FILE not in self.files.contents:
+        if not self.has_tokenizer:
             raise no_tokenizer(
                 self.files, "Name your own function from a text to the inputs: --preprocess FILE.py:NAME"
             )
@@ -100,7 +104,10 @@ class Processors:
     def tokenize(self, text: str | Sequence[str], origin: str) -> tuple[Batch, bool]:
         """A batch of one, and whether the text was cut."""
         encoded, cut = self.encode(text, origin)
-        return {x: np.array([getattr(encoded, _ENCODED[x])], np.int64) for x in self.text_inputs}, cut
+        return self.arrays(encoded), cut
+
+    def arrays(self, encoded: Any) -> Batch:
+        return {x: np.array([getattr(encoded, _ENCODED[x])], np.int64) for x in self.text_inputs}
 
     def padded(self, batch: Batch, length: int) -> Batch:
         missing = max(length - batch["input_ids"].shape[1], 0)

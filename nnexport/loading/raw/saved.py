@@ -14,7 +14,7 @@ SENTENCE_SETTINGS = "config_sentence_transformers.json"
 TOKENIZER_FILE, TEMPLATE_FILE = "tokenizer.json", "chat_template.jinja"
 USUAL_FILES = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "tokenizer_config.json"),
-    *(SENTENCE_SETTINGS, TOKENIZER_FILE, TEMPLATE_FILE, "labels.txt"),
+    *(SENTENCE_SETTINGS, TOKENIZER_FILE, TEMPLATE_FILE, "labels.txt", "vocab.json"),
 )
 
 

@@ -97,7 +97,7 @@ class GpuTarget(Target):
             run = OrtRunner(shipped.file, threads=scratch.threads, provider=shipped.provider, options=options)
             return _on_gpu(found, len(samples), run, fitting if options else samples, budget)
         try:
-            if shipped.provider is None and (engine := self.open_on_gpu(shipped, list(budget.scores))):
+            if shipped.provider is None and (engine := self.open_on_gpu(shipped, list(budget.tasks))):
                 announce("Measuring drift on the GPU")
                 return _on_gpu(found, len(samples), engine, fitting, budget)
         except NeedsTrust as error:

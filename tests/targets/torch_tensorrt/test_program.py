@@ -27,6 +27,7 @@ from nnexport.verdict.expected import Reference
 from nnexport.workspace import workspace
 from tests.gpu_models import case
 from tests.jobs import error, optimize
+from tests.purposes import as_numbers
 from tests.support import Net, captured_static
 
 MISSING = torch_tensorrt.obstacle()
@@ -58,7 +59,9 @@ def test_the_program_has_the_profiles_bounds_and_the_chosen_precisions():
             split_samples(samples, 1, batched=True, lossy=True),
             Reference(model.graph.original, 0.1),
         )
-        validation = Validation(Budget(0.1, 0.02, model.scores, reference=reference), split.search, scratch)
+        validation = Validation(
+            Budget(0.1, 0.02, as_numbers(model.endings), reference=reference), split.search, scratch
+        )
         chosen = convert_to_fp16(model.exported, split, validation, settings)
         profile = target_for(settings).profile(model.graph, model.exported, samples)
         program = export_program(model.graph, profile, chosen.fp16)

@@ -17,9 +17,11 @@ from nnexport.loading.data.split import Part
 from nnexport.loading.model import load_model
 from nnexport.results.records import Settings
 from nnexport.settings import with_task
+from nnexport.tasks.task import output_facts
+from nnexport.tensors import TensorSpec
 from nnexport.verdict.budget import label_warnings, make_budget
-from nnexport.verdict.outputs import Scores
-from nnexport.verdict.task import find_task
+from nnexport.verdict.purposes import find_purposes
+from tests.purposes import NO_FILES
 
 X = torch.randn(120, 8, generator=torch.Generator().manual_seed(0))
 LABELS = (X + X.roll(1, 0)).argmax(1)
@@ -29,15 +31,32 @@ def moved(y):
     return y + 0.7 * np.sin(40 * y)
 
 
-def scored(data, model=None, axis=1, **options):
+def purposes_of(samples, program, ending="layer", **options):
+    """Every output has its classes last."""
+    settings, intent = with_task(
+        Settings(), **{"max_loss": None, "metric": None, "preprocess": None} | options
+    )
+    arrays = samples[0] | program.first_outputs
+    specs = {name: TensorSpec(name, ("batch", *y.shape[1:]), y.dtype.name) for name, y in arrays.items()}
+    facts = {
+        name: output_facts(specs[name], [specs["input"]], y.ndim - 1, ending)
+        for name, y in program.first_outputs.items()
+    }
+    return settings, find_purposes(settings, intent, program, samples, facts, [*specs.values()], NO_FILES)
+
+
+def found(data, outputs, **options):
+    samples = load_samples(source := load_model(nn.Identity()), data)
+    program = Program(Original(source.module, samples.binding), {x: y.numpy() for x, y in outputs.items()})
+    return purposes_of(samples, program, **options)[1], samples.notes
+
+
+def scored(data, model=None, **options):
     source = load_model(model or nn.Identity())
     samples = load_samples(source, data)
     original, part = Original(source.module, samples.binding), Part(samples, range(len(samples))[::-1], 7)
-    settings, function = with_task(
-        Settings(), **{"max_loss": None, "metric": None, "preprocess": None} | options
-    )
-    program = Program(original, original(samples[0]))
-    budget = make_budget(settings, program, {"output": Scores("", axis)}, [], part, function)
+    settings, purposes = purposes_of(samples, program := Program(original, original(samples[0])), **options)
+    budget = make_budget(settings, program, purposes, part)
     drift = budget.measure(lambda x: {"output": moved(original(x)["output"])}, part)
     problems = [text for text in budget.problems(drift) if "task" in text]
     return (
@@ -95,7 +114,7 @@ def test_a_regression_gets_its_mean_squared_error():
     x, target = X[:, :1], (X[:, 0] + X[:, 1]).numpy()
     before, after = (np.mean((y[:, 0] - target) ** 2) for y in (x.numpy(), moved(x.numpy())))
     for data in (written(x, target), {"input": x, "y": target}):
-        score, problems, _ = scored(data, axis=None, max_loss=1)
+        score, problems, _ = scored(data, max_loss=1)
         assert (score.metric, score.changed) == ("mse", None) and problems
         assert [score.reference, score.result, score.loss] == pytest.approx(
             [before, after, 100 * (after / before - 1)], 1e-4
@@ -105,24 +124,42 @@ def test_a_regression_gets_its_mean_squared_error():
 @pytest.mark.parametrize("width", [1, 2])
 def test_a_ranker_gets_its_auc(width):
     x, labels = X[:, :width], (X[:, 0] + X[:, 3] > 0).long().numpy()
-    score, _, _ = scored(written(x, labels), axis=1 if width == 2 else None, metric="auc")
+    score, _, _ = scored(written(x, labels), metric="auc")
     both = [y[:, 1] - y[:, 0] if width == 2 else y for y in (x.numpy(), moved(x.numpy()))]
     assert [score.reference, score.result] == pytest.approx([100 * roc_auc_score(labels, y) for y in both])
 
 
 def test_a_second_output_of_one_value_does_not_make_a_regression():
-    samples = load_samples(load_model(nn.Identity()), written(X, LABELS.tolist()))
-    outputs = {"y": X[:1].numpy(), "value": X[:1, :1].numpy()}
-    task = find_task(Settings(), None, samples, outputs, {"y": Scores("", 1), "value": Scores("")}, None)
-    assert (task.metric, task.output) == ("accuracy", "y")
+    scoring = found(written(X, LABELS.tolist()), {"value": X[:1, :1], "y": X[:1]})[0].scoring
+    assert (scoring.metric, scoring.task.output) == ("accuracy", "y")
+
+
+@pytest.mark.parametrize(
+    ("labels", "output", "ending", "expected"),
+    [
+        (None, X[:1], "layer", ("unknown", None)),
+        (LABELS, X[:1], "layer", ("classify", "accuracy")),
+        (LABELS, X[:1], "other", ("classify", "accuracy")),
+        (LABELS % 3, X[:1], "other", ("unknown", None)),  # as an embedding, with its items' categories
+        (LABELS % 2, X[:1, :1], "layer", ("classify", "accuracy")),
+        (LABELS, X[:1, :1], "layer", ("unknown", "mse")),
+        ((X > 0).long(), X[:1], "layer", ("multilabel", "f1")),
+        (X, X[:1], "layer", ("unknown", "mse")),
+        (LABELS.reshape(-1, 1, 1).expand(-1, 3, 5), torch.zeros(1, 3, 5, 8), "other", ("segment", "miou")),
+    ],
+)
+def test_class_labels_tell_the_task_and_other_numbers_do_not(labels, output, ending, expected):
+    purposes, _ = found(
+        {"input": X} | ({} if labels is None else {"labels": labels}), {"y": output}, ending=ending
+    )
+    assert (purposes.found[0].task, purposes.scoring and purposes.scoring.metric) == expected
 
 
 def test_written_labels_give_a_score_or_a_note():
-    assert scored(written(X[:, :1], (X[:, 0] > 0).int().tolist()), axis=None)[0].reference == 100
+    assert scored(written(X[:, :1], (X[:, 0] > 0).int().tolist()))[0].reference == 100
     assert scored(written(X, X.argmax(1, keepdim=True).tolist()))[0].reference == 100
-    samples = load_samples(load_model(nn.Identity()), written(X, [[1], [0, 2]] * 60))
-    assert find_task(Settings(), None, samples, {"y": X[:1].numpy()}, {"y": Scores("", 1)}, None) is None
-    assert "The labels were not used" in samples.notes[-1]
+    purposes, notes = found(written(X, [[1], [0, 2]] * 60), {"y": X[:1]})
+    assert purposes.scoring is None and "The labels were not used" in notes[-1]
 
 
 def test_labels_follow_their_samples_through_a_loader():
@@ -132,7 +169,7 @@ def test_labels_follow_their_samples_through_a_loader():
 
 def test_perplexity_needs_no_labels():
     model, ids = nn.Embedding(20, 20), torch.randint(20, (30, 9))
-    score, _, _ = scored(ids, model, axis=2, metric="perplexity")
+    score, _, _ = scored(ids, model, metric="perplexity")
     logits = model(ids).detach()[:, :-1].flatten(0, 1)
     both = [
         F.cross_entropy(torch.as_tensor(y), ids[:, 1:].flatten()).exp().item()
@@ -155,6 +192,8 @@ def test_max_loss_fails_above_it_and_doubts_where_the_samples_cannot_tell():
 def test_without_class_labels_there_is_no_score_unless_one_is_asked_for(labels):
     assert scored({"input": X} | labels)[0] is None
     with pytest.raises(InputError, match="The task's score, which --max-loss and --metric ask for, needs"):
+        scored({"input": X} | labels, metric="accuracy")
+    with pytest.raises(InputError, match="--max-loss needs labels, or a task"):
         scored({"input": X} | labels, max_loss=1)
 
 
