@@ -1,6 +1,8 @@
 """A raw item gets the same answer from a result as from the model's own library."""
 
 import json
+import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,9 +31,17 @@ RANDOM = np.random.default_rng(0)
 pytestmark = pytest.mark.filterwarnings("ignore:.*were cut")
 
 
+def loaded_and_deleted(result, **options):
+    """All answers come from a session whose folder is gone."""
+    session = nnexport.load(copy := shutil.copytree(result, result.with_name("copy")), **options)
+    shutil.rmtree(copy)
+    return session
+
+
 def same_as_pipeline(task, folder, result, items, **options):
     expected = transformers.pipeline(task, folder)(items, **options)
-    assert nnexport.pipeline(result)(items, **options) == approximately(expected)
+    with mock.patch("nnexport.pipelines.load", loaded_and_deleted):
+        assert nnexport.pipeline(result)(items, **options) == approximately(expected)
     return expected
 
 
@@ -42,7 +52,7 @@ def approximately(value):
 
 
 def decisions(result, items):
-    return [{"label": x["label"], "score": x["score"]} for x in nnexport.load(result).predict(items)]
+    return [{"label": x["label"], "score": x["score"]} for x in loaded_and_deleted(result).predict(items)]
 
 
 def single_label(folder, build, **settings):
