@@ -3,13 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from nnexport.export import standard
 from nnexport.export.exporter import Exported
-from nnexport.graph import axes
 from nnexport.graph.graph import Graph
-from nnexport.graph.original import Original
-from nnexport.loading.data.split import Part, Split
+from nnexport.loading.data.split import Split
 from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
+from nnexport.precision.lengths import with_longer_samples
 from nnexport.precision.mix import WORTH_SAYING
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import Rounded, quantize
@@ -17,14 +15,9 @@ from nnexport.precision.validation import HeldOutValidation, Validation
 from nnexport.results.records import Settings, Suggestion
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.tasks.choice import likely_tasks
-from nnexport.tensors import Axis, Runner
 from nnexport.verdict.budget import Budget
 from nnexport.verdict.purposes import Purposes
-from nnexport.verdict.shapes import agrees
 from nnexport.verdict.state import with_true_states
-
-_FACTORS = (1.25, 1.5, 2)  # by which samples are enlarged: the first that the model accepts
-_SHARE, _FEWEST = 4, 8  # one sample in four is
 
 
 @dataclass
@@ -47,7 +40,7 @@ class Chooser:
         if state := self.budget.state:
             calibration = with_true_states(self.split.calibration, state, self.graph.original)
             self.split = replace(self.split, calibration=calibration)
-        self.split = _with_larger_samples(self.split, self.graph, self.exported, self.scratch)
+        self.split = with_longer_samples(self.split, self.graph, self.exported, self.scratch)
         return self._search(Validation(self.budget, self.split.search, self.scratch))
 
     def more_exact(self, budget: Budget) -> Precisions:
@@ -100,42 +93,4 @@ class Chooser:
             chosen = self.kernels.bf16(chosen, validation, Stopwatch(self.scratch, self.split.served))
         if self.kernels.fp16 and chosen.plan.weights:
             chosen = fp16_between_layers(chosen, self.kernels, self.split, validation, self.settings)
-        if not (larger := self.split.calibration.larger) or chosen.precision != "int8":
-            return chosen
-        groups = axes.named_axes(self.graph.inputs).items()
-        sizes = ", ".join(
-            f"{name}={larger.sizes[axis]}" for name, (axis, *_) in groups if axis in larger.sizes
-        )
-        return replace(chosen, notes=[f"int8 is calibrated up to {sizes}; larger inputs may drift more."])
-
-
-def _with_larger_samples(split: Split, graph: Graph, exported: Exported, scratch: Scratch) -> Split:
-    """Repeat some samples to a larger size, because a result accepts sizes that the data does not show.
-
-    A longer input reaches new positions, and with them activations outside the ranges of the given size.
-    """
-    dynamic = axes.dynamic_axes(graph.inputs) - set(split.calibration.samples.batch_axes.items())
-    dynamic -= split.layers.longest.keys()  # no layer of a decoding step has a fixed range
-    if not dynamic or not split.calibration:
-        return split
-    run = scratch.open(standard.lowered(exported.model))
-    calibration, search = (
-        replace(part, larger=_larger(part, dynamic, graph.original, run))
-        for part in (split.calibration, split.search)
-    )
-    return replace(split, calibration=calibration, search=search)
-
-
-def _larger(part: Part, dynamic: set[Axis], original: Original, run: Runner) -> Part | None:
-    """None if the model or its float export takes no larger size."""
-    samples = part.samples
-    shapes = [samples.shapes(index) for index in part.indices]
-    longest = max(shapes, key=lambda shape: sum(shape[name][axis] for name, axis in dynamic))
-    chosen = [index for index, shape in zip(part.indices, shapes, strict=True) if shape == longest]
-    chosen = chosen[: max(_FEWEST, len(part) // _SHARE)]
-    for factor in _FACTORS:
-        sizes = {(name, axis): int(longest[name][axis] * factor) for name, axis in dynamic}
-        found = replace(part, indices=chosen, sizes=sizes)
-        if all(agrees(original, run, batch) for batch in found.first(1)):
-            return found
-    return None
+        return chosen
