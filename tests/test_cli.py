@@ -68,7 +68,8 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         'optimize m.pt -o out --data d --input a=1 --input b=2 --code c.py:Net --args {"n":1} --trust-pickle '
         "--weights ema --target tensorrt --precision fp16 --max-drift 0.3 --max-kl 0.5 --keep-float fc* "
         "--skip quantize --threads 3 --shape-range batch=1:2:3 --preprocess p.py:f --max-loss 1 --metric f1 "
-        "--output y --min-runtime 1.20 --prune --zero-padding --generate --columns a,b --label c --state h=g"
+        "--output y --min-runtime 1.20 --prune --zero-padding --generate --columns a,b --label c --state h=g "
+        "--task y=rank"
     )
     assert (status, out.split()[0]) == (0, "OK")
     assert received == {
@@ -99,6 +100,7 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         "columns": "a,b",
         "label": "c",
         "state": ("h=g",),
+        "task": ("y=rank",),
     }
 
 

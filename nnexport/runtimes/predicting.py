@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import islice
 from os import PathLike
 from typing import Any, NamedTuple, cast
 
@@ -33,10 +33,10 @@ _WINDOW, _WINDOW_BYTES = 1024, 64 << 20  # the most items that are sorted into b
 class _Single(NamedTuple):
     """The inputs of an item, or of one window of a long one."""
 
-    number: int
     item: Item
     inputs: Batch
     source: Any
+    is_last: bool  # of its item
 
 
 class Predictor:
@@ -69,13 +69,13 @@ class Predictor:
         if self._generator:
             yield from self._generated(self._generator, preparer, dict(options))
             return
-        tasks = self.tasks(options)
-        runs = groupby(self._in_windows(self._inputs(preparer, tasks), preparer), lambda run: run[0].number)
-        for _, group in runs:
-            singles, windows = zip(*group, strict=True)
-            for single, window in zip(singles, windows, strict=True):
-                window.source, window.picture_size = single.source, _picture_size(preparer, single.item)
-            yield singles[0].item, finished(tasks, windows)
+        tasks, windows = self.tasks(options), list[ItemOutputs]()
+        for single, window in self._in_windows(self._inputs(preparer, tasks), preparer):
+            window.source, window.picture_size = single.source, _picture_size(preparer, single.item)
+            windows.append(window)
+            if single.is_last:
+                yield single.item, finished(tasks, windows)
+                windows = []
 
     def tasks(self, options: Mapping[str, Any]) -> list[Task]:
         """Those of the result, or the one that the `options` name."""
@@ -116,15 +116,15 @@ class Predictor:
         else:
             contents = preparer.singly(preparer.items.items)
             pieces = ((item, [(content, item.source if is_own_text else None)]) for item, content in contents)
-        for number, (item, windows) in enumerate(pieces):
-            for content, source in windows:
+        for item, windows in pieces:
+            for number, (content, source) in enumerate(windows, 1):
                 if is_own_text:
                     self.check_left_out(content)
                     content = self.own.padded(content, cast(int, length)) if can_pad else content
                 inputs = matched_inputs(
                     RawBatch(item.origin, content), self.inputs, self.report.incomplete_inputs
                 )
-                yield _Single(number, item, inputs, source)
+                yield _Single(item, inputs, source, number == len(windows))
 
     def _padded(self, singles: list[Batch], preparer: Preparer) -> list[Batch]:
         """Texts of similar length get one shape, if the result is proved to skip the padding after them."""

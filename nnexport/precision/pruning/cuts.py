@@ -151,7 +151,7 @@ class Neurons(Cut):
         return f"kept {size:,} of {self.width:,} neurons"
 
 
-class Rank(Cut):
+class LowRank(Cut):
     """One layer as two thin ones, along the directions that its inputs and gradients make matter most."""
 
     def __init__(self, graph: Graph, node: fx.Node) -> None:
@@ -207,7 +207,7 @@ def find_cuts(graph: Graph, keep_float: Sequence[str]) -> list[Cut]:
             free = {x: None for x in free if x not in nodes}
     sizes = {node: shape(node.args[1]) for node in free}
     return cuts + [
-        Rank(graph, x) for x, own in sizes.items() if min(own) > _SECOND_PRODUCT and max(own) <= _WIDEST
+        LowRank(graph, x) for x, own in sizes.items() if min(own) > _SECOND_PRODUCT and max(own) <= _WIDEST
     ]
 
 
