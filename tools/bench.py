@@ -3,8 +3,10 @@
     python -m tools.bench resnet18 distilbert
     python -m tools.bench distilbert --only 'ort-dynamic*,nnexport' --rebuild --flags='--skip prune_rows'
     python -m tools.bench minilm --only '*openvino*'
+    python -m tools.bench resnet50-own --only 'nnexport,nnexport-task,ort-*'
     python -m tools.bench minilm --only nnexport --against 'earlier/{workload}/nnexport'
 
+A workload whose name ends in -own is a user's own module with few samples; `nnexport-task` is told its task.
 Files and their accuracy are kept in the work folder, so a second run only times them. It needs the `bench`
 extra, a C++ compiler for torch.compile, and Linux or macOS.
 """
@@ -23,7 +25,7 @@ from typing import Any
 
 from nnexport.results.machine import describe_machine
 from tools import bench_tables, measure, peers
-from tools.bench_tables import AGAINST, OURS
+from tools.bench_tables import AGAINST, OURS, WITH_TASK
 from tools.measure import COMPILED, EAGER, isolated
 from tools.peers import STOCK
 from tools.workloads import DATA, WORKLOADS, Workload
@@ -106,8 +108,9 @@ class Bench:
     def command(self, recipe: str) -> list[str]:
         options = self.options
         if recipe in OURS:
-            arguments = ["nnexport", "optimize", *self.workload.arguments(), "-o", self.file(recipe).parent]
-            arguments += ["--data", self.given(options.times), "--threads", options.threads]
+            arguments: list = ["nnexport", "optimize", *self.workload.arguments(self.given(options.times))]
+            arguments += ["-o", self.file(recipe).parent, "--threads", options.threads]
+            arguments += ["--task", self.workload.task] * (recipe == WITH_TASK)
             arguments += ["--target", OURS[recipe], *shlex.split(options.flags)]
         else:
             arguments = ["tools.peers", self.workload.name, recipe, "--given", self.given(1)]
@@ -116,8 +119,8 @@ class Bench:
 
     def given(self, times: int) -> Path:
         file = self.folder / ("given.npz" if times == 1 else f"given-x{times}.npz")
-        job = (self.workload, self.options.data, times, file)
-        cached(file.with_suffix(".json"), lambda: isolated(measure.write_given, *job) or {})
+        job = (file, self.options.data, times)
+        cached(file.with_suffix(".json"), lambda: isolated(self.workload.write_given, *job) or {})
         return file
 
     def build(self, recipe: str, command: list[str]) -> dict[str, Any]:
@@ -155,7 +158,8 @@ def _claims(report: dict[str, Any]) -> dict[str, float | None]:
 
 def _chosen(workload: Workload, patterns: list[str]) -> list[str]:
     """The stock export always takes part: it is the baseline, and the quantizers' input."""
-    names = dict.fromkeys([EAGER, COMPILED, *peers.recipes(workload), *peers.in_openvino(workload), *OURS])
+    ours = (name for name in OURS if name != WITH_TASK or workload.task)
+    names = dict.fromkeys([EAGER, COMPILED, *peers.recipes(workload), *peers.in_openvino(workload), *ours])
     return [name for name in names if name == STOCK or any(fnmatch(name, pattern) for pattern in patterns)]
 
 

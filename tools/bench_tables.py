@@ -8,7 +8,8 @@ import numpy as np
 from nnexport.runtimes.timing import ratio
 from tools.peers import STOCK, CTranslate2
 
-OURS = {"nnexport": "cpu", "nnexport-openvino": "openvino"}  # with their targets
+WITH_TASK = "nnexport-task"
+OURS = {"nnexport": "cpu", WITH_TASK: "cpu", "nnexport-openvino": "openvino"}  # with their targets
 AGAINST = "against"  # another result of ours, such as an earlier release's
 PEER_RULE = (
     "The peer is the fastest other ONNX, OpenVINO or torch recipe at the smaller batch, fp32 included, whose "
@@ -20,12 +21,13 @@ Result = dict[str, Any]
 
 
 def peers(result: Result) -> dict[str, str | None]:
-    """The peer by `PEER_RULE`, and the fastest other recipe whatever its accuracy."""
+    """The peer by `PEER_RULE`; and whatever their accuracy, the fastest other recipe and ONNX Runtime's."""
     size = min(result["rounds"], default=1)
     others = set(result["rounds"].get(size, ())) - {*OURS, AGAINST, CTranslate2.name}
     ranked = sorted(others, key=lambda name: _speedup(result, size, name, STOCK), reverse=True)
     fit = [name for name in ranked if _keeps_task(result["reference"], result["recipes"][name]["task"])]
-    return {"peer": next(iter(fit), None), "fastest": next(iter(ranked), None)}
+    ort = (name for name in ranked if name.startswith("ort-"))
+    return {"peer": next(iter(fit), None), "fastest": next(iter(ranked), None), "ort": next(ort, None)}
 
 
 def _keeps_task(reference: dict[str, Any], value: float) -> bool:
@@ -77,6 +79,7 @@ def _row(name: str, result: Result) -> list[str]:
 def _verdict(result: Result) -> str:
     lines = []
     rivals = {"Peer": result["peer"], "Fastest regardless of accuracy": result["fastest"]}
+    rivals |= {"ONNX Runtime's fastest recipe": result["ort"]} if result["ort"] else {}
     rivals |= {"Another runtime": CTranslate2.name} if CTranslate2.name in result["recipes"] else {}
     rivals |= {"The other result": AGAINST} if AGAINST in result["recipes"] else {}
     for label, rival in rivals.items():

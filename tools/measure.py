@@ -44,10 +44,6 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def write_given(workload: Workload, data: Path, times: int, file: Path) -> None:
-    np.savez(file, allow_pickle=False, **workload.given(data, times))
-
-
 def write_reference(workload: Workload, data: Path, limit: int | None, threads: int, folder: Path) -> dict:
     """Store the unseen samples and PyTorch's first output for them. Returns its task metric."""
     inputs, labels = workload.unseen(data, limit)

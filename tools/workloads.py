@@ -7,6 +7,7 @@ writes the samples that an optimizer may see, and prints the arguments that name
 """
 
 import argparse
+import json
 import pkgutil
 import shlex
 from collections.abc import Callable, Iterator
@@ -114,6 +115,8 @@ class Workload:
     scores: bool = True  # whether the first output holds class or token scores
     factory: str | None = None  # MODULE:FUNCTION, where the hub holds only a state dict
     served: int = 0  # sentences in a padded batch; 0 if every position is timed as a real token
+    own: str | None = None  # MODULE:CLASS that wraps the hub's model, as a user's own module would
+    task: str | None = None  # what its user would give --task
 
     def model(self) -> Any:
         """The fp32 torch module in eval mode. It takes the samples' keys as keyword arguments."""
@@ -123,16 +126,28 @@ class Workload:
             module = pkgutil.resolve_name(self.factory)()
             module.load_state_dict(load_file(self._state_dict()))
             return module.eval()
-        import transformers
+        return pkgutil.resolve_name(self.own or "tools.own_modules:pretrained")(self.hub).eval()
 
-        transformers.utils.logging.disable_progress_bar()
-        config = transformers.AutoConfig.from_pretrained(self.hub)
-        config.use_cache = False
-        return getattr(transformers, config.architectures[0]).from_pretrained(self.hub, config=config).eval()
+    def write_given(self, file: Path, data: Path = DATA, times: int = 1) -> None:
+        """The samples, and beside them the weights of an own module."""
+        np.savez(file, allow_pickle=False, **self.given(data, times))
+        if self.own:
+            import torch
 
-    def arguments(self) -> list[str]:
-        """What names this model on nnexport's command line."""
-        return [self._state_dict(), "--code", self.factory] if self.factory else [self.hub]
+            torch.save(self.model().state_dict(), file.with_suffix(".pt"))
+
+    def arguments(self, given: Path) -> list[str]:
+        """What names this model, and the samples from `write_given`, on nnexport's command line."""
+        model = [self._state_dict(), "--code", self.factory] if self.factory else [self.hub]
+        if self.own:
+            model = [
+                str(given.with_suffix(".pt")),
+                "--code",
+                self.own,
+                "--args",
+                json.dumps({"hub": self.hub}),
+            ]
+        return [*model, "--data", str(given)]
 
     def timed(self, unseen: Batch, size: int) -> Batch:
         """A padded batch is as long as its longest sentence. Otherwise nothing is masked."""
@@ -167,6 +182,14 @@ WORKLOADS = {
             factory="nnexport.models:resnet18",
         ),
         Workload("resnet50", "microsoft/resnet-50", Pictures("pixel_values", *_IMAGENET), convolutional=True),
+        Workload(
+            "resnet50-own",
+            "microsoft/resnet-50",
+            Pictures("x", *_IMAGENET, count=63),
+            convolutional=True,
+            own="tools.own_modules:PictureModel",
+            task="classify",
+        ),
         Workload("distilbert", _DISTILBERT, Sentences()),
         Workload("distilbert-padded", _DISTILBERT, Sentences(padding="longest"), served=32),
         Workload(
@@ -186,6 +209,14 @@ WORKLOADS = {
             )
         ),
         Workload("distilgpt2", "distilbert/distilgpt2", Windows(), Perplexity),
+        Workload(
+            "distilgpt2-own",
+            "distilbert/distilgpt2",
+            Windows(count=48),
+            Perplexity,
+            own="tools.own_modules:TextModel",
+            task="classify",
+        ),
         Workload("vit", "google/vit-base-patch16-224", Pictures("pixel_values", (0.5,) * 3, (0.5,) * 3)),
         Workload(
             "minilm", "sentence-transformers/all-MiniLM-L6-v2", Sentences(), CentroidAccuracy, scores=False
@@ -217,8 +248,8 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=1, help="this many times the usual samples")
     options = parser.parse_args()
     workload = WORKLOADS[options.workload]
-    np.savez(options.out, allow_pickle=False, **workload.given(options.data, options.times))
-    print(shlex.join([*workload.arguments(), "--data", str(options.out)]))
+    workload.write_given(options.out, options.data, options.times)
+    print(shlex.join(workload.arguments(options.out)))
 
 
 if __name__ == "__main__":

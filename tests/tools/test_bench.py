@@ -24,7 +24,14 @@ def test_the_peer_is_the_fastest_that_keeps_accuracy():
 
 def test_a_higher_perplexity_is_worse():
     found = result("perplexity", 50, stock=(8, 50), broken=(1, 51.5))
-    assert bench_tables.peers(found) == {"peer": "stock", "fastest": "broken"}
+    assert bench_tables.peers(found) == {"peer": "stock", "fastest": "broken", "ort": None}
+
+
+def test_onnx_runtime_s_fastest_recipe_is_a_rival_of_each_of_ours():
+    recipes = {"ort-a": (4, 90), "ort-b": (2, 80), "nncf": (1, 90), "nnexport-task": (1, 90)}
+    found = result("accuracy", 90, stock=(8, 90), **recipes)
+    found |= bench_tables.peers(found)
+    assert "recipe: ort-b. At batch 1, nnexport-task runs at 2.00x" in bench_tables.markdown("model", found)
 
 
 def test_perplexity_is_the_geometric_mean_over_batches():
