@@ -100,7 +100,7 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         "columns": "a,b",
         "label": "c",
         "state": ("h=g",),
-        "task": ("y=rank",),
+        "task": ["y=rank"],
     }
 
 

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 Draw = Callable[[int], tuple[Tensor, Tensor]]  # so many inputs, with their targets
 
-_STEPS, _ROWS = 60, 32
+_ROWS = 32
 
 
 class Trial(NamedTuple):
     model: nn.Module
     draw: Draw
-    classifies: bool = False  # a softmax follows the last axis
+    task: str = "regress"
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None  # if it is not the usual one of the task
+    steps: int = 60
 
 
 def _pick(*options: float) -> float:
@@ -60,9 +62,33 @@ def _table(outputs: int, classifies: bool) -> Trial:
     )
     sizes = pairwise([columns, *[width] * int(_pick(2, 3))])
     body = [part for a, b in sizes for part in (nn.Linear(a, b), norm(b), activation())]
-    return Trial(
-        nn.Sequential(_Standardized(draw(4000)[0]), *body, nn.Linear(width, outputs)), draw, classifies
-    )
+    model = nn.Sequential(_Standardized(draw(4000)[0]), *body, nn.Linear(width, outputs))
+    return Trial(model, draw, "classify" if classifies else "regress")
+
+
+def _embedder() -> Trial:
+    """Rows whose targets point the same way are to lie close together."""
+
+    def loss(y: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(*(x @ x.T for x in (F.normalize(y), F.normalize(target[:, :12]))))
+
+    return _table(int(_pick(32, 96)), classifies=False)._replace(task="embed", loss=loss, steps=150)
+
+
+def _policy() -> Trial:
+    """Q-values, which share a state's value that is much larger than their differences."""
+    actions, width, gaps = int(_pick(2, 3, 6)), int(_pick(256, 512)), _pick(0.02, 0.1, 0.5)
+    teacher, mix = torch.randn(12, actions + 1) / 12**0.5, nn.Linear(actions + 1, actions)
+    mix.weight.data, mix.bias.data[:] = torch.cat([torch.ones(actions, 1), gaps * torch.eye(actions)], 1), 3
+    body = nn.Linear(12, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, actions + 1)
+
+    def draw(count: int) -> tuple[Tensor, Tensor]:
+        return (state := torch.randn(count, 12)), mix((state @ teacher).tanh())
+
+    def loss(y: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(y, target) + F.mse_loss(y.diff(), target.diff()) / gaps**2
+
+    return Trial(nn.Sequential(*body, mix.requires_grad_(False)), draw, "classify", loss, 150)
 
 
 def _convolutions(kind: type[nn.Module], channels: list[int], kernel: int) -> list[nn.Module]:
@@ -81,7 +107,27 @@ def _picture_classifier() -> Trial:
     first, *rest = _convolutions(nn.Conv2d, [3, width, width, width], 3)
     head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * width, 6)
     model = nn.Sequential(first, nn.BatchNorm2d(width), nn.MaxPool2d(2), *rest, *head)
-    return Trial(model, lambda count: _pictures(count, patterns, exposure), classifies=True)
+    return Trial(model, lambda count: _pictures(count, patterns, exposure), "classify")
+
+
+def _segmenter() -> Trial:
+    """Faint specks on a smooth background, which has 98% of the pixels."""
+    contrast, grid, width = _pick(0.3, 0.6, 1.5), torch.arange(24), int(_pick(16, 32))
+
+    def draw(count: int) -> tuple[Tensor, Tensor]:
+        down, across = 3 + 18 * torch.rand(2, count, 1, 1, 1)
+        speck = (-((grid[:, None] - down) ** 2 + (grid - across) ** 2) / 4.5).exp()
+        smooth = F.interpolate(torch.randn(count, 1, 3, 3), 24, mode="bicubic", align_corners=True)
+        strength = contrast * (0.5 + torch.rand(count, 1, 1, 1))
+        return smooth + strength * speck + 0.02 * torch.randn_like(speck), (speck[:, 0] > 0.4).long()
+
+    def loss(y: Tensor, mask: Tensor) -> Tensor:
+        return F.cross_entropy(y, mask, torch.tensor([1.0, 8.0]))
+
+    first = nn.Conv2d(1, width, 3, padding=1)
+    first.weight.data = 8 * (first.weight.data - first.weight.data.mean((2, 3), True))  # edge filters
+    rest = _convolutions(nn.Conv2d, [width, width, width, 2], 3)[:-1]
+    return Trial(nn.Sequential(first, nn.ReLU(), *rest), draw, "segment", loss, 150)
 
 
 class _Residual(nn.Sequential):
@@ -143,12 +189,13 @@ class _Text(nn.Module):
 
 def _text(tags: bool) -> Trial:
     frequency, meaning = 1 / torch.arange(1.0, 801), torch.randn(800, 4)  # Zipf's law
+    meaning[:, 0] += 1.5 * tags  # most tokens are outside any entity
 
     def draw(count: int) -> tuple[Tensor, Tensor]:
         ids = frequency.multinomial(16 * count, replacement=True).reshape(count, 16)
         return ids, (meaning[ids] if tags else meaning[ids].mean(1)).argmax(-1)
 
-    return Trial(_Text(800, int(_pick(64, 128)), tags), draw, classifies=True)
+    return Trial(_Text(800, int(_pick(64, 128)), tags), draw, "tag" if tags else "classify")
 
 
 class _Recurrent(nn.Module):
@@ -170,7 +217,7 @@ def _recurrence(classifies: bool) -> Trial:
         y = x.asinh()[:, -4:].mean(1) @ teacher
         return x * units, y.argmax(1) if classifies else y
 
-    return Trial(_Recurrent(3), draw, classifies)
+    return Trial(_Recurrent(3), draw, "classify" if classifies else "regress")
 
 
 KINDS: dict[str, Callable[[], Trial]] = {
@@ -184,22 +231,26 @@ KINDS: dict[str, Callable[[], Trial]] = {
     "text, tags": lambda: _text(tags=True),
     "recurrence, regression": lambda: _recurrence(classifies=False),
     "recurrence, classes": lambda: _recurrence(classifies=True),
+    "picture, small objects": _segmenter,
+    "table, embedding": _embedder,
+    "state, policy": _policy,
 }
+
+
+def _cross_entropy(y: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(y.flatten(0, -2), target.flatten())
 
 
 def trained(seed: int) -> tuple[str, Trial]:
     """Seeds go through the kinds in turn. Later draws follow the seed too."""
     torch.manual_seed(seed)
     kind = list(KINDS)[seed % len(KINDS)]
-    model, draw, classifies = trial = KINDS[kind]()
+    model, draw, task, loss, steps = trial = KINDS[kind]()
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(_STEPS):
+    for _ in range(steps):
         x, target = draw(_ROWS)
-        y = model(x)
         optimizer.zero_grad()
-        (
-            F.cross_entropy(y.flatten(0, -2), target.flatten()) if classifies else F.huber_loss(y, target)
-        ).backward()
+        (loss or (F.huber_loss if task == "regress" else _cross_entropy))(model(x), target).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
     model.eval()
