@@ -1,5 +1,6 @@
 """Check a call's inputs against those of the model, and say what is wrong with them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -37,7 +38,7 @@ def checked_batch(values: dict[str, Any], specs: list[TensorSpec]) -> Batch:
 def failures_explained(batch: Batch) -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except (InputError, Warning):
         raise
     except Exception as error:  # the runtimes' exceptions share no other base
         shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
@@ -50,6 +51,13 @@ def failures_explained(batch: Batch) -> Iterator[None]:
         if "out of data bounds" in str(error):
             message += " An id or a position lies outside its table: check the tokenizer and the length."
         raise InputError(message) from error
+
+
+def is_ordinary(x: np.ndarray) -> bool:
+    """Whether `x` is free of NaN, infinity, and numbers that overflow when they are multiplied."""
+    if x.dtype == np.float32:
+        return math.isfinite(np.vdot(x, x))  # the quickest pass over it
+    return x.dtype.kind != "f" or bool(np.isfinite(x).all())
 
 
 def _as_array(value: Any, spec: TensorSpec) -> np.ndarray:

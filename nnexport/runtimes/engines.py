@@ -18,6 +18,7 @@ from nnexport.results.folder import ENGINE_FILE, MODEL_FILE
 from nnexport.results.records import Gpu, Range
 from nnexport.results.staging import flush, staging_folder
 from nnexport.runtimes import tensorrt as nvidia
+from nnexport.runtimes.contract import Guarded
 from nnexport.runtimes.onnxruntime import VERSION, checked_providers
 from nnexport.tensors import TensorSpec
 
@@ -98,7 +99,11 @@ def engine_obstacle() -> str | None:
     return None if nvidia.usable_libraries() else nvidia.missing_library()
 
 
-def open_engine(folder: Path, gpu: Gpu | None) -> nvidia.EngineRunner:
+def open_engine(folder: Path, gpu: Gpu | None) -> Guarded:
+    return Guarded(_engine(folder, gpu), folder / MODEL_FILE, checks_indices=False)
+
+
+def _engine(folder: Path, gpu: Gpu | None) -> nvidia.EngineRunner:
     """The folder's engine, whatever built it. If none loads here, one is built and kept."""
     file, libraries = folder / MODEL_FILE, nvidia.usable_libraries()
     graph, profile = _graph(file), gpu.profile if gpu else {}
@@ -115,7 +120,7 @@ def open_engine(folder: Path, gpu: Gpu | None) -> nvidia.EngineRunner:
         return nvidia.EngineRunner(library, kept.read_bytes(), graph)
     _refuse_misread(graph)
     message = f"{cause}, so {library} builds one, once. `nnexport drift` measures it."
-    warnings.warn(message, FallbackWarning, stacklevel=4)
+    warnings.warn(message, FallbackWarning, stacklevel=5)
     engine = build_engine(library, file, [nvidia.spec_of(value) for value in graph.inputs], profile)
     try:
         with staging_folder(kept) as staging:
@@ -124,7 +129,7 @@ def open_engine(folder: Path, gpu: Gpu | None) -> nvidia.EngineRunner:
             (staging / ENGINE_FILE).replace(kept)
     except (OSError, InputError):
         message = f"The engine cannot be kept in {kept.parent}. Set XDG_CACHE_HOME to a writable folder."
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+        warnings.warn(message, FallbackWarning, stacklevel=5)
     return nvidia.EngineRunner(library, engine, graph)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,19 @@ if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
     ort.disable_telemetry_events()  # the variable came too late if a program imported ONNX Runtime first
 
 
+@dataclass(frozen=True)
+class InMemory:
+    """An ONNX file, and the file of weights beside it if it has one."""
+
+    model: bytes
+    weights: Mapping[str, bytes]
+
+    @classmethod
+    def read(cls, file: Path) -> "InMemory":
+        beside = file.with_name(f"{file.name}.data")
+        return cls(file.read_bytes(), {beside.name: beside.read_bytes()} if beside.exists() else {})
+
+
 class OrtRunner:
     """One session with default graph optimizations, so that its numbers are those that a user gets.
 
@@ -36,7 +50,7 @@ class OrtRunner:
 
     def __init__(
         self,
-        model: Path | bytes,
+        model: Path | bytes | InMemory,
         *,
         threads: int | None = None,
         provider: str = "cpu",
@@ -47,11 +61,14 @@ class OrtRunner:
         providers = checked_providers(provider)
         settings = [dict(_PROVIDER_OPTIONS.get(name, {})) for name in providers]
         settings[0].update(options or {})
+        session_options = _options(threads, alone)
+        if isinstance(model, InMemory):
+            for name, data in model.weights.items():
+                session_options.add_external_initializers_from_files_in_memory([name], [data], [len(data)])
+            model = model.model
         source = model if isinstance(model, bytes) else str(model)
         release_freed_memory()
-        self.session = ort.InferenceSession(
-            source, _options(threads, alone), providers, settings, enable_fallback=0
-        )
+        self.session = ort.InferenceSession(source, session_options, providers, settings, enable_fallback=0)
         release_freed_memory()
         if providers[0] not in self.session.get_providers():
             raise InputError(

@@ -4,20 +4,21 @@ import importlib
 import importlib.util
 import sys
 import threading
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
 from nnexport.errors import InputError
-from nnexport.runtimes.onnxruntime import OrtRunner
+from nnexport.runtimes.contract import Guarded, Unreliable
+from nnexport.runtimes.openvino_limits import CallLimits
 from nnexport.runtimes.timing import checked_threads
 from nnexport.tensors import Batch, TensorSpec
 
 SETUP_KEY = "nnexport.openvino"  # in the ONNX file's metadata
 _TELEMETRY = "openvino_telemetry"
+_THREADS = "INFERENCE_NUM_THREADS"
 
 
 class Setup(BaseModel):
@@ -56,59 +57,63 @@ def has_bf16() -> bool:
 
 
 class OpenVinoRunner:
-    """Calls from several threads take turns, and each uses all of `threads`."""
+    """Calls from several threads take turns, and each uses all of `threads`.
+
+    It raises `Unreliable` where OpenVINO's integers are too narrow. `open_file` adds the checks of floats.
+    """
 
     def __init__(self, file: Path, *, threads: int | None = None, allow_bf16: bool = True) -> None:
         self.inputs, self.outputs, self.setup = _interface(file)
         self._options = {
             "INFERENCE_PRECISION_HINT": "bf16" if self.setup.bf16 and allow_bf16 and has_bf16() else "f32",
-            "INFERENCE_NUM_THREADS": checked_threads(threads),
+            _THREADS: checked_threads(threads),
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # or it rounds the input of a layer with int8 weights
             "ENABLE_CPU_PINNING": False,  # or every process would take the same cores
         }
-        self._model = core().read_model(file)
-        self._tables = _expose_indices(self._model)
-        self._wide = [spec.name for spec in self.inputs if spec.dtype in ("int64", "uint32", "uint64")]
+        self._model = core().read_model(file, config={"ENABLE_MMAP": False})  # the file may change later
+        ports = self._model.inputs
+        self._names = [next(x.name for x in self.inputs if x.name in port.names) for port in ports]
+        self._limits = CallLimits(self._model, library().opset13)
         self._requests = {False: self._compiled(fixed=False)}
         self._turn = threading.Lock()
-        self._in_onnx_runtime = cache(partial(OrtRunner, file, threads=threads))
 
     def __call__(self, batch: Batch) -> Batch:
-        if not all(x.size for x in batch.values()):  # OpenVINO crashes, or repeats its last answer
-            return self._in_onnx_runtime()(batch)
-        for name in self._wide:
-            if (batch[name] != batch[name].astype(np.int32)).any():
-                raise InputError(
-                    f"Input {name!r} has integers beyond 32 bits, which OpenVINO would cut off. "
-                    "Run this result in ONNX Runtime, with --provider cpu."
-                )
+        arrays = [batch[name] for name in self._names]
+        if not all(x.size for x in arrays):  # it would crash
+            raise Unreliable("OpenVINO cannot take an input without elements.")
+        spans = self._limits.check_inputs(arrays)
         shapes = self.setup.fixed
         fixed = bool(shapes) and all(x.shape == shapes.get(name) for name, x in batch.items())
         with self._turn:
-            if fixed not in self._requests:
-                self._requests[fixed] = self._compiled(fixed)
-            request, names = self._requests[fixed]
+            # A request that fails is not put back: its compiled model would keep failing, or crash.
+            request = self._requests.pop(fixed, None) or self._compiled(fixed)
             try:
-                results = request.infer([batch[name] for name in names], share_inputs=True).to_tuple()
+                results = request.infer(arrays, share_inputs=True).to_tuple()
             except RuntimeError as error:
                 raise RuntimeError(cause_of(error)) from error
-        for ids, rows in zip(results[len(self.outputs) :], self._tables, strict=True):
-            if ids.size and (ids.max() >= rows or ids.min() < -rows):
-                raise IndexError(f"an index is out of data bounds, for a table of {rows} rows")
+            self._requests[fixed] = request
+        self._limits.check_inner(spans, results[len(self.outputs) :])
         return {spec.name: y for spec, y in zip(self.outputs, results, strict=False)}
 
-    def _compiled(self, fixed: bool) -> tuple[Any, list[str]]:
-        """A request, and the inputs that it takes."""
+    def _compiled(self, fixed: bool) -> Any:
+        """With one stream of one thread, `infer` hides a failure and returns the last answer.
+
+        With no stream it also runs on the caller's thread alone, and raises.
+        """
         model = self._model.clone()
-        names = [next(x.name for x in self.inputs if x.name in port.names) for port in model.inputs]
         if fixed:
-            model.reshape({n: list(self.setup.fixed[name]) for n, name in enumerate(names)})
-        return core().compile_model(model, "CPU", self._options).create_infer_request(), names
+            model.reshape({n: list(self.setup.fixed[name]) for n, name in enumerate(self._names)})
+        if self._options[_THREADS] != 1:
+            compiled = core().compile_model(model, "CPU", self._options)
+            if compiled.get_property(_THREADS) > 1:  # it may find fewer cores than it is offered
+                return compiled.create_infer_request()
+            self._options[_THREADS] = 1
+        return core().compile_model(model, "CPU", self._options | {"NUM_STREAMS": 0}).create_infer_request()
 
 
-def open_file(file: Path, threads: int | None) -> OpenVinoRunner:
+def open_file(file: Path, threads: int | None) -> Guarded:
     try:
-        return OpenVinoRunner(file, threads=threads)
+        return Guarded(OpenVinoRunner(file, threads=threads), file, threads=threads)
     except InputError:
         raise
     except Exception as error:  # protobuf's and OpenVINO's errors share no other base
@@ -122,19 +127,6 @@ def cause_of(error: Exception) -> str:
     """OpenVINO's messages begin with the places in its source that passed the error on."""
     lines = (line for line in str(error).splitlines() if not line.startswith("Exception from"))
     return " ".join(" ".join(lines).split())[-500:]
-
-
-def _expose_indices(model: Any) -> list[int]:
-    """OpenVINO reads zeros outside a table. Each lookup's indices become an output; returns the sizes."""
-    sizes: dict[Any, int] = {}
-    for node in model.get_ordered_ops():
-        if node.get_type_name() == "Gather":
-            table, ids, axis = node.input_values()
-            if table.partial_shape.is_static and ids.get_node().get_type_name() != "Constant":
-                rows = list(table.shape)[axis.get_node().get_data().item()]
-                sizes[ids] = min(rows, sizes.get(ids, rows))
-    model.add_results([library().opset13.result(ids) for ids in sizes])
-    return list(sizes.values())
 
 
 def _interface(file: Path) -> tuple[list[TensorSpec], list[TensorSpec], Setup]:

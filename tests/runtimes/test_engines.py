@@ -106,7 +106,9 @@ def test_the_real_runtime_refuses_a_damaged_engine_and_the_real_builder_replaces
 def only_damaged(load):
     """A sound engine would need a GPU."""
     return lambda self, library, engine, graph: (
-        load(self, library, engine, graph) if bytes(engine).startswith(b"damaged") else None
+        load(self, library, engine, graph)
+        if bytes(engine).startswith(b"damaged")
+        else vars(self).update(inputs=[], outputs=[])
     )
 
 

@@ -24,8 +24,17 @@ from nnexport.progress import announce
 from nnexport.results.folder import MODEL_FILE
 from nnexport.results.records import Check, Pass
 from nnexport.runtimes.checks import run_checked
+from nnexport.runtimes.contract import Guarded, Unreliable
 from nnexport.runtimes.onnxruntime import OrtRunner
-from nnexport.runtimes.openvino import SETUP_KEY, OpenVinoRunner, Setup, cause_of, has_bf16, openvino_obstacle
+from nnexport.runtimes.openvino import (
+    SETUP_KEY,
+    OpenVinoRunner,
+    Setup,
+    cause_of,
+    has_bf16,
+    open_file,
+    openvino_obstacle,
+)
 from nnexport.runtimes.scratch import Opened, Scratch, Stopwatch, clear_ratio, save
 from nnexport.runtimes.timing import undisturbed
 from nnexport.targets.cpu import Cpu
@@ -33,7 +42,7 @@ from nnexport.targets.openvino.bf16 import with_bf16
 from nnexport.targets.openvino.lowering import lower, neighbours
 from nnexport.targets.openvino.spellings import respelled
 from nnexport.targets.target import Built, Profile, Shipped
-from nnexport.tensors import Runner
+from nnexport.tensors import Batch, Runner
 from nnexport.verdict.budget import Budget
 
 _WITHOUT_BF16 = "OpenVINO without bf16"
@@ -69,9 +78,7 @@ class OpenVino(Cpu):
         except InputError:
             raise
         except Exception as error:  # its frontends' errors share no other base
-            raise InputError(
-                f"OpenVINO cannot run this model. Use --target cpu. {cause_of(error)}"
-            ) from error
+            raise _refusal(error) from error
         return exported, passes
 
     @property
@@ -97,7 +104,7 @@ class OpenVino(Cpu):
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
         if shipped.provider or openvino_obstacle():
             return super().open(shipped, scratch)
-        return partial(run_checked, OpenVinoRunner(shipped.file, threads=scratch.threads))
+        return partial(run_checked, open_file(shipped.file, scratch.threads))
 
     def measure(
         self, original: Original, shipped: Shipped, split: Split, budget: Budget, scratch: Scratch
@@ -138,7 +145,21 @@ class OpenVino(Cpu):
 
 class _InOpenVino(Scratch):
     def open_file(self, path: Path) -> Opened:
-        return OpenVinoRunner(path, threads=self.threads)
+        return _RefusingRunner(path, threads=self.threads)
+
+
+class _RefusingRunner(OpenVinoRunner):
+    """If even the samples would have to run in ONNX Runtime, the model is not one for this target."""
+
+    def __call__(self, batch: Batch) -> Batch:
+        try:
+            return super().__call__(batch)
+        except Unreliable as error:
+            raise _refusal(error) from error
+
+
+def _refusal(error: Exception) -> InputError:
+    return InputError(f"OpenVINO cannot run this model. Use --target cpu. {cause_of(error)}")
 
 
 def _other_arithmetic(file: Path, samples: Part, threads: int) -> Iterator[tuple[str, Runner, Part]]:
@@ -147,7 +168,7 @@ def _other_arithmetic(file: Path, samples: Part, threads: int) -> Iterator[tuple
     if shapes := plain.setup.fixed:
         rows = next((shapes[name][axis] for name, axis in samples.samples.batch_axes.items()), 1)
         batches = replace(samples, batch_size=rows)
-        yield "OpenVINO at the fixed shapes", OpenVinoRunner(file, threads=threads), batches
+        yield "OpenVINO at the fixed shapes", open_file(file, threads), batches
     if plain.setup.bf16 and has_bf16():
-        yield _WITHOUT_BF16, plain, samples
+        yield _WITHOUT_BF16, Guarded(plain, file, threads=threads), samples
     yield "plain ONNX Runtime", OrtRunner(file, threads=threads), samples

@@ -16,7 +16,7 @@ from nnexport.runtimes import tensorrt as runtime
 from nnexport.runtimes.scratch import Stopwatch
 from nnexport.targets.target import Built, Profile, Shipped
 from nnexport.targets.tensorrt.gpu import GpuTarget
-from nnexport.targets.tensorrt.rules import check_rules, refuse_unreadable
+from nnexport.targets.tensorrt.rules import check_rules, refuse_unchecked_indices, refuse_unreadable
 from nnexport.targets.tensorrt.spellings import respelled
 from nnexport.tensors import Runner
 
@@ -29,6 +29,7 @@ class TensorRT(GpuTarget):
         exported = respelled(exported)
         narrow_sizes(exported.model)
         refuse_unreadable(exported.model)
+        refuse_unchecked_indices(exported.model)
         return exported
 
     def build(

@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.errors import InputError
+from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, array, attribute, operand, rank, source
 from nnexport.results.records import Check
 from nnexport.runtimes.engines import RESPELL, describe, is_misread
+from nnexport.runtimes.indices import find_uses
 
 _OPSETS = range(18, 25)
 _MOST_AXES = 8
@@ -64,6 +66,15 @@ def refuse_unreadable(model: ir.Model) -> None:
             raise InputError(
                 f"TensorRT cannot read {describe(str(node.name or ''), node.op_type)}: it {text}.\n{RESPELL}"
             )
+
+
+def refuse_unchecked_indices(model: ir.Model) -> None:
+    """An engine never fails on an index, so `load` checks them on the CPU. It cannot run the layers there."""
+    for node in find_uses(ir.to_proto(standard.lowered(model))).unchecked:
+        raise InputError(
+            f"TensorRT would not notice a bad index or divisor of {describe(node.name, node.op_type)}, and "
+            "it cannot be checked before the layers run. Clamp it in the model, or use --target cpu."
+        )
 
 
 def violations(model: ir.Model) -> Iterator[Violation]:

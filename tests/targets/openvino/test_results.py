@@ -65,7 +65,7 @@ def only(outputs):
 
 def kernels(result):
     """The precision in which OpenVINO runs each product and convolution."""
-    request, _ = openvino.OpenVinoRunner(result.path / "model.onnx")._requests[False]
+    request = openvino.OpenVinoRunner(result.path / "model.onnx")._requests[False]
     nodes = (x.get_rt_info() for x in request.get_compiled_model().get_runtime_model().get_ordered_ops())
     products = (x for x in nodes if x["layerType"].astype(str).startswith(("Convolution", "FullyConnected")))
     return [x["runtimePrecision"].astype(str) for x in products]
@@ -117,11 +117,11 @@ def test_a_transformer_skips_padding_and_is_checked_in_each_arithmetic(encoder):
     assert "plain ONNX Runtime" in checks and ("OpenVINO without bf16" in checks) == openvino.has_bf16()
 
 
-@pytest.mark.parametrize(("value", "message"), [(50, "outside its table"), (2**32 + 3, "beyond 32 bits")])
-def test_an_id_that_openvino_would_misread_is_refused(encoder, value, message):
+@pytest.mark.parametrize("value", [50, 2**32 + 3])
+def test_an_id_that_openvino_would_misread_is_refused(encoder, value):
     fresh = sentences(2)
     fresh["ids"][1, 0] = value
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match="outside its table"):
         nnexport.load(encoder[1].path)(**fresh)
 
 
@@ -314,3 +314,27 @@ def test_packed_sequences_are_refused_with_the_cause(tmp_path):
     data = {"x": torch.randn(8, 6, 4), "lengths": torch.randint(1, 7, (8,))}
     with pytest.raises(InputError, match="GRU in gru: it ignores the lengths"):
         optimize(Packed().eval(), data, tmp_path, target="openvino")
+
+
+def test_integers_too_large_for_openvino_refuse_the_model_or_move_the_call(tmp_path):
+    model = Net(lambda m, x: m.table(x * 4001 % 97), table=nn.Embedding(97, 4))
+    small, large = torch.arange(32), 10**6 + torch.arange(32)
+    with pytest.raises(InputError, match=r"Use --target cpu.*uses float32"):
+        optimize(model, large, tmp_path, target="openvino", precision="fp32")
+    session = nnexport.load(optimize(model, small, tmp_path, target="openvino", precision="fp32").path)
+    with pytest.warns(FallbackWarning, match="uses float32"):
+        assert error(model(large), only(session(large))) == 0
+
+
+@pytest.mark.filterwarnings("error::nnexport.progress.FallbackWarning")
+def test_missing_values_and_an_additive_mask_stay_in_openvino(tmp_path):
+    class Attention(nn.Linear):
+        def forward(self, x, mask):
+            q = super().forward(x.nan_to_num())[:, None]
+            return F.scaled_dot_product_attention(q, q, q, attn_mask=mask[:, None, None])
+
+    model, x = Attention(8, 8), torch.randn(16, 6, 8)
+    x[x > 1] = torch.nan
+    mask = torch.where(torch.arange(6) < torch.randint(2, 6, (16, 1)), 0.0, -torch.inf)
+    result = optimize(model, {"x": x, "mask": mask}, tmp_path, target="openvino", precision="fp32")
+    assert error(model(x, mask), only(nnexport.load(result.path)(x, mask))) < 1e-5

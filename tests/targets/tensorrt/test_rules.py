@@ -1,9 +1,14 @@
 import onnx
 import onnx_ir as ir
 import pytest
+import torch
+from torch import nn
 
+from nnexport.errors import InputError
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.targets.tensorrt.rules import UNSUPPORTED, violations
+from tests.jobs import optimize
+from tests.support import Net
 
 SOUND = """
 <ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]>
@@ -96,3 +101,16 @@ def test_the_real_parser_lacks_every_operator_that_we_call_unsupported():
     network = builder.create_network(0)
     parser = library.module.OnnxParser(network, library.logger)
     assert {name for name in {*UNSUPPORTED, "Conv"} if parser.supports_operator(name)} == {"Conv"}
+
+
+def test_an_index_that_a_layer_computes_must_be_clamped(tmp_path):
+    def forward(m, x):
+        bins = m.layer(x).abs().long()
+        return m.table(bins.clamp(0, m.last)) + m.table(m.layer(x).argmax(1, True))
+
+    model, x = Net(forward, layer=nn.Linear(4, 4), table=nn.Embedding(50, 2)), torch.randn(16, 4)
+    model.last = None
+    with pytest.raises(InputError, match="bad index or divisor of Gather in layer 'table'"):
+        optimize(model, x, tmp_path, target="tensorrt", precision="fp32")
+    model.last = 49
+    assert optimize(model, x, tmp_path, target="tensorrt", precision="fp32").report.ok
