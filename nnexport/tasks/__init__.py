@@ -26,7 +26,7 @@ TASKS: dict[str, type[Task]] = {
 }
 METRICS = {name: scorer.kind for task in TASKS.values() for name, scorer in task.scorers.items()}
 
-_ALL = TASKS | {task.name: task for task in (Function, Features, Unknown)}
+_OTHERS: dict[str, type[Task]] = {task.name: task for task in (Function, Features, Unknown)}
 
 
 def make_tasks(
@@ -37,7 +37,7 @@ def make_tasks(
 ) -> list[Task]:
     """`specs` are the file's inputs and outputs. A task of a later release counts as unknown."""
     shapes = {spec.name: spec.shape for spec in specs}
-    tasks = [_ALL.get(purpose.task, Unknown)(purpose, own, shapes) for purpose in purposes]
+    tasks = [(TASKS | _OTHERS).get(purpose.task, Unknown)(purpose, own, shapes) for purpose in purposes]
     for task in tasks:
         if isinstance(task, Function) and function:
             task.function = function

@@ -126,7 +126,11 @@ class _Output:
         """`inputs` are `batch` with the samples along axis 0."""
         reference = expected.outputs[self.name]
         self.dtype = reference.dtype
-        self.plain.add(reference, result)
+        if (fill := self.task.padding_fill) is not None and reference.shape == result.shape:
+            computed = (reference != fill) | (result != fill)  # the fill would dwarf the error
+            self.plain.add(reference[computed], result[computed])
+        else:
+            self.plain.add(reference, result)
         kl = self.scored.add(reference, result) if self.scored and self.dtype.kind == "f" else None
         if self.dtype.kind != "f" and alike(reference, result):
             self.differing += int((reference.ravel() != result.ravel()).sum())

@@ -12,8 +12,10 @@ from torch import nn
 import nnexport
 from nnexport import InputError, cli
 from nnexport.report.terminal import print_summary
+from nnexport.tasks import TASKS
 from tests.jobs import ALL_INT8, mlp, optimize, run_plain
 from tests.support import Net
+from tests.test_docs import PAGES, examples
 
 X = torch.randn(400, 16, generator=torch.Generator().manual_seed(1))
 
@@ -210,3 +212,15 @@ def test_a_final_softmax_and_max_kl_are_facts(tmp_path):
             scores.argmax().item(),
             pytest.approx(scores.max().item()),
         )
+
+
+def test_the_manuals_new_task_needs_only_its_entry_in_the_list(tmp_path, monkeypatch):
+    exec(next(code for _, code in examples(PAGES["architecture.md"]) if "(Task)" in code), names := {})
+    monkeypatch.setitem(TASKS, "count", names["Count"])
+    model = mlp(16, 64, 1)
+    model[-1].weight.data *= 10
+    result = optimize(model, X, tmp_path, task="count")
+    assert result.report.ok and result.report.agreement.summary.startswith("same count for")
+    answers = nnexport.load(result.path).predict(X[:20].tolist())
+    assert [x["count"] for x in answers] == [round(x["output"].item()) for x in answers]
+    assert len({x["count"] for x in answers}) > 2

@@ -96,6 +96,8 @@ def test_spans_from_a_table_to_rows(tmp_path):
     assert [row["answer"] for row in csv.DictReader(out.open())] == [x["answer"] for x in expected[:30]]
     padded = tokenizer(*zip(*pairs[:4], strict=True), padding=True, return_tensors="np")
     assert all(((y == -1e4) == (padded.attention_mask == 0)).all() for y in run_plain(result, **padded))
+    rounded = optimize(tmp_path / "model", data, tmp_path, skip=["fit_budget"], max_drift=9, max_kl=9)
+    assert rounded.report.outputs[0].error > 1e-3  # and not dwarfed by the fill
     with pytest.raises(nnexport.InputError, match="a question and a context"):
         nnexport.load(result.path).predict(["w1"])
 

@@ -15,7 +15,7 @@ from nnexport.loading.messages import listed, shown
 from nnexport.loading.raw.cells import Numbers, label_in
 from nnexport.loading.raw.columns import BY_NAME, REMEDY, ColumnChoice, Columns, choose_columns
 from nnexport.loading.raw.media import Kind, kind_of_file
-from nnexport.loading.raw.names import plain
+from nnexport.loading.raw.names import PAIRS, plain
 from nnexport.loading.raw.tables import TABLE_SUFFIXES, Table, read_table
 
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum)\s*(:.*|\(.*\))?", re.IGNORECASE)
@@ -60,7 +60,9 @@ def _in_table(path: Path, columns: Columns, takes_text: bool | None) -> Items:
     chosen = choose_columns(path, table, columns, takes_text)
     fed = [chosen.names[n] for n in chosen.fed]
     notes = [f"Left out {_lines(table.title)} of {path}, above the header."] if table.title else []
-    if list(map(plain, chosen.names)) not in (["text"], ["text", "label"]):
+    is_usual = tuple(map(plain, fed)) in (("text",), *PAIRS)
+    others = [plain(name) for n, name in enumerate(chosen.names) if n not in chosen.fed]
+    if not is_usual or others not in ([], ["label"], ["answer"]):
         label = "no column" if chosen.label is None else shown(chosen.names[chosen.label])
         how = "by its header" if table.header else "by number"
         notes.append(
