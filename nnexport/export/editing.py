@@ -4,6 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,16 @@ class Editor:
         )
         self.anchor.graph.insert_before(self.anchor, node)
         return node
+
+    @contextmanager
+    def branch(self) -> Iterator[ir.Graph]:
+        """Within this block, nodes go into a branch for an `If`. Give it its outputs."""
+        outer, end = self.anchor, ir.node("Identity", [], name="/branch/end")
+        graph = ir.Graph([], [], nodes=[end], name=self.fresh("branch"))
+        self.anchor = end
+        yield graph
+        graph.remove(end)
+        self.anchor = outer
 
     def constant(self, data: Any) -> ir.Value:
         """An initializer. The same memory, or the same few numbers, is stored once."""

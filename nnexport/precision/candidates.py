@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import RECURRENT, array, laid_out, operand, source
+from nnexport.export.editing import RECURRENT, array, laid_out, operand, rank, source
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibration, Calibrator
 from nnexport.precision.forms import CENTRED, DYNAMIC, STATIC, Form, QParams, QuantizedWeight, feeding_norm
@@ -25,7 +25,7 @@ _PLAIN = Smoothing(None, None, CENTRED)
 def possible_forms(
     graph: ir.Graph, weights: Sequence[Weight], kernels: Kernels, *, calibrated: bool
 ) -> dict[Weight, list[Form]]:
-    """A form that clips needs calibration, and an input that is normalized or that the file can test."""
+    """A fixed range needs calibration, and a test in the file. A linear layer also needs a norm."""
 
     def offered(weight: Weight) -> list[Form]:
         forms = (x for x in kernels.forms if weight.op in x.ops and (x.readable or not weight.lookups))
@@ -40,12 +40,16 @@ def possible_forms(
         if not calibrated:
             weight.unfit = "a fixed range needs calibration on --data"
         elif weight.op == "Linear" and not weight.normalized:
-            weight.unfit = (
-                "its input is not normalized after a weighted layer, so a fixed range could clip it"
-            )
+            weight.unfit = "its input is not normalized after a weighted layer, so no fixed range suits it"
+        elif weight.op == "Linear" and not (kernels.tests_rows and all(map(_has_rows, weight.nodes))):
+            weight.unfit = "a fixed range could clip its input, and the file cannot test that for each row"
         elif weight.op != "Linear" and not guarded.issuperset(weight.nodes):
             weight.unfit = "a fixed range could clip its input, and the file cannot test that for each sample"
     return {weight: _fit(weight, forms) for weight, forms in found.items()}
+
+
+def _has_rows(linear: ir.Node) -> bool:
+    return (rank(source(linear)) or 0) > 1
 
 
 def round_weights(

@@ -42,6 +42,7 @@ class Kernels:
     neighbours: Callable[[ir.Node], np.ndarray]  # pairs of weight columns whose sum its kernels limit
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
+    tests_rows: bool = False  # its static linear layers rescale each row that their range would clip
     transposed: bool = False  # it runs transposed convolutions in int8 too
     recurrences: bool = True  # it has forms for the layers inside a loop
     needs_data: bool = False  # without calibration it rounds nothing

@@ -20,6 +20,7 @@ _STRENGTHS = ((0.25, 0.25), (0.5, 0.0), (0.5, 0.5), (0.75, 0.25))
 _WORTH_SCALING, _WORTH_SHIFTING = 1.5, 1.5
 _COMPENSATED = 0.4  # about what GPTQ leaves of the weights' squared error
 _MOST_ROWS = 512
+_SPARE_STEPS = 1.5  # at each end of a fixed range; rounding the zero point may take half a step
 _LEAST_COLUMN = 1 / 2  # of the largest column of a weight whose input may have any size
 
 
@@ -61,7 +62,7 @@ def choose_smoothing(
             if per_row:
                 qparams, step = _row_qparams((rows - offset) / scale, signed)
             else:
-                qparams = QParams.spanning(float((low / scale).min()), float((high / scale).max()), signed)
+                qparams = _fixed_qparams(float((low / scale).min()), float((high / scale).max()))
                 step = qparams.scale
             weight_step = (sample * scale).abs().amax(1) / min(120, levels + 2)
             error = step**2 * (power * scale**2).sum()
@@ -96,6 +97,12 @@ def _floored(size: torch.Tensor, share: float) -> torch.Tensor:
     """Relative to the median, and not much below it: a feature that was near zero so far may not stay so."""
     typical = max(float(size.median()), float(size.max()) * 1e-4)
     return (size / typical).clamp(min=share) if typical else torch.ones_like(size)
+
+
+def _fixed_qparams(low: float, high: float) -> QParams:
+    """The first and the last integer stay free, since the file takes them for values outside the range."""
+    margin = _SPARE_STEPS * (max(high, 0) - min(low, 0)) / 255 or 1
+    return QParams.spanning(min(low, 0) - margin, max(high, 0) + margin)
 
 
 def _row_qparams(rows: torch.Tensor, signed: bool) -> tuple[QParams, float]:

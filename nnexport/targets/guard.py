@@ -103,9 +103,9 @@ class _Guard:
         self.outputs = {str(y.name): n for n, y in enumerate(stretch.results) if y.is_graph_output()}
         self.flags = ir.Value(name=editor.fresh("t"))
         readers = [stretch.readers(y) for y in stretch.results]
-        with self._branch() as in_float:
+        with editor.branch() as in_float:
             in_float.outputs.extend(self._in_float(float_weight, picks_rows and _is_row_by_row(stretch)))
-        with self._branch() as unchanged:
+        with editor.branch() as unchanged:
             unchanged.outputs.extend(_like(y, editor.op("Identity", y)) for y in stretch.results)
         editor.anchor = stretch.nodes[-1]
         any_outside = editor.op("Greater", editor.op("ReduceMax", self.flags, keepdims=0), _ZERO)
@@ -145,13 +145,6 @@ class _Guard:
             y, chosen = values[name], self.choice.outputs[number]
             y.name, chosen.name = editor.fresh("t"), name
             graph.outputs[graph.outputs.index(y)] = _like(y, chosen)
-
-    @contextmanager
-    def _branch(self) -> Iterator[ir.Graph]:
-        end = self.editor.anchor = ir.node("Identity", [], name="/float branch/end")
-        graph = ir.Graph([], [], nodes=[end], name=self.editor.fresh("branch"))
-        yield graph
-        graph.remove(end)
 
     def _in_float(self, float_weight: FloatWeight, picks_rows: bool) -> Iterator[ir.Value]:
         editor, op, stretch = self.editor, self.editor.op, self.stretch

@@ -14,7 +14,7 @@ from nnexport.export import standard
 from nnexport.export.editing import WEIGHTED, Editor, array, attribute, operand, rank, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import Moved, attach_layer_map
-from nnexport.precision.forms import INT8, STATIC, QParams, QuantizedWeight
+from nnexport.precision.forms import INT8, QParams, QuantizedWeight
 from nnexport.precision.plan import Plan
 from nnexport.targets.guard import guarded
 
@@ -89,18 +89,14 @@ class Placement:
         return self.rounded(self.op("Div", x, size), _UNIT), size
 
     def linear(self, node: ir.Node, quantized: QuantizedWeight) -> None:
-        op, bias, size = self.op, quantized.bias(node), None
-        x = quantized.smoothed_input(self.editor, node, self.moved)
-        if quantized.form is STATIC:
-            x = self.rounded(x, quantized.input)
-        else:
-            x, size = self.per_row(x, quantized)
+        """Each row gets a scale of its own. A fixed one would need a branch, which ends every fusion."""
+        op, bias = self.op, quantized.bias(node)
+        x, size = self.per_row(quantized.smoothed_input(self.editor, node, self.moved), quantized)
         if rank(source(node)) == 2:
-            inside, bias = (bias, None) if size is None else (None, bias)
-            y = op("Gemm", x, self.weight(quantized.values, quantized.scale, 0), inside, transB=1)
+            y = op("Gemm", x, self.weight(quantized.values, quantized.scale, 0), transB=1)
         else:
             y = op("MatMul", x, self.weight(quantized.values.T, quantized.scale, 1))
-        y = y if size is None else op("Mul", y, size)
+        y = op("Mul", y, size)
         self.editor.replace(node.outputs[0], y if bias is None else op("Add", y, bias))
 
     def convolution(self, node: ir.Node, quantized: QuantizedWeight) -> None:

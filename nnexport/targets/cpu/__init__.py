@@ -60,7 +60,10 @@ class Cpu(Target):
     @property
     def kernels(self) -> Kernels:
         forms = tuple(form for form in linears.FORMS if linears.oldest_runtime(form) <= self._runtime)
-        return Kernels(self._lower, forms, layouts.neighbours, signed=False, timed=True)
+        tests_rows = self._runtime >= linears.WITH_ROW_TESTS
+        return Kernels(
+            self._lower, forms, layouts.neighbours, signed=False, timed=True, tests_rows=tests_rows
+        )
 
     def build(
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path

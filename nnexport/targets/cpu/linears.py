@@ -27,6 +27,8 @@ from nnexport.precision.forms import (
 from nnexport.runtimes.versions import OLDEST, Version
 
 _PRODUCT = "com.microsoft.MatMulIntegerToFloat"
+_UNIT = QParams(1 / INT8.largest, 128)  # for values from -1 to 1
+WITH_ROW_TESTS = (1, 21)  # the first ONNX Runtime that adds and compares uint8 values
 
 
 class Blockwise(Form):
@@ -155,12 +157,9 @@ def product(
             block_size=form.block_size(weight),
             accuracy_level=4,  # quantize the activations too
         )
-    matrix = op("Transpose", weight.values, perm=[1, 0]) if tied else weight.values.T
+    matrix = op("Transpose", weight.values, perm=[1, 0]) if tied else editor.constant(weight.values.T)
     if form is STATIC:
-        scale, zero = weight.input.operands()
-        return op(
-            _PRODUCT, op("QuantizeLinear", x, scale, zero), matrix, scale, weight.scale, zero, None, bias
-        )
+        return _static_product(editor, x, weight, matrix, bias)
     zero_point = weight.input.zero_point
     above = op("Mul", op("ReduceMax", x, [-1]), np.float32(1 / (255 - zero_point)))
     below = op("Mul", op("ReduceMin", x, [-1]), np.float32(-1 / zero_point))
@@ -169,6 +168,44 @@ def product(
     integers = op("QuantizeLinear", op("Mul", x, op("Reciprocal", row_scale)), one, zero)
     y = op("Mul", op(_PRODUCT, integers, matrix, one, weight.scale, zero), row_scale)
     return y if bias is None else op("Add", y, bias)
+
+
+def _static_product(
+    editor: Editor, x: ir.Value, weight: QuantizedWeight, matrix: ir.Value, bias: np.ndarray | None
+) -> ir.Value:
+    """With one fixed scale, but for the rows that it would clip: each of those gets a scale of its own.
+
+        x -> QuantizeLinear -> is no integer 0 or 255? -> If -> the product
+
+    Calibration leaves those two integers to what lies outside its range. The other rows keep their integers,
+    so they give the same result in both branches.
+    """
+    op, (scale, zero) = editor.op, weight.input.operands()
+    integers = op("QuantizeLinear", x, scale, zero)
+    wrapped = op("Add", integers, np.uint8(1))  # 255 becomes 0, so that one minimum finds both ends
+
+    def times_weight(integers: ir.Value) -> ir.Value:
+        return op(_PRODUCT, integers, matrix, scale, weight.scale, zero, None, bias)
+
+    with editor.branch() as usual:
+        usual.outputs.append(times_weight(integers))
+    with editor.branch() as rescaling:
+        outside = op("Less", op("ReduceMin", wrapped, [-1], keepdims=0), np.uint8(2))
+        rows = op("Transpose", op("NonZero", outside), perm=[1, 0])
+        values = op("GatherND", x, rows)
+        size = op("Max", op("ReduceMax", op("Abs", values), [-1]), scale)
+        centred = op("QuantizeLinear", op("Div", values, size), *_UNIT.operands())
+        y = times_weight(op("ScatterND", integers, rows, centred))
+        # The product took these integers for those of the fixed range: undo its offset and its scale.
+        shift = np.float64(scale) * (_UNIT.zero_point - int(zero))
+        offset = shift * weight.scale * weight.values.sum(1) + (0 if bias is None else bias)
+        own = op("Sub", op("GatherND", y, rows), offset.astype(np.float32))
+        own = op("Mul", own, op("Mul", size, np.float32(_UNIT.scale) / scale))
+        rescaling.outputs.append(op("ScatterND", y, rows, own if bias is None else op("Add", own, bias)))
+    for branch in (usual, rescaling):
+        branch.outputs[0].dtype = ir.DataType.FLOAT
+    inside = op("Greater", op("ReduceMin", wrapped, keepdims=0), np.uint8(1))
+    return op("If", inside, then_branch=usual, else_branch=rescaling)
 
 
 def look_up(editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:

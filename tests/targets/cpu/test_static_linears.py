@@ -1,0 +1,66 @@
+"""A linear layer with a fixed range clips nothing: a row that leaves the range gets a scale of its own."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from nnexport.runtimes.openvino import openvino_obstacle
+from tests.jobs import ALL_INT8, error, layers, optimize, run_plain
+from tests.support import Net
+
+RARE = [98, 99]  # no sample holds these tokens
+
+
+def encoder():
+    """One feature takes nearly all of a rare token's norm, and one neuron answers to that feature."""
+    torch.manual_seed(0)
+    model = Net(
+        lambda m, x: m.down(m.up(m.norm(m.words(x))).relu()),
+        words=nn.Embedding(100, 256),
+        norm=nn.LayerNorm(256),
+        up=nn.Linear(256, 64),
+        down=nn.Linear(64, 32, bias=False),
+    )
+    model.words.weight.data[RARE, 7] = torch.tensor([40.0, -40.0])
+    model.up.weight.data[3, 7] = 0.3
+    return model
+
+
+def common(*shape):
+    return torch.randint(RARE[0], shape)
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    model = encoder()
+    result = optimize(model, common(64, 12), tmp_path_factory.mktemp("static"), skip=ALL_INT8)
+    assert [layers(result.report)[name].lowering for name in ("up", "down")] == ["static"] * 2
+    return model, result
+
+
+@pytest.mark.parametrize("token", RARE)
+def test_a_rare_token_is_not_clipped_at_either_end(shipped, token):
+    model, result = shipped
+    x = common(3, 5)
+    x[1, 2] = token
+    assert error(model(x)[1, 2], run_plain(result, x=x)[0][1, 2]) < 0.1
+
+
+def test_a_rare_token_changes_no_other_row(shipped):
+    x = common(3, 5)
+    (before,) = run_plain(shipped[1], x=x)
+    x[1, 2] = RARE[0]
+    (after,) = run_plain(shipped[1], x=x)
+    np.testing.assert_array_equal(after[x != RARE[0]], before[x != RARE[0]])
+    np.testing.assert_array_equal(after[1, 2], run_plain(shipped[1], x=x[1:2, 2:3])[0][0, 0])
+
+
+@pytest.mark.parametrize("option", ["min_runtime=1.18", "target=tensorrt", "target=openvino"])
+def test_a_file_that_cannot_test_its_rows_has_no_fixed_range(option, tmp_path):
+    if "openvino" in option and (obstacle := openvino_obstacle()):
+        pytest.skip(obstacle)
+    model, x = encoder(), torch.tensor([RARE])
+    result = optimize(model, common(64, 12), tmp_path, skip=ALL_INT8, **dict([option.split("=")]))
+    assert layers(result.report)["up"].lowering == "dynamic" and result.report.ok
+    assert error(model(x), run_plain(result, x=x)[0]) < 0.1
