@@ -24,7 +24,7 @@ _IN_A_BLOCK = {
 }
 
 
-def accurate_sums(model: ir.Model) -> None:
+def accurate_sums(model: ir.Model, *, dynamic_norms: bool = True) -> None:
     """ReduceSum(x)   becomes   If(the axes are long, the sum in blocks, ReduceSum(x))
 
     It edits a lowered model, so that whatever looks for a plain reduction has already found it.
@@ -47,13 +47,13 @@ def accurate_sums(model: ir.Model) -> None:
             continue
         long, rewrite = (_LONG_NORM, _normalized) if node.op_type in NORMS else (_LONG_SUM, _reduced)
         in_blocks = partial(rewrite, editor, node, axes)
-        if count is None:
+        if count is None and (dynamic_norms or node.op_type not in NORMS):
             is_short = editor.op("Less", _count(editor, x, axes), [long])
             plain = partial(editor.op, node.op_type, *node.inputs, **node.attributes)
             branches = {"then_branch": _branch(editor, node, plain)}
             branches["else_branch"] = _branch(editor, node, in_blocks)
             editor.replace(node.outputs[0], editor.op("If", is_short, **branches))
-        elif count >= long:
+        elif count is not None and count >= long:
             editor.replace(node.outputs[0], in_blocks())
     editor.finish()
 
@@ -87,7 +87,7 @@ def _count(editor: Editor, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         sizes = editor.op("Shape", x, start=axes[0], end=axes[-1] + 1)
     else:
         sizes = editor.op("Gather", editor.op("Shape", x), axes)
-    return editor.op("ReduceProd", sizes) if axes[1:] else sizes
+    return editor.op("ReduceProd", sizes, [0]) if axes[1:] else sizes
 
 
 def _total(editor: Editor, kind: str, x: ir.Value, axes: Sequence[int], *, mean: bool = False) -> ir.Value:
@@ -98,7 +98,7 @@ def _total(editor: Editor, kind: str, x: ir.Value, axes: Sequence[int], *, mean:
     op, last = editor.op, axes[-1]
     first = min(axis for n, axis in enumerate(axes) if last - axis == len(axes) - 1 - n)
     length, sizes = _count(editor, x, range(first, last + 1)), np.arange(1, _BLOCK + 1)
-    block = op("ReduceMax", op("Where", op("Equal", op("Mod", length, sizes), [0]), sizes, [1]))
+    block = op("ReduceMax", op("Where", op("Equal", op("Mod", length, sizes), [0]), sizes, [1]), [0])
     before, after = op("Shape", x, end=first), op("Shape", x, start=last + 1)
     shape = op("Concat", before, op("Div", length, block), block, after, axis=0)
     parts = op(kind, op("Reshape", x, shape, allowzero=1), [first + 1], keepdims=0)

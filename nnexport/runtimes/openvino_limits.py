@@ -21,6 +21,7 @@ from nnexport.runtimes.contract import Unreliable
 Port = Any  # an output of one of OpenVINO's nodes
 
 _EXACT = 2**24  # float32 holds every integer up to here
+_LONGEST_TOTAL = 1 << 14
 _RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Transpose", "Broadcast", "Tile", "Identity"}
 _PICKS = {"Gather", "GatherElements", "GatherND", "Slice", "StridedSlice", "Split", "VariadicSplit"}
 _JOINS = {"Concat": slice(None), "Select": slice(1, None), "Pad": slice(0, None, 3)}  # with their data
@@ -228,16 +229,30 @@ class _Graph:
             rows = length.get_length()
             yield Limit([ids], partial(_indexes, rows), f"{cause}, for a table of {rows} rows", True)
         elif ids not in self._selected and not _indexes(1, self._span(ids)):
-            if table not in self._shapes:
-                self._shapes[table] = self._ops.shape_of(table).output(0)
-            operands = [self._shapes[table], ids]
+            operands = [self._shape(table), ids]
             yield Limit(
                 operands, lambda s, x: s.values is not None and _indexes(s.values[at], x), cause, True
+            )
+
+    def _shape(self, x: Port) -> Port:
+        if x not in self._shapes:
+            self._shapes[x] = self._ops.shape_of(x).output(0)
+        return self._shapes[x]
+
+    def _running_total_limits(self, x: Port, axis: Port) -> Iterator[Limit]:
+        """The file keeps a long running total in float64, which OpenVINO takes for float32."""
+        cause = f"OpenVINO's cumsum drifts over more than {_LONGEST_TOTAL:,} values, as it adds in float32."
+        at, shape = axis.get_node().get_data().item(), x.get_partial_shape()
+        if shape.rank.is_dynamic or not 0 <= list(shape)[at].max_length <= _LONGEST_TOTAL:
+            yield Limit(
+                [self._shape(x)], lambda s: s.values is not None and s.values[at] <= _LONGEST_TOTAL, cause
             )
 
     def _float_limits(self, kind: str, node: Any, varying: list[Port]) -> Iterator[Limit]:
         """A logarithm or a quotient of finite inputs can be NaN, which a later step may then hide."""
         results = node.outputs()
+        if kind == "CumSum" and results[0].get_element_type().get_type_name() == "f64":
+            yield from self._running_total_limits(*node.input_values())
         for x in self._undefined.intersection(varying):
             cause = "The model makes NaN or infinity of these inputs, which OpenVINO could hide."
             if kind in _LAYERS:

@@ -10,6 +10,7 @@ from nnexport.export import standard
 from nnexport.export.editing import WEIGHTED, Editor, array, is_lookup, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import attach_layer_map
+from nnexport.export.sums import accurate_sums
 from nnexport.precision.forms import STATIC, QParams, QuantizedWeight
 from nnexport.precision.plan import Plan
 from nnexport.runtimes.openvino import SETUP_KEY, Setup
@@ -32,6 +33,7 @@ def lower(exported: Exported, plan: Plan) -> ir.Model:
     standard.lower_remaining(editor)
     if plan.bf16:
         _store_in_bf16(editor)
+    accurate_sums(editor.model, dynamic_norms=False)  # its own norms stay accurate, and an If slows them
     attach_layer_map(exported, editor.model, moved)
     editor.model.metadata_props[SETUP_KEY] = Setup(bf16=plan.bf16).model_dump_json()
     return editor.model

@@ -338,3 +338,20 @@ def test_missing_values_and_an_additive_mask_stay_in_openvino(tmp_path):
     mask = torch.where(torch.arange(6) < torch.randint(2, 6, (16, 1)), 0.0, -torch.inf)
     result = optimize(model, {"x": x, "mask": mask}, tmp_path, target="openvino", precision="fp32")
     assert error(model(x, mask), only(nnexport.load(result.path)(x, mask))) < 1e-5
+
+
+@pytest.mark.filterwarnings("error::nnexport.progress.FallbackWarning")
+def test_a_mean_over_a_million_values_is_accurate(tmp_path):
+    model = Net(lambda m, x: m.layer(x[:, 0, 0] - x.mean((1, 2))), layer=nn.Linear(2, 2))
+    data = [290 + torch.randn(8, n, n + 1, 2) for n in (8, 12, 16)]
+    result = optimize(model, data, tmp_path, target="openvino", precision="fp32")
+    x = 290 + torch.randn(1, 1000, 1000, 2)
+    assert error(model(x), only(nnexport.load(result.path)(x))) < 1e-3
+
+
+def test_a_long_cumsum_moves_the_call(tmp_path):
+    model, data = Net(lambda m, x: x.cumsum(1)), [290 + torch.randn(8, n) for n in (8, 12, 16)]
+    session = nnexport.load(optimize(model, data, tmp_path, target="openvino", precision="fp32").path)
+    x = 290 + torch.randn(1, 10**6)
+    with pytest.warns(FallbackWarning, match="cumsum drifts"):
+        assert error(model(x), only(session(x))) < 1e-6
