@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnexport.errors import InputError
-from nnexport.loading.messages import listed
+from nnexport.loading.messages import listed, shown
 from nnexport.loading.raw.names import plain
 
 TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
@@ -63,6 +63,8 @@ def read_table(path: Path, clues: HeaderClues) -> Table:
     at = _below_title([cells for _, cells in head], clues)
     if not head or not _is_header(path, head[at], [x for _, x in head[at + 1 :]], clues):
         return _table(None, chain(head, rows), separator)
+    if separator == _NO_SEPARATOR and head[1:]:
+        _refuse_title(path, head[0][1][0], "".join(head[1][1]), clues)
     table = _table(head[at][1], chain(head[at + 1 :], rows), separator)
     return table._replace(title=[line for line, cells in head[:at] if any(cells)])
 
@@ -191,6 +193,16 @@ def _below_title(rows: Sequence[list[str]], clues: HeaderClues) -> int:
         return 0
     is_list = any(len(cells) == 1 for cells in rows[place:])  # of texts, one of which holds the separator
     return 0 if is_list and clues.count_in(rows[0]) else place
+
+
+def _refuse_title(path: Path, first: str, second: str, clues: HeaderClues) -> None:
+    """Above a lone column, a title such as `Reviews` may spell a usual name. The next line shows it."""
+    is_respelled = first != plain(first) and first not in clues.fed and clues.count_in([first])
+    if is_respelled and second != first and (not second or clues.count_in([second])):
+        raise InputError(
+            f"The first row of {path}, `{shown(first)}`, could be a header or a title. If it is the header, "
+            "name it with --columns. Otherwise delete the title."
+        )
 
 
 def _is_header(path: Path, top: Row, below: list[list[str]], clues: HeaderClues) -> bool:

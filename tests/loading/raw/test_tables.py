@@ -200,6 +200,8 @@ def test_two_sentences_are_a_pair(tmp_path):
         ("Satz,Klasse\n" + "a b,x\nc d,z\n" * 4, ".csv", "could each hold the text.*--columns"),
         ("feedback\ngood film\n", ".csv", "`feedback`, could be a header, a title or a text"),
         ("Reviews of May\n\ntext\ngood film\n", ".csv", "could be a header, a title or a text"),
+        ("Reviews\n\nfeedback\ngood film\n", ".csv", "`Reviews`, could be a header or a title"),
+        ("Reviews\ntext\ngood film\n", ".csv", "`Reviews`, could be a header or a title"),
         ('text\tlabel\n"no end\t1\nonly 5"\t1\n', ".tsv", "Line 2 .* joins 2 lines"),
         ("text,id\ngood\nfilm,1\n", ".csv", "Line 2 .* has 1 columns"),
         ("text,label\ngood,1\nTotal,1\n", ".csv", "line 3, says 'Total'"),
