@@ -54,7 +54,7 @@ def bench(
                 timings.append(_time(runner, batch, thread_count, seconds))
     return Benchmark(
         model=str(folder),
-        provider=(provider or "cpu") if isinstance(runner, OrtRunner) else _RUNTIMES[report.settings.target],
+        provider=provider or ("cpu" if isinstance(runner, OrtRunner) else _RUNTIMES[report.settings.target]),
         synthetic=data is None,
         machine=describe_machine(),
         timings=timings,

@@ -23,6 +23,7 @@ from nnexport.results.folder import (
 )
 from nnexport.results.records import Generation, Report
 from nnexport.runtimes.checks import Runtime, run_checked
+from nnexport.runtimes.contract import Guarded
 from nnexport.runtimes.decoder import TOKENS, Decoder
 from nnexport.runtimes.decoding.generator import Generator
 from nnexport.runtimes.engines import engine_obstacle, open_engine, provider_options
@@ -198,7 +199,11 @@ def open_runner(folder: str | Path, report: Report, *, threads: int | None, prov
         if report.generation:
             return open_decoder(Path(folder), report.generation, threads=threads, alone=True)
         options = provider_options(provider, file, [entry.spec for entry in report.inputs], report.gpu)
-        runner = OrtRunner(file, threads=threads, provider=provider or "cpu", alone=True, options=options)
+        runner: Runtime = OrtRunner(
+            file, threads=threads, provider=provider or "cpu", alone=True, options=options
+        )
+        if provider not in (None, "cpu"):  # a GPU's kernels do not fail on an index
+            runner = Guarded(runner, file, threads=threads, checks_indices=False)
     except InputError:
         raise
     except Exception as error:

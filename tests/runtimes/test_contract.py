@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from numpy import inf, nan
@@ -273,3 +274,16 @@ def test_arrays_that_are_strided_or_read_only_are_read_and_left_alone(load, runt
     for view in (x[:, ::2], x[:, :2].T, np.frombuffer(x.tobytes(), np.float32).reshape(4, 2)):
         np.testing.assert_array_equal(session(view)["y"], np.maximum(view @ [[1, -2], [3, 4]], 0))
     np.testing.assert_array_equal(x.ravel(), np.arange(8))
+
+
+@pytest.mark.filterwarnings("ignore::nnexport.progress.FallbackWarning")
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("name", ["embedding", "layer"])
+def test_a_provider_on_a_gpu_gets_the_checks_of_an_engine(tmp_path, monkeypatch, name, provider):
+    model = onnx_model(CASES[name].graph)
+    careless = CarelessEngine(None, model.SerializeToString(), ir.from_proto(model).graph)
+    monkeypatch.setattr("nnexport.runtimes.session.OrtRunner", mock.Mock(return_value=careless))
+    monkeypatch.setattr("nnexport.runtimes.session.provider_options", mock.Mock(return_value={}))
+    check_calls(
+        nnexport.load(make_result(tmp_path / "r", CASES[name].graph), provider=provider), CASES[name], 1
+    )
