@@ -152,7 +152,7 @@ def optimize(
     skip: Annotated[list[str] | None, _option("PASS", "Leave out a pass.")] = None,
     threads: Threads = None,
     shape_range: Annotated[
-        list[str] | None, _option("AXIS=MIN:OPT:MAX", "TensorRT: the sizes of a dynamic axis.")
+        list[str] | None, _option("AXIS=MIN:OPT:MAX", "The least, usual and greatest size of an axis.")
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -15,10 +15,11 @@ from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
 from nnexport.loading.importing import import_function
 from nnexport.loading.raw.columns import BY_NAME, Columns
-from nnexport.results.records import Precision, Range, Settings, TargetName
+from nnexport.results.records import Precision, Settings, TargetName
 from nnexport.runtimes.timing import checked_threads
 from nnexport.runtimes.versions import OLDEST, spelled
 from nnexport.tasks.choice import Intent, check_named_again, given_tasks
+from nnexport.tensors import Range
 
 METRICS = (*tasks.METRICS, "off")
 

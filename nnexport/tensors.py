@@ -1,7 +1,7 @@
 """Named arrays and their declared shapes: the vocabulary that every stage shares."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ Batch = dict[str, np.ndarray]
 Runner = Callable[[Batch], Batch]  # a model: its inputs by name, to its outputs by name
 Axis = tuple[str, int]  # an input's name, and one of its axes
 Dims = tuple[int | str, ...]  # a declared shape: a number is a fixed axis, and a name is a dynamic one
+Range = tuple[int, int, int]  # of an axis: the least, the usual and the greatest size
 BATCH = "batch"  # the name of the dynamic axis that counts samples
 
 
@@ -33,6 +34,26 @@ def resized(batch: Batch, axes: Sequence[Axis], size: int) -> Batch:
         x = result[name]
         result[name] = np.take(x, np.arange(size), axis=axis, mode="clip" if is_ascending(x) else "wrap")
     return result
+
+
+def resized_with_lengths(batch: Batch, axes: Sequence[Axis], size: int) -> Batch:
+    """`resized`, and where a list of integers may hold each row's length, none is beyond the new size."""
+    own, result = batch[axes[0][0]].shape[axes[0][1]], resized(batch, axes, size)
+    lists = (name for name, x in batch.items() if x is result[name] and x.ndim <= 1 and x.dtype.kind == "i")
+    lengths = [name for name in lists if size < batch[name].max(initial=0) <= own]
+    return result | {name: np.asarray(batch[name].clip(None, size)) for name in lengths}
+
+
+def named_ranges(given: Mapping[str, Range], specs: Sequence[TensorSpec]) -> dict[str, Range]:
+    """Those of --shape-range's ranges that are for an axis, by its name. `x_1` also names axis 1 of `x`."""
+    names = {f"{x.name}_{n}": size for x in specs for n, size in enumerate(x.shape) if isinstance(size, str)}
+    names |= {name: name for name in names.values()}
+    return {names[name]: sizes for name, sizes in given.items() if name in names}
+
+
+def ranges_by_axis(given: Mapping[str, Range], specs: Sequence[TensorSpec]) -> dict[Axis, Range]:
+    named = named_ranges(given, specs)
+    return {(x.name, n): named[str(size)] for x in specs for n, size in enumerate(x.shape) if size in named}
 
 
 def digest(batch: Batch) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 import nnexport
 from nnexport.jobs import pipeline
 from nnexport.runtimes import scratch
-from tests.jobs import ALL_INT8, Residual, error, layers, mlp, optimize, run_plain
+from tests.jobs import Residual, error, mlp, optimize, run_plain
 from tests.support import Net
 
 
@@ -179,14 +179,6 @@ def test_a_model_that_adapts_itself_to_a_small_input_is_not_spoilt_by_probes(tmp
     model.window = 6
     result = optimize(model, x, tmp_path, precision="fp32")
     assert result.report.ok and error(model(x), *run_plain(result, x=x)) < 1e-5
-
-
-def test_positions_beyond_the_samples_length_are_not_clipped(tmp_path):
-    model = Net(lambda m, x: m.fc(x + torch.arange(x.shape[1])[:, None]), fc=nn.Linear(64, 64))
-    result = optimize(model, torch.randn(64, 32, 64), tmp_path, skip=ALL_INT8)
-    x = torch.randn(2, 40, 64)
-    assert layers(result.report)["fc"].precision == "int8"
-    assert error(model(x), *run_plain(result, x=x)) < 0.015
 
 
 def test_a_loop_with_a_mask_is_compared_with_its_stock_export(tmp_path):

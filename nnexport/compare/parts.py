@@ -21,6 +21,7 @@ _THIN = 0.01  # a band of small things with a smaller share of the values joins 
 _FRAME, _SHORTEST = 32, 8
 CONSTANT = 1e-12  # a variance below this share of the mean square is rounding
 _SPARSE = 0.1  # a channel that is nonzero more rarely, as after a ReLU, has no standard deviation to go by
+WITHIN = "the variation within samples"
 FEW_CHANNELS = 32  # up to so many, each is judged alone as well
 _FEW_PROBABILITIES = 8
 _MOST_CLASSES, _RARE, _OFTEN = 256, 0.2, 100
@@ -115,7 +116,7 @@ class Magnitudes:
     def ratios(self) -> Iterator[Ratio]:
         """A single band of positions is the whole output again."""
         found = self.samples.ratios()
-        yield from found if found[1:] else (x._replace(part="the variation within samples") for x in found)
+        yield from found if found[1:] else (x._replace(part=WITHIN) for x in found)
         for found in map(Bands.ratios, (self.frames, *self.by_input.values())):
             yield from found if found[1:] else ()
 

@@ -55,7 +55,9 @@ def compare_with_stock(
     announce("Comparing with the stock fp32 export")
     sample, stock, notes = split.served, scratch.path("stock.onnx"), []
     if longer := [
-        (name, n) for name, n in graph.rolled if sample[name].shape[n] > graph.example[name].shape[n]
+        (name, n)
+        for name, n in graph.rolled
+        if (name, n) not in split.ranges and sample[name].shape[n] > graph.example[name].shape[n]
     ]:
         for name, n in longer:
             sample = resized(sample, [(name, n)], length := graph.example[name].shape[n])

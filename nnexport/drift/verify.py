@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from nnexport.drift.layers import measure_layers
+from nnexport.graph.axes import named_axes
 from nnexport.graph.original import Original
 from nnexport.loading.data.split import Split
 from nnexport.progress import announce
 from nnexport.results.records import Check, Data, Layer
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Runner, TensorSpec
+from nnexport.verdict import rule
 from nnexport.verdict.budget import Budget, Drift, label_warnings
 from nnexport.verdict.shapes import check_other_shapes
 
@@ -48,6 +50,12 @@ def _failure(check: Check) -> str:
     return f"Check failed, {check.name}: {check.detail}."
 
 
+def _on_long_samples(name: str, drift: Drift, budget: Budget) -> Check:
+    worst = max(drift.figures, key=rule.limit_used, default=None)
+    detail = f"{rule.part_drift(worst)} (limit {worst.limit:.3g})" if worst else "nothing was compared"
+    return Check(name=name, passed=budget.passes(drift), detail=detail)
+
+
 def verify(
     original: Original,
     run: Runner,
@@ -68,7 +76,11 @@ def verify(
         return Measurement(found, [], [], split.record(found.samples), [])
     max_drift = budget.max_drift
     some = replace(split.held_out, longest=split.layers.longest)
-    checks = list(check_other_shapes(original, inputs, some, run, max_drift))
+    checks = list(check_other_shapes(original, inputs, some, run, max_drift, split.ranges))
+    if longest := split.held_out.larger:
+        sizes = {name: longest.sizes.get(group[0]) for name, group in named_axes(inputs).items()}
+        name = " and ".join(f"{name} of size {size}" for name, size in sizes.items() if size)
+        checks.append(_on_long_samples(name, budget.on_long_samples(run, longest), budget))
 
     announce("Measuring each layer's drift")
     layers, disagreement = measure_layers(original, file, run, split.layers, scratch)

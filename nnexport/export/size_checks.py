@@ -1,4 +1,4 @@
-"""Make an ONNX file fail at the sizes for which it was not captured.
+"""Make an ONNX file fail at the sizes for which it was not captured, or that lie outside --shape-range.
 
     x -> layers   becomes   x -> Reshape -> layers
 
@@ -6,16 +6,17 @@ ONNX has no assertion. The `Reshape` asks for the shape that `x` has, or for a l
 broken. Its name states the conditions, and runtimes quote the name of a node that fails.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import Editor
+from nnexport.export.editing import Editor, source
 from nnexport.graph.conditions import Condition, Operation, Term, requirement
 from nnexport.runtimes.refusals import check_name
-from nnexport.tensors import Axis, TensorSpec
+from nnexport.tensors import Axis, Range, TensorSpec, ranges_by_axis
 
+_KIND, _RANGE = "nnexport.check", "range"  # marks the checks of --shape-range
 _INT, _BOOL = ir.DataType.INT64, ir.DataType.BOOL
 _ARITHMETIC = {"+": "Add", "*": "Mul", "min": "Min", "max": "Max", "abs": "Abs"}
 _COMPARISONS = {"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
@@ -31,8 +32,41 @@ def with_size_checks(
     conditions: Sequence[Condition],
     inputs: Sequence[TensorSpec],
     floats: ir.DataType = ir.DataType.DOUBLE,
+    ranges: Mapping[str, Range] | None = None,
 ) -> ir.Model:
-    """The last edit before a file is saved, so no clean-up can drop it. Python computes in double."""
+    """The last edit before a file is saved, so no clean-up can drop it. Python computes in double.
+
+    The `ranges` of --shape-range get checks of their own, which come first.
+    """
+    model = _with_checks(model, conditions, inputs, floats, "size")
+    return _with_checks(model, range_conditions(ranges or {}, inputs), inputs, floats, _RANGE)
+
+
+def range_conditions(ranges: Mapping[str, Range], inputs: Sequence[TensorSpec]) -> list[Condition]:
+    return [
+        Condition(Operation(name, (axis, size)))
+        for axis, (least, _, most) in ranges_by_axis(ranges, inputs).items()
+        for name, size in ((">=", least), ("<=", most))
+        if (name, size) != (">=", 1)
+    ]
+
+
+def without_range_checks(model: ir.Model) -> ir.Model:
+    """Edits `model`."""
+    for node in model.graph:
+        if node.metadata_props.get(_KIND) == _RANGE:
+            node.outputs[0].replace_all_uses_with(source(node))
+    Editor(model).finish()
+    return model
+
+
+def _with_checks(
+    model: ir.Model,
+    conditions: Sequence[Condition],
+    inputs: Sequence[TensorSpec],
+    floats: ir.DataType,
+    kind: str,
+) -> ir.Model:
     if not conditions:
         return model
     editor = Editor(model.clone())
@@ -55,7 +89,8 @@ def with_size_checks(
         # A zero keeps an axis as it is. ONNX Runtime would replace a Concat of sizes by a constant with -1.
         shape = editor.op("Mul", size, (np.arange(len(x.shape)) == axis).astype(np.int64))
         node = editor.node("Reshape", x, shape)
-        node.name = check_name(name, requirement(conditions, inputs))
+        node.name = check_name(kind, name, requirement(conditions, inputs))
+        node.metadata_props[_KIND] = kind
         node.outputs[0].type, node.outputs[0].shape = x.type, x.shape
         for reader, index in readers[name]:
             reader.replace_input_with(index, node.outputs[0])

@@ -7,6 +7,7 @@ from nnexport import structure
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.verify import Measurement
 from nnexport.export.needs import runtime_needs
+from nnexport.export.size_checks import range_conditions
 from nnexport.graph.conditions import requirement
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Split
@@ -75,7 +76,9 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
         search=chosen.search,
         state=budget.state,
         inputs=_inputs(graph, split, measured.data.held_out, budget.state),
-        size_conditions=requirement(graph.conditions, graph.inputs),
+        size_conditions=requirement(
+            [*graph.conditions, *range_conditions(settings.shape_range, graph.inputs)], graph.inputs
+        ),
         passes=prepared.passes + cuts + rewrites + chosen.passes + built.passes,
         seconds=stage_seconds(),
         from_python=FROM_PYTHON.get(),

@@ -34,6 +34,7 @@ from nnexport.loading.raw.processors import Processors
 from nnexport.optional import optional
 from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import Chooser
+from nnexport.precision.lengths import with_long_samples
 from nnexport.precision.pruning import Pruned, prune
 from nnexport.prepare import Prepared, prepare
 from nnexport.progress import Progress, announce, caution
@@ -44,9 +45,10 @@ from nnexport.runtimes.decoding.options import unapplied_settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
 from nnexport.targets import target_for
-from nnexport.targets.target import Shipped, Target
+from nnexport.targets.target import Profile, Shipped, Target
 from nnexport.tasks.choice import Intent
 from nnexport.tasks.task import output_facts
+from nnexport.tensors import ranges_by_axis
 from nnexport.verdict.budget import Budget, make_budget
 from nnexport.verdict.purposes import Purposes, find_purposes, without_unread_padding
 from nnexport.workspace import ordinary_torch, workspace
@@ -185,13 +187,15 @@ def _optimized(
     graph, settings, emulated = prepared.graph, target.settings, target.emulated(scratch)
     exported = target.adapted(prepared.exported)
     profile = target.profile(graph, exported, samples)
-    split = _split(samples, graph, settings)
+    sample_flops = sample_ratio(graph) * sum(map(flops, graph.nodes()))
+    split = _split(samples, sample_flops, graph, settings, profile)
     kept = scratch.path("reference").parent  # a new folder, for the original's outputs
     budget = make_budget(settings, program, purposes, split.calibration or split.held_out, keep_in=kept)
     if too_few := _too_few_samples(budget, split, settings):
         settings = settings.model_copy(update={"precision": "fp32", "prune": False})
 
     pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
+    split = with_long_samples(split, graph, exported, profile, sample_flops, emulated)
     special, rewrites = target.specialized(
         target.adapted(export(graph)) if pruned.changed else exported, split, scratch
     )
@@ -205,7 +209,9 @@ def _optimized(
         provisional = chosen.precision != "fp32" and "fit_budget" not in settings.skip
         shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True, provisional=provisional)
         budget = replace(budget, rounded=chosen.precision != "fp32" or pruned.changed)
-        measured = target.measure(graph.original, shipped, split, budget, scratch)
+        measured = target.measure(
+            graph.original, target.measurable(shipped, split, scratch), split, budget, scratch
+        )
         if not provisional or not measured.problems(budget):
             break
         in_doubt = in_doubt or (chosen if budget.lacks_samples(measured.drift) else None)
@@ -240,15 +246,18 @@ def _too_few_samples(budget: Budget, split: Split, settings: Settings) -> list[s
     return [text]
 
 
-def _split(samples: Samples, graph: Graph, settings: Settings) -> Split:
+def _split(
+    samples: Samples, sample_flops: float, graph: Graph, settings: Settings, profile: Profile
+) -> Split:
     batch_axes = samples.batch_axes.items()
     return split_samples(
         samples,
-        sample_ratio(graph) * sum(map(flops, graph.nodes())),
+        sample_flops,
         batched=bool(batch_axes) and graph.free_axes().issuperset(batch_axes),
         lossy=settings.lowest_precision != "fp32" or settings.prune,
         effort=4 if settings.precision == "int4" else 1,
         tokens=tokens_of(samples),
+        ranges=ranges_by_axis(profile if settings.shape_range else {}, graph.inputs),
     )
 
 

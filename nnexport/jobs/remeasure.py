@@ -36,7 +36,7 @@ from nnexport.settings import FROM_PYTHON, with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
 from nnexport.tasks.stored import judged_purposes, stored_facts
-from nnexport.tensors import BATCH, TensorSpec
+from nnexport.tensors import BATCH, TensorSpec, ranges_by_axis
 from nnexport.verdict import rule
 from nnexport.verdict.budget import Budget, make_budget
 from nnexport.verdict.purposes import find_purposes, without_unread_padding
@@ -95,7 +95,8 @@ def drift(
         program = probe(source, samples, zero_padding=settings.zero_padding)
         known = judged_purposes(stored)
         program = without_unread_padding(program, samples, intent, own, known)
-        original, split = program.original, all_held_out(samples, tokens_of(samples))
+        ranges = ranges_by_axis(settings.shape_range, [x.spec for x in stored.inputs])
+        original, split = program.original, all_held_out(samples, tokens_of(samples), ranges)
         if settings.generate:  # its file has a cache, and the budget sees the model's own signature
             inputs = [x.spec for x in stored.inputs]
             outputs = [
@@ -108,7 +109,10 @@ def drift(
         budget = make_budget(settings, program, purposes, split.layers)
         budget = _as_it_was_made(budget, stored)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)
-        measured = target_for(settings).measure(original, shipped, split, budget, scratch)
+        target = target_for(settings)
+        measured = target.measure(
+            original, target.measurable(shipped, split, scratch), split, budget, scratch
+        )
         lost, seconds = lost_stages(), stage_seconds()
 
     # A result that has passed is not failed by samples that are within the budget, however few they are.

@@ -7,7 +7,6 @@ from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Split
 from nnexport.precision.fp16 import convert_to_fp16, for_int8, fp16_between_layers
-from nnexport.precision.lengths import with_longer_samples
 from nnexport.precision.mix import WORTH_SAYING
 from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.quantize import Rounded, quantize
@@ -40,7 +39,6 @@ class Chooser:
         if state := self.budget.state:
             calibration = with_true_states(self.split.calibration, state, self.graph.original)
             self.split = replace(self.split, calibration=calibration)
-        self.split = with_longer_samples(self.split, self.graph, self.exported, self.scratch)
         return self._search(Validation(self.budget, self.split.search, self.scratch))
 
     def more_exact(self, budget: Budget) -> Precisions:

@@ -1,52 +1,161 @@
-"""Longer samples, for linear layers with a fixed range. The guard protects convolutions at any size."""
+"""Samples at the longest size that the file accepts, which the data seldom shows.
 
-from dataclasses import replace
+New positions bring new activations, so a model with normalized linear layers is calibrated, searched and
+judged on these too. Convolutions need none, since the guard tests each input, unless --shape-range asks.
+"""
 
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.editing import source
 from nnexport.export.exporter import Exported
 from nnexport.graph import axes
+from nnexport.graph.conditions import broken, sizes_of
 from nnexport.graph.graph import Graph
-from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part, Split
 from nnexport.precision.bounds import normalized_values
 from nnexport.runtimes.scratch import Scratch
-from nnexport.tensors import Axis, Runner
+from nnexport.tensors import Axis, Batch, Range, Runner, is_ascending
 from nnexport.verdict.shapes import agrees
 
-_FACTORS = (1.25, 1.5, 2)  # by which samples are enlarged: the first that the model accepts
-_SHARE, _FEWEST = 4, 8  # one sample in four is
+_FARTHEST = 2048  # a sequence is tried up to this length, or to twice the data's
+_MOST_FLOPS, _MOST_BYTES = 3e11, 256 << 20  # of a part's long samples together; and of one's outputs
+_MOST_SAMPLES = 8
 
 
-def with_longer_samples(split: Split, graph: Graph, exported: Exported, scratch: Scratch) -> Split:
-    """Repeat some samples to a larger size, because a result accepts sizes that the data does not show.
+@dataclass
+class LongPart(Part):
+    """Each sample is continued with those that follow it in `pool`, and then repeated, up to `sizes`."""
 
-    A longer input reaches new positions, and with them activations outside the ranges of the given size.
-    """
-    dynamic = axes.dynamic_axes(graph.inputs) - set(split.calibration.samples.batch_axes.items())
-    dynamic -= split.layers.longest.keys()  # no layer of a decoding step has a fixed range
-    normalized = normalized_values(exported.model.graph)
-    has_fixed_ranges = any(x.op_type == "Linear" and source(x) in normalized for x in exported.model.graph)
-    if not dynamic or not split.calibration or not has_fixed_ranges:
-        return split
-    run = scratch.open(standard.lowered(exported.model))
-    calibration, search = (
-        replace(part, larger=_larger(part, dynamic, graph.original, run))
-        for part in (split.calibration, split.search)
+    pool: Sequence[int] = ()
+    sequences: Sequence[Sequence[Axis]] = ()  # each with the axes that count its positions
+
+    def __iter__(self) -> Iterator[Batch]:
+        for (index,), batch in zip(self.groups(), super().__iter__(), strict=True):
+            start = self.pool.index(index)
+            for group in self.sequences:
+                following = (self.samples[n] for n in (*self.pool[start:], *self.pool[:start]))
+                batch |= _joined(following, group, self.sizes[group[0]])
+            yield batch
+
+
+def _joined(samples: Iterator[Batch], group: Sequence[Axis], size: int) -> Batch:
+    """The first sample's two ends, where a text has its special tokens, around the middle of each sample."""
+    pieces = ([x.swapaxes(0, axis) for name, axis in group for x in [sample[name]]] for sample in samples)
+    first = _without_padding(next(pieces))
+    parts = [[x[: max(len(x) - 1, 1)]] for x in first]
+    while sum(map(len, parts[0])) < size and (piece := next(pieces, None)):
+        for own, x in zip(parts, _without_padding(piece), strict=True):
+            own.append(x[1:-1])
+    found = {}
+    for (name, axis), own, end in zip(group, parts, first, strict=True):
+        body = np.concatenate(own)
+        places = np.concatenate([[0], 1 + np.arange(size) % max(len(body) - 1, 1)])[: size - 1]
+        whole = np.concatenate([body.take(places, 0, mode="clip"), end[-1:]])
+        found[name] = np.ascontiguousarray(whole.swapaxes(0, axis))
+    return found
+
+
+def _without_padding(inputs: list[np.ndarray]) -> list[np.ndarray]:
+    """Neighbouring positions that are equal in every input count as padding. A wrong guess does no harm."""
+    equal = np.all([(x[1:] == x[:-1]).all(tuple(range(1, x.ndim))) for x in inputs], axis=0)
+    real = ~(np.append(equal, False) | np.insert(equal, 0, False))
+    return [x[real] for x in inputs] if real.any() else inputs
+
+
+def with_long_samples(
+    split: Split,
+    graph: Graph,
+    exported: Exported,
+    profile: Mapping[str, Range],
+    sample_flops: float,
+    scratch: Scratch,
+) -> Split:
+    """An axis in the `profile` goes to its greatest size, and any other as far as the model does."""
+    samples, model = split.held_out.samples, exported.model.graph
+    normalized = normalized_values(model)
+    is_fitted = bool(split.calibration) and any(
+        x.op_type == "Linear" and source(x) in normalized for x in model
     )
-    return replace(split, calibration=calibration, search=search)
+    left_out = {*samples.batch_axes.items(), *split.layers.longest}  # a decoder has a test of its own
+    groups = {name: x for name, x in axes.named_axes(graph.inputs).items() if left_out.isdisjoint(x)}
+    if not (groups if is_fitted else groups.keys() & profile.keys()):
+        return split
+    sample, owners = graph.sample, [name for group in groups.values() for name, _ in group]
+    sequences = [
+        name
+        for name, group in groups.items()
+        if all(owners.count(x) == 1 and not is_ascending(sample[x]) for x, _ in group)
+    ]
+    seen = {name: max(sizes) for name, sizes in samples.sizes(groups).items()}
+    sizes = seen | {name: profile[name][2] for name in groups if name in profile}
+
+    def at(part: Part, sizes: Mapping[str, int], count: int = 1) -> LongPart:
+        firsts = part.indices[:: max(len(part) // count, 1)][:count]
+        by_axis = {axis: size for name, size in sizes.items() for axis in groups[name]}
+        return LongPart(
+            samples, firsts, 1, by_axis, pool=part.indices, sequences=[groups[x] for x in sequences]
+        )
+
+    def growth(sizes: Mapping[str, int]) -> float:
+        """Against the graph's sample, of the input that grows most."""
+        factors = {x: size / sample[x[0]].shape[x[1]] for name, size in sizes.items() for x in groups[name]}
+        return max(math.prod(factor for (x, _), factor in factors.items() if x == name) for name in owners)
+
+    run = scratch.open(standard.lowered(exported.model))
+    if is_fitted and (free := [name for name in groups if name not in profile]):
+        output_bytes = sum(y.nbytes for y in graph.original(sample).values())
+        affordable = min(_MOST_FLOPS / max(sample_flops, 1), _MOST_BYTES / max(output_bytes, 1))
+        own = seen[max(free, key=seen.__getitem__)]
+
+        def grown(size: int) -> dict[str, int]:
+            """Axes of one input keep their proportions. Sequences go to the same length."""
+            return sizes | {x: size if x in sequences else seen[x] * size // own for x in free}
+
+        def accepts(size: int) -> bool:
+            batch = at(split.held_out, grown(size)).sample()
+            return not broken(graph.conditions, sizes_of(batch)) and agrees(graph.original, run, batch)
+
+        farthest = max(_FARTHEST * set(sequences).issuperset(free), 2 * own)
+        while farthest > own and growth(grown(farthest)) > affordable:
+            farthest = max(farthest // 2, own)
+        if longest := _longest(cache(accepts), own, farthest):
+            sizes = grown(longest)
+        elif groups.keys().isdisjoint(profile):
+            return split
+    if groups.keys() & profile.keys() and not _takes(graph, run, at(split.held_out, sizes).sample()):
+        return split
+    count = int(np.clip(_MOST_FLOPS / max(sample_flops * growth(sizes), 1), 1, _MOST_SAMPLES))
+    parts = {name: getattr(split, name) for name in ("held_out", *("calibration", "search") * is_fitted)}
+    return replace(split, **{name: replace(x, larger=at(x, sizes, count)) for name, x in parts.items() if x})
 
 
-def _larger(part: Part, dynamic: set[Axis], original: Original, run: Runner) -> Part | None:
-    """None if the model or its float export takes no larger size."""
-    samples = part.samples
-    shapes = [samples.shapes(index) for index in part.indices]
-    longest = max(shapes, key=lambda shape: sum(shape[name][axis] for name, axis in dynamic))
-    chosen = [index for index, shape in zip(part.indices, shapes, strict=True) if shape == longest]
-    chosen = chosen[: max(_FEWEST, len(part) // _SHARE)]
-    for factor in _FACTORS:
-        sizes = {(name, axis): int(longest[name][axis] * factor) for name, axis in dynamic}
-        found = replace(part, indices=chosen, sizes=sizes)
-        if all(agrees(original, run, batch) for batch in found.first(1)):
-            return found
-    return None
+def _takes(graph: Graph, run: Runner, batch: Batch) -> bool:
+    """Whether the model takes this sample. If so the export has to, since the profile promises that size."""
+    if broken(graph.conditions, sizes_of(batch)) or graph.original.attempt(batch) is None:
+        return False
+    try:
+        run(batch)
+    except Exception as error:  # the runtimes' errors share no base class
+        shapes = ", ".join(f"{name} {x.shape}" for name, x in batch.items())
+        message = f"The export does not run on {shapes}: {first_line(error)}\nGive a smaller --shape-range."
+        raise InputError(message) from error
+    return True
+
+
+def _longest(accepts: Callable[[int], bool], own: int, farthest: int) -> int | None:
+    """From the far end, because a size that fails costs little. Most tables end at a power of two."""
+    halves = (size for n in range(farthest.bit_length()) if (size := farthest >> n) > own)
+    if (good := next(filter(accepts, (*halves, own)), None)) is None:
+        return None
+    bad = min(2 * good, farthest) if good < farthest and accepts(good + 1) else good
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if accepts(middle) else (good, middle)
+    return good

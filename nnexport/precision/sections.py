@@ -41,7 +41,7 @@ class Sections:
         if not self._batch_size:
             size = sum(y.nbytes for y in run(self._parts[0].sample()).values())
             self._batch_size = min(self._parts[0].batch_size, _BATCH_BYTES // max(size, 1)) or 1
-        parts = [replace(part, batch_size=self._batch_size) for part in self._parts]
+        parts = [replace(part, batch_size=min(part.batch_size, self._batch_size)) for part in self._parts]
         counts = [len(group) for part in parts for group in part.groups()]
         for number, batch in enumerate(counted((x for part in parts for x in part), stage, len(counts))):
             file = Path(self._folder, str(number))

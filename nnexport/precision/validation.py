@@ -14,7 +14,7 @@ from nnexport.verdict.budget import Budget, Drift
 # The search spends only these shares of the budget, because the verdict is on other samples, and on the upper
 # end of an interval. KL gets the wider margin: most of it comes from a few samples near a decision boundary.
 _DRIFT_SHARE, _KL_SHARE, _LOSS_SHARE = 0.8, 0.6, 0.5
-_LARGER_SHARE = 0.9  # repeated samples are not real ones, so they bind only where the size matters
+_LARGER_SHARE = 0.9  # long samples are not real ones, so they bind only where the size matters
 _REBUILT_SHARE = 0.95  # the shipped file may be fused in another way than the candidate
 
 
@@ -36,7 +36,7 @@ class Validation:
         self.used = max(drift.figures, key=rule.limit_used, default=None)
         if not (_spends_at_most(drift, drift_share, kl_share) and self._keeps_score(drift)):
             return False
-        larger = self.samples.larger and Drift(self.budget.compare(run, self.samples.larger))
+        larger = self.samples.larger and self.budget.on_long_samples(run, self.samples.larger)
         return not larger or _spends_at_most(larger, _LARGER_SHARE, _LARGER_SHARE)
 
     def _keeps_score(self, drift: Drift) -> bool:
@@ -53,7 +53,8 @@ class HeldOutValidation(Validation):
         budget = replace(self.budget, max_drift=self.budget.max_drift * drift_share, max_kl=max_kl)
         drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
         self.used = max(drift.figures, key=rule.limit_used, default=None)
-        return budget.passes(drift)
+        larger = self.samples.larger
+        return budget.passes(drift) and (not larger or budget.passes(budget.on_long_samples(run, larger)))
 
 
 def _spends_at_most(drift: Drift, drift_share: float, kl_share: float) -> bool:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nnexport.tensors import TensorSpec
+from nnexport.tensors import Range, TensorSpec, named_ranges
 
 FORMAT = 1
 
@@ -13,7 +13,6 @@ Precision = Literal["int4", "int8", "bf16", "fp16", "fp32"]
 Metric = Literal["error", "KL", "mismatch", "gap"]
 # The last operation of an output. A mixture is a sum of softmaxes, and a layer is a linear one.
 Ending = Literal["softmax", "log_softmax", "mixture", "sigmoid", "layer", "norm", "integers", "other"]
-Range = tuple[int, int, int]  # the least, the usual and the greatest size of an axis
 
 
 class Record(BaseModel):
@@ -384,6 +383,12 @@ class Report(Record):
     passes: list[Pass]
     checks: list[Check] = []
     advice: list[Advice] = []
+
+    @property
+    def ranges(self) -> dict[str, Range]:
+        """The sizes that the result takes, for each axis that has a range."""
+        given = named_ranges(self.settings.shape_range, [entry.spec for entry in self.inputs])
+        return self.gpu.profile if self.gpu else given
 
     @property
     def incomplete_inputs(self) -> set[str]:

@@ -80,7 +80,7 @@ def _time(runner: Runtime, batch: Batch, threads: int, seconds: float) -> Timing
 
 def _batch_sizes(asked: Sequence[int], example: Batch, specs: list[TensorSpec], report: Report) -> list[int]:
     if any(BATCH in spec.shape for spec in specs):
-        least, _, most = (report.gpu.profile if report.gpu else {}).get(BATCH, (1, 1, max(_DEFAULT_BATCHES)))
+        least, _, most = report.ranges.get(BATCH, (1, 1, max(_DEFAULT_BATCHES)))
         return list(dict.fromkeys(asked or [min(max(size, least), most) for size in _DEFAULT_BATCHES]))
     fixed = batch_size(example, specs)
     if any(size != fixed for size in asked):
@@ -98,9 +98,7 @@ def _first_batch(data: Path, session: Session, folder: Path) -> Batch:
 def _synthetic(specs: list[TensorSpec], report: Report) -> Batch:
     """Ones are valid as indices, lengths and masks alike; positive floats survive a root or a logarithm."""
     timed = report.speed.shapes if report.speed else {}
-    usual = {axis: size for axis, (_, size, _) in (report.gpu.profile if report.gpu else {}).items()} | {
-        BATCH: 1
-    }
+    usual = {axis: size for axis, (_, size, _) in report.ranges.items()} | {BATCH: 1}
     random = np.random.default_rng(0)
     batch = {}
     for spec in specs:

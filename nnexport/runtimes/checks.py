@@ -44,8 +44,8 @@ def failures_explained(batch: Batch) -> Iterator[None]:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in batch.items())
         if conditions := refused_conditions(error):
             raise InputError(
-                f"The model was captured only for {conditions}, and got {shapes}. Its code takes another "
-                "path there: run `nnexport optimize` on samples of such sizes."
+                f"The model was captured only for {conditions}, and got {shapes}. For other sizes, "
+                "run `nnexport optimize` on samples of those, within any --shape-range that you give."
             ) from error
         message = f"The model failed on {shapes or 'the prompt'}: {first_line(error, 500)}"
         if "out of data bounds" in str(error):

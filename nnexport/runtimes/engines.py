@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 from nnexport.errors import InputError
 from nnexport.progress import FallbackWarning
 from nnexport.results.folder import ENGINE_FILE, MODEL_FILE
-from nnexport.results.records import Gpu, Range
+from nnexport.results.records import Gpu
 from nnexport.results.staging import flush, staging_folder
 from nnexport.runtimes import tensorrt as nvidia
 from nnexport.runtimes.contract import Guarded
 from nnexport.runtimes.onnxruntime import VERSION, checked_providers
-from nnexport.tensors import TensorSpec
+from nnexport.tensors import Range, TensorSpec
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -1,5 +1,6 @@
 """`nnexport run`: arrays or raw items in; one .npz file of outputs, or a row for each item, out."""
 
+import math
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,12 +18,26 @@ from nnexport.runtimes.session import Session
 from nnexport.tasks.answering import finished
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
+_ROWS = 32  # of a table, in one call
+
 
 def batches_to_run(session: Session, data: Path, preparer: Preparer | None) -> Iterator[Batch]:
-    """`preparer` is None if `data` holds arrays."""
+    """`preparer` is None if `data` holds arrays. No batch is larger than the result's range allows."""
+    axes = {spec.name: spec.shape.index(BATCH) for spec in session.inputs if BATCH in spec.shape}
+    limits = session.report.ranges.get(BATCH)
+    for batch in _batches(session, data, preparer):
+        if not limits or (rows := batch_size(batch, session.inputs)) <= limits[2]:
+            yield batch
+            continue
+        for part in np.array_split(np.arange(rows), math.ceil(rows / limits[2])):
+            yield batch | {name: batch[name].take(part, axis) for name, axis in axes.items()}
+
+
+def _batches(session: Session, data: Path, preparer: Preparer | None) -> Iterator[Batch]:
     specs, incomplete = session.inputs, session.report.incomplete_inputs
     if preparer is None:
-        yield from read_batches(data, specs, incomplete=incomplete)
+        least, _, most = session.report.ranges.get(BATCH, (1, 1, 1))
+        yield from read_batches(data, specs, most if least > 1 else _ROWS, incomplete)
         return
     set_up(preparer, session.report, specs)
     for raw in preparer.prepared(preparer.items.items):

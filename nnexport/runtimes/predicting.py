@@ -153,7 +153,8 @@ class Predictor:
     def _run(self, singles: Sequence[Batch]) -> Iterator[ItemOutputs]:
         """A model whose batch size is fixed gets its last batch filled up with copies."""
         axes = {x.name: x.shape.index(BATCH) for x in self.inputs if BATCH in x.shape}
-        least, _, most = (self.report.gpu.profile if self.report.gpu else {}).get(BATCH, (1, 1, _BATCH_SIZE))
+        least, _, most = self.report.ranges.get(BATCH, (1, 1, _BATCH_SIZE))
+        most = max(least, min(most, _BATCH_SIZE))
         if not axes:
             axes = {x.name: 0 for x in self.inputs if x.shape}
             least = most = next(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 
-def check_name(input_name: str, conditions: Sequence[str]) -> str:
-    return f"size check of {input_name}: the model was captured only for [[{' and '.join(conditions)}]]"
+def check_name(kind: str, input_name: str, conditions: Sequence[str]) -> str:
+    return f"{kind} check of {input_name}: the model was captured only for [[{' and '.join(conditions)}]]"
 
 
 def refused_conditions(error: BaseException | None) -> str | None:

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+import onnx_ir as ir
+
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.verify import Measurement, verify
 from nnexport.export.exporter import Exported
+from nnexport.export.size_checks import with_size_checks, without_range_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.original import Original
@@ -16,10 +19,11 @@ from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.results.folder import MODEL_FILE
-from nnexport.results.records import Generation, Gpu, Pass, Precision, Range, Settings
-from nnexport.runtimes.scratch import Scratch, Stopwatch
+from nnexport.results.records import Generation, Gpu, Pass, Precision, Settings
+from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.targets.guard import open_range_test
-from nnexport.tensors import Runner, TensorSpec
+from nnexport.targets.shape_ranges import given_profile
+from nnexport.tensors import Range, Runner, TensorSpec, ranges_by_axis
 from nnexport.verdict.budget import Budget
 
 Profile = dict[str, Range]  # the sizes that a result is built for, by dynamic axis, or by `value_name`
@@ -47,10 +51,11 @@ class Shipped:
     provider: str | None = None
     trusted: bool = False  # its files may run code: this run wrote them, or --trust-pickle was given
     provisional: bool = False  # if it is over its budget, a more exact one takes its place
+    copy: Path | None = None  # it is measured in place of the folder's own file
 
     @property
     def file(self) -> Path:
-        return self.folder / MODEL_FILE
+        return self.copy or self.folder / MODEL_FILE
 
 
 @dataclass
@@ -69,8 +74,8 @@ class Target(ABC):
         return exported
 
     def profile(self, graph: Graph, exported: Exported, samples: Samples) -> Profile:
-        """Empty if the result takes any size. Refuses a model that the target cannot build."""
-        return {}
+        """An axis that is absent takes any size. Refuses a model that the target cannot build."""
+        return given_profile(graph, samples, self.settings.shape_range)
 
     def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
         """Exact rewrites that suit this target and these samples, before any precision is chosen."""
@@ -93,6 +98,18 @@ class Target(ABC):
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
         """Write the target's files, `model.onnx` among them."""
+
+    def checked(self, model: ir.Model, graph: Graph, floats: ir.DataType = ir.DataType.DOUBLE) -> ir.Model:
+        """For `build`: the model, made to fail at sizes that it was not captured for or not asked for."""
+        return with_size_checks(model, graph.conditions, graph.inputs, floats, self.settings.shape_range)
+
+    def measurable(self, shipped: Shipped, split: Split, scratch: Scratch) -> Shipped:
+        """Samples are also measured one by one. If the file refuses that, a copy of it stands in."""
+        ranges = ranges_by_axis(self.settings.shape_range, shipped.inputs)
+        if all(ranges.get(axis, (1,))[0] == 1 for axis in split.held_out.samples.batch_axes.items()):
+            return shipped
+        save(without_range_checks(ir.load(shipped.file)), copy := scratch.path(MODEL_FILE))
+        return replace(shipped, copy=copy)
 
     @abstractmethod
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from nnexport import formatting
+from nnexport.compare.bounds import WHOLE
+from nnexport.compare.parts import WITHIN
 from nnexport.graph.program import Program
 from nnexport.loading.data.split import Part
 from nnexport.progress import announce, counted
@@ -20,7 +22,7 @@ from nnexport.verdict import rule
 from nnexport.verdict.agreement import AgreementTally, DerivedTally, compared_items
 from nnexport.verdict.answers import Questioner
 from nnexport.verdict.expected import Reference
-from nnexport.verdict.outputs import Limits, OutputTally
+from nnexport.verdict.outputs import REAL, Limits, OutputTally
 from nnexport.verdict.purposes import Purposes
 from nnexport.verdict.state import Feedback, find_state
 
@@ -91,6 +93,16 @@ class Budget(Limits):
         for batch in batches:
             tally.add(batch, self.reference(batch), run(batch))
         return tally.record()
+
+    def on_long_samples(self, run: Runner, samples: Part) -> Drift:
+        """The error and the KL of each whole output, without intervals.
+
+        These samples are few and made up, so they say nothing of a channel or of the spread between items.
+        """
+        outputs = replace(self, rounded=False).compare(run, samples)
+        for output in outputs:
+            output.parts = [x for x in output.parts if x.part in (WHOLE, REAL, WITHIN)]
+        return Drift(outputs, samples=len(samples))
 
     def measure(self, run: Runner, samples: Part, *, scored: bool = True, stage: str | None = None) -> Drift:
         """Draws more of `samples` for as long as the verdict is in doubt.

@@ -33,7 +33,7 @@ _CLEAR_ALLOWANCE = 1 / 3
 _FLOAT_TIES = 1e-4
 _PIECE = 1 << 18  # values
 LISTED = "the listed items"
-_REAL = "the real positions"
+REAL = "the real positions"
 
 # From a batch and an output's name and shape: which of its positions are known to be padding, if any.
 KnownPadding = Callable[[Batch, str, tuple[int, ...]], np.ndarray | None]
@@ -301,7 +301,7 @@ class ArrayTally:
 
 
 def _at_real(ratio: Ratio) -> Ratio:
-    return ratio._replace(part=_REAL if ratio.part == WHOLE else f"{ratio.part} at {_REAL}")
+    return ratio._replace(part=REAL if ratio.part == WHOLE else f"{ratio.part} at {REAL}")
 
 
 def _slices(shape: tuple[int, ...], positions: list[int]) -> Iterator[tuple[slice, ...]]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,13 +26,14 @@ from nnexport.graph.original import Original
 from nnexport.loading.data.split import Part
 from nnexport.results.records import Check
 from nnexport.runtimes.refusals import refused_conditions
-from nnexport.tensors import Axis, Batch, Runner, TensorSpec, resized
+from nnexport.tensors import Axis, Batch, Range, Runner, TensorSpec, resized
 from nnexport.verdict.outputs import batch_error
 
 _FARTHEST = 4096  # the longest axis that is tried, unless the data's own is near that
 _MOST_ELEMENTS = 1 << 16  # and likewise the largest input
 _INDEX_LIMIT = 2**28  # elements; a limit of torch's beyond this is that of a kernel's 32-bit indices
 _FAR, _FEW_ELEMENTS = 16, 1 << 15
+_MOST_ROWS, _BATCH_BYTES = 64, 8 << 20  # rows are independent, so a larger batch tells no more
 
 
 def necessary_conditions(graph: Graph, run: Runner, recorded: Sequence[Condition]) -> list[Condition]:
@@ -247,28 +248,32 @@ def resized_case(
 
 
 def check_other_shapes(
-    original: Original, specs: Sequence[TensorSpec], samples: Part, run: Runner, max_drift: float
+    original: Original,
+    specs: Sequence[TensorSpec],
+    samples: Part,
+    run: Runner,
+    max_drift: float,
+    ranges: Mapping[Axis, Range],
 ) -> Iterator[Check]:
-    """Try the shipped file at other batch sizes, and at another size of each other dynamic axis.
+    """Try the shipped file at another size of each dynamic axis: with a range, the least or the most rows.
 
     One batch is a small sample, and a cut input is not a real one, so the limit is twice the budget: this
     looks for a file that is wrong there, not for a little more drift.
     """
     sample = samples.sample()
-    usual = batch_error(original, sample, original(sample), run(sample), max_drift)
+    usual = batch_error(original, sample, outputs := original(sample), run(sample), max_drift)
     check = partial(_check, original, run, max_drift, max(2 * max_drift, 2 * usual, FLOAT_NOISE))
     for name, group in axes.named_axes(specs).items():
-        own = sample[group[0][0]].shape[group[0][1]]
+        own, limits = sample[group[0][0]].shape[group[0][1]], ranges.get(group[0])
         if set(group) <= set(samples.samples.batch_axes.items()):
-            alike = [
-                n
-                for n in samples.indices
-                if samples.samples.shapes(n) == samples.samples.shapes(samples.indices[0])
-            ]
-            (batch,) = replace(samples, indices=(alike * 3)[:3], batch_size=3, first_draw=None)
-            yield check(f"{name} of size 3", batch, original.attempt(batch))
+            shapes = samples.samples.shapes
+            alike = [n for n in samples.indices if shapes(n) == shapes(samples.indices[0])]
+            room = _BATCH_BYTES // max(sum(x.nbytes for x in (*sample.values(), *outputs.values())), 1)
+            rows = min(limits[2], _MOST_ROWS, max(room, 3)) if limits else 3
+            (batch,) = replace(samples, indices=(alike * rows)[:rows], batch_size=rows, first_draw=None)
+            yield check(f"{name} of size {rows}", batch, original.attempt(batch))
             continue
-        for size in (own - own // 4, own // 2, own + 1, 2 * own):
+        for size in limits[:1] if limits else (own - own // 4, own // 2, own + 1, 2 * own):
             batch, expected = (
                 resized_case(original, specs, sample, name, size) if size not in (0, own) else (sample, None)
             )

@@ -9,9 +9,10 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from nnexport.errors import InputError
 from nnexport.loading.data.samples import Samples
 from nnexport.results.records import Data
-from nnexport.tensors import Axis, Batch, digest, resized
+from nnexport.tensors import Axis, Batch, Range, digest, resized, resized_with_lengths
 
 # For each purpose: the FLOPs that it may spend on one run over its samples, and the fewest and most samples.
 _CALIBRATION = (1.2e12, 32, 512)
@@ -39,7 +40,7 @@ class Part:
     indices: Sequence[int]
     batch_size: int = 1
     sizes: Mapping[Axis, int] = field(default_factory=dict)  # the samples are repeated or cut to these
-    larger: "Part | None" = None  # some of the same samples, at a size that the data does not show
+    larger: "Part | None" = None  # some of the same samples, at the longest size that the file accepts
     first_draw: int | None = None  # so many are judged first; None for all
     longest: Mapping[Axis, int] = field(default_factory=dict)  # and cut to these
     states: Mapping[int, Batch] = field(default_factory=dict)  # by sample, inputs that replace its own
@@ -92,10 +93,18 @@ class Split:
     distinct: int
     warnings: list[str]
     most_served: int = 1  # samples in a call that is timed
+    ranges: Mapping[Axis, Range] = field(default_factory=dict)  # of --shape-range
 
     @cached_property
     def served(self) -> Batch:
-        """What is timed: one of the data's own batches, of middling size; of a single table, one sample."""
+        """What is planned for and timed: the usual batch, at the usual size of each axis that has a range."""
+        batch = self._usual_batch()
+        for axis, (_, size, _) in self.ranges.items():
+            batch = resized_with_lengths(batch, [axis], size)
+        return batch
+
+    def _usual_batch(self) -> Batch:
+        """One of the data's own batches, of middling size; of a single table, one sample."""
         samples, starts = self.held_out.samples, self.held_out.samples.starts
         batches = [range(start, min(stop, start + self.most_served)) for start, stop in pairwise(starts)]
         if samples.synthetic or len(batches) == 1 or max(map(len, batches)) == 1:
@@ -123,7 +132,14 @@ class Split:
 
 
 def split_samples(
-    samples: Samples, flops: float, *, batched: bool, lossy: bool, effort: int = 1, tokens: str | None = None
+    samples: Samples,
+    flops: float,
+    *,
+    batched: bool,
+    lossy: bool,
+    effort: int = 1,
+    tokens: str | None = None,
+    ranges: Mapping[Axis, Range] | None = None,
 ) -> Split:
     """Two fifths calibrate, a fifth guides the search, and the rest is held out for the verdict.
 
@@ -139,11 +155,13 @@ def split_samples(
     def judged(work: float, fewest: int, most: int) -> int:
         return cap(work, fewest // (2 if tokens else 1), most)
 
-    order, warnings = _distinct(samples, np.random.default_rng(0).permutation(len(samples)).tolist())
+    ranges = ranges or {}
+    order, warnings = _usable(samples, np.random.default_rng(0).permutation(len(samples)).tolist(), ranges)
     calibrates = lossy and not samples.synthetic and len(order) >= _FEWEST_TO_CALIBRATE
     calibration = min(math.ceil(0.4 * len(order)), effort * cap(*_CALIBRATION)) if calibrates else 0
     end = calibration + (min((len(order) - calibration + 1) // 3, judged(*_SEARCH)) if lossy else 0)
-    size, small = (cap(*_BATCH), cap(*_SMALL_BATCH)) if batched else (1, 1)
+    most_rows = [ranges[axis][2] for axis in samples.batch_axes.items() if axis in ranges]
+    size, small = (min([cap(*limits), *most_rows]) if batched else 1 for limits in (_BATCH, _SMALL_BATCH))
     held_out = Part(
         samples, order[end : end + _MOST_DRAWN * cap(*_HELD_OUT)], size, first_draw=judged(*_HELD_OUT)
     )
@@ -156,6 +174,7 @@ def split_samples(
         len(order),
         warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
         cap(*_SERVED) if batched else 1,
+        ranges,
     )
 
 
@@ -168,13 +187,34 @@ def _cut(tokens: str | None) -> dict[Axis, int]:
     return {(tokens, 1): _INNER_TOKENS} if tokens else {}
 
 
-def all_held_out(samples: Samples, tokens: str | None = None) -> Split:
+def all_held_out(
+    samples: Samples, tokens: str | None = None, ranges: Mapping[Axis, Range] | None = None
+) -> Split:
     """For measuring a result again. The layers are compared on a few samples, spread over the data."""
-    order, warnings = _distinct(samples, range(len(samples)))
+    order, warnings = _usable(samples, range(len(samples)), ranges or {})
     some = [order[n] for n in np.unique(np.linspace(0, len(order) - 1, _LAYER_SAMPLES).astype(int))]
     nothing = Part(samples, [])
     layers = Part(samples, some, longest=_cut(tokens))
-    return Split(nothing, nothing, Part(samples, order), layers, len(order), warnings)
+    return Split(nothing, nothing, Part(samples, order), layers, len(order), warnings, ranges=ranges or {})
+
+
+def _usable(
+    samples: Samples, order: Sequence[int], ranges: Mapping[Axis, Range]
+) -> tuple[list[int], list[str]]:
+    """`order` without copies and without the samples that the file refuses; and warnings."""
+    inside = list(order)
+    for (name, axis), (least, _, most) in ranges.items():
+        if samples.batch_axes.get(name) != axis:
+            inside = [index for index in inside if least <= samples.shapes(index)[name][axis] <= most]
+            if not inside:
+                raise InputError(
+                    f"No sample fits --shape-range, by which axis {axis} of {name} has a size from "
+                    f"{least} to {most}. Give samples of the sizes that you serve."
+                )
+    distinct, warnings = _distinct(samples, inside)
+    if outside := len(order) - len(inside):
+        warnings.append(f"Left out {outside:,} of {len(order):,} samples, whose sizes --shape-range refuses.")
+    return distinct, warnings
 
 
 def _distinct(samples: Samples, order: Sequence[int]) -> tuple[list[int], list[str]]:

@@ -6,13 +6,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from nnexport.errors import InputError
 from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, WEIGHTED, Editor, is_lookup, source
 from nnexport.export.exporter import Exported
 from nnexport.export.layer_map import attach_layer_map
 from nnexport.export.portable import select_wide_extremes
-from nnexport.export.size_checks import with_size_checks
 from nnexport.export.sums import accurate_sums
 from nnexport.graph.graph import Graph
 from nnexport.graph.outcome import Applied, Outcome
@@ -45,8 +43,7 @@ class Cpu(Target):
     unsuited: tuple[str, ...] = ()  # rewrites that a target built on this one does without
 
     def check_available(self) -> None:
-        if self.settings.shape_range:
-            raise InputError("--shape-range sets an engine's sizes. Leave it out, or add --target tensorrt.")
+        """ONNX Runtime is always there."""
 
     def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
         passes: list[Pass] = []
@@ -70,10 +67,10 @@ class Cpu(Target):
     ) -> Built:
         if chosen.fp16:
             model = _finished(Editor(chosen.fp16.model.clone()))
-            save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
+            save(self.checked(model, graph), folder / MODEL_FILE)
             return Built(chosen.layers)
         model, outcomes = self._fused(chosen)
-        save(with_size_checks(model, graph.conditions, graph.inputs), folder / MODEL_FILE)
+        save(self.checked(model, graph), folder / MODEL_FILE)
         return Built(chosen.layers, [outcome.record("fuse_kernels") for outcome in outcomes])
 
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:

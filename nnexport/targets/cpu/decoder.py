@@ -14,7 +14,6 @@ from nnexport.drift.verify import Measurement, verify
 from nnexport.errors import InputError
 from nnexport.export.exporter import Exported
 from nnexport.export.needs import CACHE
-from nnexport.export.size_checks import with_size_checks
 from nnexport.formatting import duration
 from nnexport.generation.encoder import joined, save_in_two
 from nnexport.generation.lowering import runs_each_step
@@ -48,7 +47,8 @@ class CpuDecoder(Cpu):
     """A step waits for its weights to come from memory, so its forms are ranked by size and not timed."""
 
     def check_available(self) -> None:
-        super().check_available()
+        if self.settings.shape_range:
+            raise InputError("With --generate, the length grows with each token. Leave out --shape-range.")
         if self.settings.precision == "fp16":
             raise InputError(
                 "--generate has no fp16 form, which would be no faster on a CPU. Use int8 or fp32."
@@ -84,7 +84,7 @@ class CpuDecoder(Cpu):
     ) -> Built:
         def write(plan: Plan, into: Path) -> Path:
             model = lower(chosen.exported, plan, self._fusions)
-            model = with_size_checks(model, graph.conditions, graph.inputs)
+            model = self.checked(model, graph)
             if generation.tokens == TOKENS:
                 (save if into == folder else save_apart)(model, into / MODEL_FILE)
             else:

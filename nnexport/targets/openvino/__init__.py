@@ -12,7 +12,6 @@ from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError
 from nnexport.export import standard
 from nnexport.export.exporter import Exported
-from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.graph.outcome import Applied, Outcome, Refused
@@ -59,7 +58,6 @@ class OpenVino(Cpu):
     unsuited = ("store_size_work",)  # OpenVINO 2026.5 computes wrongly where an If's result is broadcast
 
     def check_available(self) -> None:
-        super().check_available()
         if obstacle := openvino_obstacle():
             raise InputError(f"--target openvino cannot be used, because {obstacle}.")
         if self.settings.lowest_precision == "bf16" and not has_bf16():
@@ -93,7 +91,7 @@ class OpenVino(Cpu):
         self, graph: Graph, chosen: Precisions, profile: Profile, stopwatch: Stopwatch, folder: Path
     ) -> Built:
         model = lower(chosen.exported, chosen.plan)
-        model, passes = with_size_checks(model, graph.conditions, graph.inputs, ir.DataType.FLOAT), []
+        model, passes = self.checked(model, graph, ir.DataType.FLOAT), []
         if graph.free_axes() and "tune_speed" not in self.settings.skip:
             with optional("the timing of fixed shapes"):
                 model, outcome = self._with_fixed_shapes(model, chosen, stopwatch)

@@ -13,7 +13,6 @@ from nnexport.compare.bounds import WHOLE
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError, first_line
 from nnexport.export.exporter import Exported
-from nnexport.export.size_checks import with_size_checks
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
@@ -66,7 +65,7 @@ class GpuTarget(Target):
         model = chosen.fp16.model if chosen.fp16 else lower(chosen.exported, chosen.plan)
         model = with_recurrences_apart(model) if chosen.plan.weights else model
         floats = ir.DataType.FLOAT  # TensorRT has no double
-        save(with_size_checks(model, graph.conditions, graph.inputs, floats), folder / MODEL_FILE)
+        save(self.checked(model, graph, floats), folder / MODEL_FILE)
 
     def open(self, shipped: Shipped, scratch: Scratch) -> Runner:
         return scratch.open(ir.load(shipped.file))

@@ -1,21 +1,20 @@
 """The optimization profile: the least, the usual and the greatest size of each dynamic axis."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import median_low
 
-import numpy as np
 import onnx_ir as ir
 
 from nnexport.errors import InputError
 from nnexport.graph import axes
-from nnexport.graph.conditions import Condition, broken, sizes_of
+from nnexport.graph.conditions import Condition, broken
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Part
-from nnexport.results.records import Range
 from nnexport.runtimes.engines import value_name
-from nnexport.tensors import Batch, TensorSpec, resized
+from nnexport.targets.shape_ranges import SizeTrial, given_profile
+from nnexport.tensors import Batch, Range, TensorSpec
 
 _BATCH = (1, 8, 32)  # data does not tell the batch size in service; `nnexport run` uses up to 32
 _IMAGE_RANK = 4
@@ -31,28 +30,20 @@ def make_profile(
 ) -> dict[str, Range]:
     """Ranges that are not `given` come from the data. Those of axes are tried on the original model."""
     groups, values = axes.named_axes(graph.inputs), _value_ranges(samples, read_as_sizes)
-    by_number = {f"{x}_{axis}": name for name, group in groups.items() for x, axis in group}
-    given = {
-        name if name in (*groups, *values) else by_number.get(name, name): x for name, x in given.items()
-    }
-    for name in given:
-        if name not in groups and name not in values:
-            listed = ", ".join([*groups, *values])
-            known = f"The dynamic axes are: {listed}." if listed else "Every axis is fixed."
-            raise InputError(f"--shape-range names '{name}', which is not a dynamic axis. {known}")
+    chosen = given_profile(graph, samples, given, values)
     seen = samples.sizes(groups)
-    trial = _SizeTrial(graph, samples)
+    trial = SizeTrial(graph, samples)
     profile: dict[str, Range] = {}
     for names in trial.tied(seen):
-        if chosen := [name for name in names if name in given]:
-            sizes = _checked(trial, names, chosen, given)
+        if names[0] in chosen:
+            sizes = chosen[names[0]]
         elif set(groups[names[0]]) & set(samples.batch_axes.items()):
             sizes = _for_batch(trial, names)
         else:
             is_image = all(len(samples.shapes(0)[x]) >= _IMAGE_RANK for x, _ in groups[names[0]])
             sizes = _from_data(trial, names, seen[names[0]], widen=not is_image)
         profile |= dict.fromkeys(names, sizes)
-    profile = _within_conditions(graph, {name: profile[name] for name in groups}, samples, given)
+    profile = _within_conditions(graph, {name: profile[name] for name in groups}, samples, chosen)
     return profile | {name: given.get(name, found) for name, found in values.items()}
 
 
@@ -134,64 +125,14 @@ def within_profile(profile: Mapping[str, Range], inputs: Sequence[TensorSpec], p
     return replace(part, indices=[index for group in groups.values() for index in group], batch_size=size)
 
 
-class _SizeTrial:
-    """Runs the original model on one sample, cut or repeated to other sizes."""
-
-    def __init__(self, graph: Graph, samples: Samples) -> None:
-        self._original, self._sample = graph.original, samples[0]
-        self._conditions = graph.conditions
-        self._groups = axes.named_axes(graph.inputs)
-        self._batch_axes = set(samples.batch_axes.items())
-
-    def accepts(self, names: Sequence[str], size: int) -> bool:
-        chosen = [axis for name in names for axis in self._groups[name]]
-        if self._batch_axes.issuperset(chosen):  # rows are independent, so a huge batch tells no more
-            size = min(size, _BATCH[-1])
-        batch = resized(self._sample, chosen, size)
-        if self._original.attempt(batch) is not None:
-            return True
-        # An integer input may hold lengths, which have to be cut with the sequences.
-        clipped = {name: x.clip(None, size) for name, x in batch.items() if x.dtype in (np.int32, np.int64)}
-        return bool(clipped) and self._original.attempt(batch | clipped) is not None
-
-    def is_captured(self, names: Sequence[str], size: int) -> bool:
-        chosen = (axis for name in names for axis in self._groups[name])
-        return not broken(self._conditions, sizes_of(self._sample) | dict.fromkeys(chosen, size))
-
-    def tied(self, seen: Mapping[str, list[int]]) -> Iterator[list[str]]:
-        """Axes may have to be equal without the trace saying so. Those share one range."""
-        pending = list(seen)
-        while pending:
-            name = pending[0]
-            alike = [other for other in pending if seen[other] == seen[name]]
-            own = seen[name][0]
-            others = [size for size in (own // 2, 2 * own) if size > 1]  # a size of 1 would broadcast
-            free = len(alike) == 1 or any(self.accepts([name], size) for size in others)
-            names = [name] if free else alike
-            pending = [other for other in pending if other not in names]
-            yield names
-
-
-def _checked(trial: _SizeTrial, names: list[str], chosen: list[str], given: Mapping[str, Range]) -> Range:
-    if len({given[name] for name in chosen}) > 1:
-        raise InputError(f"The axes {' and '.join(chosen)} have to be equal. Give them one --shape-range.")
-    for size in dict.fromkeys(given[chosen[0]]):
-        if not trial.accepts(names, size):
-            raise InputError(
-                f"--shape-range {chosen[0]} includes size {size}, at which the model itself fails. "
-                "Give only sizes that it accepts."
-            )
-    return given[chosen[0]]
-
-
-def _for_batch(trial: _SizeTrial, names: list[str]) -> Range:
+def _for_batch(trial: SizeTrial, names: list[str]) -> Range:
     least, usual, most = _BATCH
     while most > least and not trial.accepts(names, most):
         most //= 2
     return least, min(usual, most), most
 
 
-def _from_data(trial: _SizeTrial, names: list[str], seen: list[int], *, widen: bool) -> Range:
+def _from_data(trial: SizeTrial, names: list[str], seen: list[int], *, widen: bool) -> Range:
     """Shorter sequences cost an engine no memory, so it takes them too, as far as the model does."""
     least = min(seen)
     while widen and least > 1 and trial.is_captured(names, least // 2) and trial.accepts(names, least // 2):

@@ -11,8 +11,7 @@ from nnexport.graph import axes
 from nnexport.graph.graph import Graph
 from nnexport.precision.casts import MASKED
 from nnexport.precision.plan import Fp16Model
-from nnexport.results.records import Range
-from nnexport.tensors import resized
+from nnexport.tensors import Range, resized
 
 
 def export_program(graph: Graph, profile: Mapping[str, Range], half: Fp16Model | None) -> ExportedProgram:

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-import nnexport
 from nnexport.errors import InputError
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import load_samples
@@ -79,8 +78,3 @@ def test_the_flag_is_parsed():
 def test_a_malformed_flag_is_refused(texts):
     with pytest.raises(InputError, match="--shape-range"):
         ranges(texts)
-
-
-def test_the_flag_is_not_silently_ignored_on_the_cpu():
-    with pytest.raises(InputError, match="--target tensorrt"):
-        nnexport.optimize("absent.pt", shape_range="b=1:2:3")
