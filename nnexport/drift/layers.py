@@ -182,8 +182,11 @@ class _References:
 
     def pairs(self, seen: Batch) -> Iterator[_Pair]:
         for name, (probe, reference) in self._values.items():
-            result = self._encodings[name].decode(seen[name + SEEN])
+            encoding = self._encodings[name]
+            result = encoding.decode(seen[name + SEEN])
             reference = reference.reshape(result.shape) if reference.size == result.size else reference
+            if encoding.floored and reference.shape == result.shape:
+                reference = np.maximum(reference, encoding.decode(np.zeros_like(result)))
             if probe.tokens and not probe.packed:
                 reference, result = self._tokens(probe, reference), self._tokens(probe, result)
             yield name, reference, result
@@ -238,6 +241,8 @@ def _record(entry: LayerEntry, made: list[str], layer_map: LayerMap, tallies: _T
             layer.reason = "measured on the rows that are still computed"
         elif any(probe.channels for probe in entry.probes if probe.side == "out"):
             layer.reason = "measured on the neurons that pruning has left"
-        elif outputs[0] in made and layer_map.encodings.get(outputs[0], Encoding()).clip:
+        elif (
+            outputs[0] in made and (own := layer_map.encodings.get(outputs[0])) and (own.clip or own.floored)
+        ):
             layer.reason = "measured within the range that its activation lets through"
     return layer

@@ -32,7 +32,8 @@ class Encoding(BaseModel):
     """How a stored tensor stands for a real one: `real = (stored - zero) * step * scale + shift`.
 
     `scale` and `shift` hold one number for each channel along `axis`. `clip` is the range that
-    the layer's activation lets through; the reference is then clipped to it too.
+    the layer's activation lets through; the reference is then clipped to it too. If the tensor is `floored`,
+    what lies below its least integer changes no result, and the reference is raised to that.
     """
 
     model_config = ConfigDict(arbitrary_types_allowed=True, frozen=True)
@@ -43,6 +44,7 @@ class Encoding(BaseModel):
     shift: Floats | None = None
     axis: int = -1
     clip: tuple[float | None, float | None] | None = None
+    floored: bool = False
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         real = stored.astype(np.float32, copy=False)

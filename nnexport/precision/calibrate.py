@@ -15,7 +15,15 @@ from nnexport.precision.equalize import equalize
 from nnexport.precision.forms import Form, QParams
 from nnexport.precision.plan import Kernels
 from nnexport.precision.sections import Sections
-from nnexport.precision.statistics import ClippingHistogram, EntryRange, Moments, Ranges, patches, some_of
+from nnexport.precision.statistics import (
+    ChannelPeaks,
+    ClippingHistogram,
+    EntryRange,
+    Moments,
+    Ranges,
+    patches,
+    some_of,
+)
 from nnexport.precision.weights import Weight
 from nnexport.runtimes.scratch import Scratch
 
@@ -68,7 +76,7 @@ class Calibrator:
         graph = self.exported.model.graph
         static = [w for w, found in forms.items() if w.op != "Linear" and any(x.clips for x in found)]
         values, inherited = _values_to_quantize(graph, {node for weight in static for node in weight.nodes})
-        ranges = {name: Ranges(axis=1) for name in values}
+        ranges = {name: ChannelPeaks() for name in values}
         some = self.samples.first(max(len(self.samples) // _EQUALIZING_SHARE, _FEWEST_TO_EQUALIZE))
         for _, seen in Sections(self.exported.model, some, self.scratch).run(
             values, "Equalizing the channels"
@@ -96,10 +104,12 @@ class Calibrator:
             for weight in (weight for weight in forms if weight.op != "Linear"):
                 weight.unfit = _NOT_FINITE
             return {}
-        signed = self.kernels.signed
-        found = {name: x.tested(x.qparams(signed)) for name, x in histograms.items()}
-        found |= {name: x.qparams(signed) for name, x in entries.items()}
-        found |= {name: found[origin]._replace(test=None) for name, origin in inherited.items()}
+        signed, floors = self.kernels.signed, dict[str, float]()
+        for _ in range(3):  # an addend's floor follows from the other's range, which has a floor too
+            found = {n: x.tested(x.qparams(signed, floors.get(n, -np.inf))) for n, x in histograms.items()}
+            found |= {name: x.qparams(signed) for name, x in entries.items()}
+            found |= {n: found[origin]._replace(test=None, floored=False) for n, origin in inherited.items()}
+            floors = regions.floors(self.exported.model.graph, {name: x.high for name, x in found.items()})
         for stretch in regions.stretches(self.exported.model.graph):
             shares = (entries[str(x.name)].share_outside for x in stretch.inputs if x.name in entries)
             if max(shares, default=0) > _MOST_OUTSIDE:

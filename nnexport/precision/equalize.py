@@ -18,11 +18,10 @@ from nnexport.export.editing import Editor, array, operand, source
 from nnexport.export.exporter import Exported
 from nnexport.export.probes import Encoding
 from nnexport.precision import regions
-from nnexport.precision.statistics import Ranges
+from nnexport.precision.statistics import ChannelPeaks
 from nnexport.precision.weights import Weight
 
-_STRENGTH = 0.5  # 1 would give every channel the same range, and leave none any room for unseen samples
-_SMALLEST = 0.02  # of the largest channel: one that was zero in calibration may not be later
+_MOST_RAISED = 7  # the factor: a channel that was small in calibration may not be later
 _SCALE_FREE = {"Relu", "LeakyRelu", "Add", "MaxPool", "AveragePool", "ReduceMean", "Resize", "Pad"}
 
 
@@ -36,18 +35,16 @@ class _Stream:
     closed: bool = True  # nothing else writes or reads them
 
 
-def equalize(exported: Exported, weights: Sequence[Weight], ranges: Mapping[str, Ranges]) -> None:
+def equalize(exported: Exported, weights: Sequence[Weight], ranges: Mapping[str, ChannelPeaks]) -> None:
     """Edit the weights, record each value's scales in `exported`, and rescale `ranges` to match."""
     editor = Editor(exported.model)
     for stream in _streams(weights):
-        found = [ranges[name] for value in stream.values if (name := str(value.name)) in ranges]
-        if not stream.closed or not stream.readers or not found or any(r.low.ndim != 1 for r in found):
+        found = {name: ranges[name] for value in stream.values if (name := str(value.name)) in ranges}
+        shapes = {x.low.shape for x in found.values()}  # they differ where an addition broadcasts
+        if not stream.closed or not stream.readers or [len(shape) for shape in shapes] != [1]:
             continue
-        if len({len(r.low) for r in found}) > 1:  # an addition that broadcasts over channels
-            continue
-        relative_size = torch.stack([r.size / r.size.max().clamp(min=1e-30) for r in found]).amax(0)
-        scale = relative_size.clamp(min=_SMALLEST) ** _STRENGTH
-        for known in found:
+        scale = _scale(exported.model.graph, found)
+        for known in found.values():
             known.low, known.high = known.low / scale, known.high / scale
         for value in stream.values:
             exported.encodings[str(value.name)] = Encoding(scale=scale.numpy(), axis=1)
@@ -55,6 +52,26 @@ def equalize(exported: Exported, weights: Sequence[Weight], ranges: Mapping[str,
             _scale_outputs(editor, weight, 1 / scale.numpy())
         for weight in stream.readers:
             _scale_inputs(weight, scale.numpy())
+
+
+def _scale(graph: ir.Graph, ranges: Mapping[str, ChannelPeaks]) -> torch.Tensor:
+    """A channel that peaks alike in every sample is raised to the size of the largest channel.
+
+    One that only a few samples excite may well be larger in a later sample, so it is hardly raised.
+    """
+
+    def sizes(ends: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+        floors = regions.floors(graph, {name: high.clamp(min=0) for name, (_, high) in ends.items()})
+        return torch.stack(
+            [high.maximum(-low.clamp(min=floors.get(name, -np.inf))) for name, (low, high) in ends.items()]
+        )
+
+    extreme = sizes({name: (x.low, x.high) for name, x in ranges.items()})
+    typical = sizes({name: x.typical for name, x in ranges.items()})
+    largest = extreme.amax(1, keepdim=True).clamp(min=1e-30)
+    extreme, typical = (extreme / largest).amax(0), (typical / largest).amax(0)
+    steadiness = typical / extreme.clamp(min=1e-30)
+    return (extreme.clamp(min=_MOST_RAISED**-2) ** steadiness).clamp(min=1 / _MOST_RAISED)
 
 
 def _streams(weights: Sequence[Weight]) -> Iterator[_Stream]:

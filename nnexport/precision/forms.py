@@ -54,6 +54,7 @@ class QParams(NamedTuple):
     zero_point: int
     signed: bool = False
     test: RangeTest | None = None
+    floored: bool = False  # what lies below the range would change no result either
 
     @classmethod
     def spanning(cls, low: float, high: float, signed: bool = False) -> "QParams":
@@ -61,6 +62,14 @@ class QParams(NamedTuple):
         scale = max(-low, high) / INT8.largest if signed else (high - low) / 255
         scale = float(np.float32(max(scale, 1e-30))) if scale else 1.0
         return cls(scale, 0 if signed else round(-low / scale), signed)
+
+    @property
+    def low(self) -> float:
+        return (-128 if self.signed else -self.zero_point) * self.scale
+
+    @property
+    def high(self) -> float:
+        return (127 if self.signed else 255 - self.zero_point) * self.scale
 
     def operands(self) -> tuple[np.ndarray, np.ndarray]:
         """The scale and the zero point, as ONNX takes them."""

@@ -1,7 +1,7 @@
 """The stretches of a convolutional network that can stay in int8 from one convolution to the next."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -85,6 +85,27 @@ def bounds_of(value: ir.Value) -> tuple[float, float]:
         return 0, 1
     low, high = (node and (clip_of(node) or result_of(node).clip)) or (None, None)
     return -np.inf if low is None else low, np.inf if high is None else high
+
+
+def floors(graph: ir.Graph, highs: Mapping[str, Any]) -> dict[str, Any]:
+    """For each value that only a sum reads, the bound below which it no longer changes a result.
+
+        relu(a + b)   is   relu(max(a, -high) + b)   if b is at most `high`
+
+    `highs` has a number for each value, or one for each of its channels, and none is below zero. A sum that
+    feeds another hands its floor on.
+    """
+    found: dict[str, Any] = {}
+    for node in (node for node in reversed(graph) if node.op_type == "Add"):
+        total, clip = result_of(node)
+        floor = found.get(str(total.name)) if clip is None else clip[0]
+        if floor is None or any(x.name not in highs for x in (total, source(node), source(node, 1))):
+            continue
+        for own, other in ((source(node), source(node, 1)), (source(node, 1), source(node))):
+            readers = [use for use in own.uses() if use.node.op_type not in _SIZES]
+            if len(readers) == 1 and not own.is_graph_output():
+                found[str(own.name)] = floor - highs[str(other.name)]
+    return found
 
 
 def integer_inputs(node: ir.Node) -> list[ir.Value]:

@@ -195,7 +195,8 @@ def _simulate(
     y = torch.ops.aten.convolution(x, values * scale, bias, *args[3:])
     if weight.form.clips:
         result, clip = regions.result_of(node)
-        rounded = activations[str(result.name)].fake_quantize(y)
+        rounded = (qparams := activations[str(result.name)]).fake_quantize(y)
+        clip = (qparams.low, None) if qparams.floored else clip
         y = rounded if clip is None else y + rounded.clamp(*clip) - y.clamp(*clip)
     return y * _channel_scale(node.outputs[0], exported)
 

@@ -54,6 +54,29 @@ class Ranges:
         return torch.maximum(-self.low, self.high)
 
 
+class ChannelPeaks(Ranges):
+    """With the mean of each sample's own extremes, which shows how far the samples differ in a channel."""
+
+    def __init__(self) -> None:
+        super().__init__(axis=1)
+        self._sums, self._samples = torch.zeros(2, 1), 0  # of the peaks below and above zero
+
+    def add(self, x: torch.Tensor) -> None:
+        if x.numel():
+            rows = x.reshape(*x.shape[:2], -1)
+            ends = torch.stack([rows.amin(2), rows.amax(2)])
+            super().add(ends.flatten(0, 1))
+            if self.low.ndim:  # else the channels are a dynamic axis
+                self._sums = self._sums + torch.stack([-ends[0], ends[1]]).clamp(min=0).sum(1)
+                self._samples += len(x)
+
+    @property
+    def typical(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The range of an average sample, widened to hold zero."""
+        below, above = self._sums / self._samples
+        return -below, above
+
+
 class ClippingHistogram:
     """Counts of the values that clipping may hit, from which the range with the least error follows."""
 
@@ -97,19 +120,19 @@ class ClippingHistogram:
     def _centres(self) -> np.ndarray:
         return self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
 
-    def qparams(self, signed: bool) -> QParams:
-        counts, centres = self.counts, self._centres
+    def qparams(self, signed: bool, floor: float = -np.inf) -> QParams:
+        """Values below `floor` change no result, so they need no range."""
+        counts, centres = self.counts, self._centres.clip(floor)
         shares = np.linspace(1, _NARROWEST, 33)
-        lows, highs = self.low * shares, self.high * shares
+        lows, highs = (self.low * shares).clip(floor), self.high * shares
         below = (np.maximum(lows[:, None] - centres, 0) ** 2 * counts).sum(1)
         above = (np.maximum(centres - highs[:, None], 0) ** 2 * counts).sum(1)
         span = 2 * np.maximum(-lows[:, None], highs) if signed else highs - lows[:, None]
         error = (span / 255) ** 2 / 12 * self.rounded + _CLIPPING_WEIGHT * (below[:, None] + above)
         low, high = np.unravel_index(error.argmin(), error.shape)
         ends = np.array([lows[low], highs[high]]) * headroom(self.rows) if self.high > self.low else [-1, 1]
-        return QParams.spanning(
-            max(float(ends[0]), self.bounds[0]), min(float(ends[1]), self.bounds[1]), signed
-        )
+        least, greatest = max(float(ends[0]), self.bounds[0], floor), min(float(ends[1]), self.bounds[1])
+        return QParams.spanning(least, greatest, signed)._replace(floored=least == floor)
 
     def tested(self, qparams: QParams) -> QParams:
         """With the test of an inner value. An end that an activation sets clips nothing."""
@@ -119,7 +142,7 @@ class ClippingHistogram:
             if qparams.signed
             else ((0.5 - zero) * scale, (254.5 - zero) * scale)
         )
-        low = low if self.bounds[0] + 2 * scale < low < 0 else -np.inf
+        low = low if self.bounds[0] + 2 * scale < low < 0 and not qparams.floored else -np.inf
         high = high if 0 < high < self.bounds[1] - 2 * scale else np.inf
         clipped = float(self.counts[(self._centres < low) | (self._centres > high)].sum()) / max(
             self.values, 1

@@ -230,3 +230,54 @@ def test_no_range_is_spent_where_the_next_activation_is_flat(activation, tmp_pat
     assert op_types(result).count("QLinearConv") == 2
     assert error(model(x[40:]), run_plain(result, input=x[40:])[0]) < 0.03
     assert layers(result.report)["0"].local_error < 0.03
+
+
+@pytest.mark.parametrize("addends", [2, 3])
+def test_no_range_is_spent_where_a_sum_is_flattened(addends, tmp_path):
+    """One channel of a branch lies far below zero, and no other addend could lift it."""
+
+    def forward(m, x):
+        y = F.relu(m.stem(x))
+        return m.out(F.relu(m.deep(y) + y if addends == 2 else m.deep(y) + y + m.side(x)))
+
+    model = Net(forward, **{name: nn.Conv2d(8, 8, 1) for name in ("stem", "deep", "side", "out")})
+    model.deep.weight.data[0] = -100
+    result = optimize(model, torch.randn(48, 8, 8, 8), tmp_path, skip=ALL_INT8)
+    assert op_types(result).count("QLinearAdd") == addends - 1
+    assert result.report.data.float_branch == 0
+    x = torch.randn(8, 8, 8, 8)
+    assert error(model(x), run_plain(result, x=x)[0]) < 0.03
+    assert layers(result.report)["deep"].error < 0.02  # what is flattened is no error of that layer
+
+
+def test_an_addend_with_another_reader_keeps_its_range(tmp_path):
+    def forward(m, x):
+        x = F.relu(m.stem(x))
+        deep = m.deep(x)
+        return m.out(F.relu(deep + x)), m.side(deep)
+
+    model = Net(forward, **{name: nn.Conv2d(8, 8, 1) for name in ("stem", "deep", "side", "out")})
+    model.deep.weight.data[0] = -10
+    result = optimize(model, torch.randn(48, 8, 8, 8), tmp_path, skip=ALL_INT8)
+    x = torch.randn(8, 8, 8, 8)
+    assert error(model(x)[1], run_plain(result, x=x)[1]) < 0.03
+
+
+def test_a_channel_that_the_samples_hardly_excite_is_not_raised(tmp_path):
+    model = nn.Sequential(nn.Conv1d(8, 8, 1), nn.ReLU(), nn.Conv1d(8, 8, 1))
+    for layer in model[::2]:
+        layer.weight.data, layer.bias.data = torch.eye(8)[..., None], torch.zeros(8)
+    x = torch.rand(48, 8, 256) * 2 - 1
+    x[:, 0] = -x[:, 0].abs()
+    result = optimize(model, x, tmp_path, skip=ALL_INT8)
+    x[:, 0, 5] = 0.9  # too few values for the guard to mind
+    np.testing.assert_allclose(run_plain(result, input=x)[0][:, 0, 5], 0.9, atol=0.02)
+
+
+def test_a_mean_that_no_integer_layer_reads_is_not_rounded(tmp_path):
+    """One large mean would set the step of all the others."""
+    model = Net(lambda m, x: F.leaky_relu(m.conv(x), 0.5).mean((2, 3)).tanh(), conv=nn.Conv2d(8, 8, 1))
+    model.conv.bias.data = torch.zeros(8).index_fill(0, torch.tensor(0), 3)
+    result = optimize(model, torch.randn(48, 8, 32, 32), tmp_path, skip=ALL_INT8)
+    x = torch.randn(8, 8, 32, 32)
+    assert error(model(x)[:, 1:], run_plain(result, x=x)[0][:, 1:]) < 0.01

@@ -41,7 +41,8 @@ def _lower_regions(
     static = {node for node in graph if node.op_type == "Conv" and plan.form_of(node) is STATIC}
     moved: Moved = {}
     results = []
-    for node, inputs in regions.integer_nodes(graph, static):
+    nodes = dict(regions.integer_nodes(graph, static))
+    for node, inputs in nodes.items():
         editor.anchor = node
         ends = regions.results_of(node)
         qparams = plan.activations[str(ends[0].value.name)]
@@ -49,8 +50,16 @@ def _lower_regions(
         for output, (value, clip), stored in zip(node.outputs, ends, made, strict=True):
             integer.integers[value] = stored
             stored.name, stored.dtype, stored.shape = f"{value.name}.int8", ir.DataType.UINT8, value.shape
+            if node.op_type == "ReduceMean" and nodes.keys().isdisjoint(value.consumers()):
+                results.append((value, integer.mean_in_float(node)))
+                continue
             results.append((value, editor.op("DequantizeLinear", stored, *qparams.operands())))
-            update = {"step": qparams.scale, "zero": qparams.zero_point, "clip": clip}
+            update = {
+                "step": qparams.scale,
+                "zero": qparams.zero_point,
+                "clip": clip,
+                "floored": qparams.floored,
+            }
             encoding = scaled.get(str(value.name), Encoding()).model_copy(update=update)
             moved[str(value.name)] = moved[str(output.name)] = (stored.name, encoding)
     rounded |= {str(value.name): stored for value, stored in integer.integers.items()}
@@ -107,6 +116,20 @@ class _IntegerRegions:
                 return pooled if attribute(node, "keepdims", 1) else op("Squeeze", pooled, spatial)
         attributes.pop("dilations", None)
         return op(f"{_MS}QLinear{node.op_type}", *given, *out, **attributes)
+
+    def mean_in_float(self, node: ir.Node) -> ir.Value:
+        """A mean is far finer than a step, so it is rounded only for an integer reader.
+
+        The kernels keep the channels last, so ONNX Runtime cancels the Transpose.
+        """
+        x = source(node)
+        assert x.shape is not None
+        (integers, *given), spatial = self.operands(x), list(range(2, len(x.shape)))
+        real = self.op("DequantizeLinear", self.op("Transpose", integers, perm=[0, *spatial, 1]), *given)
+        real.type, real.shape = x.type, ir.Shape([x.shape[n] for n in (0, *spatial, 1)])
+        mean = self.op("ReduceMean", real, [axis - 1 for axis in spatial], keepdims=0)
+        mean.type, mean.shape = x.type, ir.Shape(x.shape[:2])
+        return self.op("Unsqueeze", mean, spatial) if attribute(node, "keepdims", 1) else mean
 
     def ramp(self, given: list, slope: float, offset: float, qparams: QParams) -> ir.Value:
         """clip(slope * x + offset, 0, 1), as an addition that saturates at the ends of its range."""
