@@ -65,6 +65,9 @@ class Placement:
     def float_weight(self, node: ir.Node) -> ir.Value:
         """For the guard's float branch. It is made outside it: only a DQ node may read an int8 constant."""
         self.editor.anchor = node
+        return self.expanded_weight(node)
+
+    def expanded_weight(self, node: ir.Node) -> ir.Value:
         quantized = self.plan.weights[str(source(node, 1).name)]
         if node.op_type == "Conv":
             return self.weight(quantized.values, quantized.scale, 0)

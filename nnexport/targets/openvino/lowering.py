@@ -53,6 +53,10 @@ def neighbours(node: ir.Node) -> np.ndarray:
 class _Unsigned(Placement):
     """Activations are uint8 with a zero point, which the integer instructions take as they are."""
 
+    def float_weight(self, node: ir.Node) -> ir.Value:
+        """Inside the branch. Outside, OpenVINO would merge it with the layer's own, and run that in float."""
+        return self.expanded_weight(node)
+
     def per_row(self, x: ir.Value, quantized: QuantizedWeight) -> tuple[ir.Value, ir.Value]:
         op, zero = self.op, quantized.input.zero_point
         above = op("Mul", op("ReduceMax", x, [-1]), np.float32(1 / (255 - zero)))

@@ -26,7 +26,7 @@ from nnexport.runtimes.bench import bench
 from nnexport.targets import openvino as target
 from nnexport.targets.cpu import padding
 from nnexport.targets.openvino.lowering import lower
-from tests.jobs import Residual, error, layers, mlp, op_types, optimize, run_plain
+from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
 from tests.support import Net
 
 if obstacle := openvino.openvino_obstacle():
@@ -63,9 +63,11 @@ def only(outputs):
     return y
 
 
-def kernels(result):
-    """The precision in which OpenVINO runs each product and convolution."""
-    request = openvino.OpenVinoRunner(result.path / "model.onnx")._requests[False]
+def kernels(result, **shapes):
+    """The precision of each product and convolution; with `shapes`, compiled for those."""
+    runner = openvino.OpenVinoRunner(result.path / "model.onnx")
+    runner.setup.fixed = shapes
+    request = runner._compiled(fixed=bool(shapes))
     nodes = (x.get_rt_info() for x in request.get_compiled_model().get_runtime_model().get_ordered_ops())
     products = (x for x in nodes if x["layerType"].astype(str).startswith(("Convolution", "FullyConnected")))
     return [x["runtimePrecision"].astype(str) for x in products]
@@ -94,6 +96,16 @@ def test_a_cnn_runs_on_integer_kernels_and_in_standard_operators(cnn):
     assert kernels(result) == ["u8"] * 4
     assert error(model(x), only(nnexport.load(result.path)(x))) < 0.03
     assert error(model(x), run_plain(result, x=x)[0]) < 0.03
+
+
+def test_the_kernels_stay_integer_at_a_fixed_shape(tmp_path):
+    """OpenVINO merges equal nodes, so the guard's branch needs DequantizeLinear nodes inside it."""
+    model = nn.Sequential(
+        nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 8, 1)
+    )
+    result = optimize(model, pictures(48), tmp_path, target="openvino", skip=ALL_INT8)
+    assert "If" in op_types(result)
+    assert kernels(result) == kernels(result, input=(1, 3, 32, 32)) == ["u8"] * 3
 
 
 def test_a_picture_outside_the_ranges_is_not_clipped_and_changes_no_other(cnn):
