@@ -15,6 +15,7 @@ import torch
 from nnexport.export.editing import RECURRENT, WEIGHTED, Editor, array, operand, source
 from nnexport.export.layer_map import Moved
 from nnexport.export.probes import Encoding
+from nnexport.precision.frames import Frames
 from nnexport.results.records import Precision
 
 
@@ -45,6 +46,7 @@ class RangeTest(NamedTuple):
     least_spread: float  # with less between the greatest and the least of them, the steps are too coarse
     most_clipped: float = 0.0  # the share that may lie outside the two ends
     stride: int = 1  # only every so many positions along each axis are read
+    frames: Frames | None = None  # a part of a sample may not be too quiet either
 
 
 class QParams(NamedTuple):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from nnexport.export.editing import attribute
 from nnexport.precision.forms import QParams, RangeTest
+from nnexport.precision.frames import QuietestFrames
 
 _BINS, _SPARSELY = 2048, 31
 # Clipping hits the strongest responses, and always in one direction, so it costs more than its square.
@@ -158,13 +159,14 @@ class EntryRange:
 
     def __init__(self) -> None:
         self.ends = torch.empty(0, 2)  # of each sample
-        self.size = 0
+        self.size, self.quietest = 0, QuietestFrames()
 
     def add(self, x: torch.Tensor) -> None:
         if x.numel():
             rows = x.reshape(len(x), -1)
             self.ends = torch.cat([self.ends, torch.stack([rows.amin(1), rows.amax(1)], 1)])
             self.size = rows.shape[1]
+            self.quietest.add(x)
 
     @property
     def finite(self) -> bool:
@@ -191,7 +193,10 @@ class EntryRange:
         low, high = (
             (-127.5, 127.5) if signed else (0.5 - zero if zero else -0.5, 254.5 - zero if zero < 255 else 0.5)
         )
-        return found._replace(test=RangeTest(low * found.scale, high * found.scale, self.least_spread))
+        inside = self.ends.diff()[:, 0] >= self.least_spread
+        frames = self.quietest.test(inside, found.scale, self.least_spread)
+        test = RangeTest(low * found.scale, high * found.scale, self.least_spread, frames=frames)
+        return found._replace(test=test)
 
 
 class Moments:

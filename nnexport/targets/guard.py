@@ -18,6 +18,7 @@ import onnx_ir as ir
 from nnexport.export.editing import Editor, extracted, rank
 from nnexport.precision import regions
 from nnexport.precision.forms import STATIC, QParams
+from nnexport.precision.frames import Frames
 from nnexport.precision.plan import Plan
 from nnexport.runtimes.scratch import Scratch
 from nnexport.tensors import Batch
@@ -43,6 +44,7 @@ _ROW_BY_ROW = {
     *regions.SELECTING,
     *regions.UNARY,
 }
+_END = np.iinfo(np.int32).max
 _FLOAT, _ZERO = ir.DataType.FLOAT, np.float32(0)
 
 FloatWeight = Callable[
@@ -101,6 +103,7 @@ class _Guard:
         self.inner = [str(y.name) for node in stretch.nodes for y in node.outputs]
         self.inputs = [str(x.name) for x in stretch.inputs]
         self.outputs = {str(y.name): n for n, y in enumerate(stretch.results) if y.is_graph_output()}
+        self.has_positions = any(map(_has_positions, stretch.results))  # else a quiet part counts little
         self.flags = ir.Value(name=editor.fresh("t"))
         readers = [stretch.readers(y) for y in stretch.results]
         with editor.branch() as in_float:
@@ -134,6 +137,9 @@ class _Guard:
         figures = [
             x for name, value in tested for x in _figures(editor, value, known[name], rank(values[name]) or 0)
         ]
+        for name in self.inputs if self.has_positions else ():
+            if name in known and (test := known[name].test) and test.frames:
+                figures.append(_quietest_frame(editor, values[name], test.frames))
         limits, signs = np.array([x[1:] for x in figures], np.float32).T
         failed = op(
             "Greater", op("Mul", op("Concat", *(x[0] for x in figures), axis=1), signs), limits * signs
@@ -185,7 +191,7 @@ def _figures(
         yield from ((greatest, high, 1), (least, low, -1), (op("Sub", greatest, least), spread, -1))
         return
     if test.stride > 1:
-        starts, ends, strides = ([n] * (axes - 2) for n in (0, np.iinfo(np.int32).max, test.stride))
+        starts, ends, strides = ([n] * (axes - 2) for n in (0, _END, test.stride))
         x = op("Slice", x, starts, ends, list(range(2, axes)), strides)
     if is_integer and axes > 2:  # the kernels keep the channels last, so this cancels a Transpose of theirs
         x = op("Transpose", x, perm=[0, *range(2, axes), 1])
@@ -195,6 +201,23 @@ def _figures(
         if math.isfinite(end):
             clipped = op("Cast", op(compare, x, np.float32(end)), to=_FLOAT)
             yield op("ReduceMean", clipped, [1]), test.most_clipped, 1
+
+
+def _quietest_frame(editor: Editor, x: ir.Value, frames: Frames) -> tuple[ir.Value, float, int]:
+    """As one of `_figures`. It reads floats, since in integers a quiet frame looks like a constant one."""
+    op, count = editor.op, len(frames.points)
+    if max(frames.strides) > 1:
+        x = op("Slice", x, [0] * count, [_END] * count, list(range(2, 2 + count)), list(frames.strides))
+    window = {"kernel_shape": frames.points, "strides": frames.points, "auto_pad": "SAME_UPPER"}
+    spreads = op("Add", op("MaxPool", x, **window), op("MaxPool", op("Neg", x), **window))
+    spreads = op("Flatten", op("ReduceMax", spreads, [1]))
+    spreads = op("Where", op("Greater", spreads, _ZERO), spreads, np.float32(2 * frames.least_spread))
+    return op("ReduceMin", spreads, [1]), frames.least_spread, -1
+
+
+def _has_positions(value: ir.Value) -> bool:
+    """Whether more than its rows and channels are left of the convolutions' axes."""
+    return value.shape is None or any(size != 1 for size in value.shape[2:])
 
 
 def _is_row_by_row(stretch: regions.Stretch) -> bool:

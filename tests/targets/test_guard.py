@@ -6,6 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+import nnexport
+from nnexport.runtimes.openvino import openvino_obstacle
+from nnexport.runtimes.scratch import Scratch
+from nnexport.targets.guard import open_range_test
 from tests.jobs import ALL_INT8, error, layers, op_types, optimize, run_plain
 from tests.support import Net, mostly_slow
 
@@ -28,8 +32,10 @@ def noise(count):
     return 2 * torch.rand(count, 1, 400) - 1
 
 
-@pytest.fixture(scope="module", params=mostly_slow(["cpu", "tensorrt"], ["cpu"]))
+@pytest.fixture(scope="module", params=mostly_slow(["cpu", "tensorrt", "openvino"], ["cpu"]))
 def guarded(request, tmp_path_factory):
+    if request.param == "openvino" and (obstacle := openvino_obstacle()):
+        pytest.skip(obstacle)
     model, folder = filters(), tmp_path_factory.mktemp("guarded")
     return model, optimize(model, noise(64), folder, skip=ALL_INT8, target=request.param)
 
@@ -46,6 +52,31 @@ def test_samples_outside_the_ranges_are_computed_in_float(guarded, unusual):
     model, result = guarded
     for x in unusual.split(1):
         assert error(model(x), run_plain(result, input=x)[0]) < 0.03
+
+
+def test_a_quiet_half_of_a_sample_is_computed_in_float(guarded):
+    (model, result), x = guarded, torch.cat([noise(2), noise(2) / 100], -1)
+    for run in (lambda: run_plain(result, input=x)[0], lambda: run_loaded(result, x)):
+        assert error(model(x)[..., 400:], run()[..., 400:]) < 0.03
+
+
+def run_loaded(result, x):
+    return nnexport.load(result.path, provider="cpu" if result.report.gpu else None)(x.numpy())["output"]
+
+
+def test_frames_are_held_to_those_of_the_samples(tmp_path):
+    """Padding passes, and so does a corner as quiet as the samples' own. One far quieter does not."""
+
+    def pictures(count, corner):
+        x = 2 * torch.rand(count, 2, 33, 45) - 1
+        x[..., :16, :16] *= corner
+        x[..., 30:] = 0
+        return x
+
+    result = optimize(nn.Conv2d(2, 8, 3), pictures(64, 0.1), tmp_path, skip=ALL_INT8)
+    is_outside = open_range_test(result.path / "model.onnx", Scratch(tmp_path, 1))
+    assert [is_outside({"input": pictures(4, x).numpy()}) for x in (1, 0.1, 0.01)] == [False, False, True]
+    assert not is_outside({"input": pictures(1, 1)[..., :3, :4].contiguous().numpy()})
 
 
 def test_each_row_of_a_batch_takes_the_branch_that_it_would_take_alone(guarded, unusual):
