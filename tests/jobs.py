@@ -5,22 +5,26 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import nn
 
 import nnexport
 from nnexport.drift.baseline import Comparison
+from nnexport.export.editing import DOMAIN
+from nnexport.export.exporter import OPSET, Exported
 from nnexport.jobs import pipeline
 from tests.support import shaken
 
-# Every layer in its fastest int8 form, whatever this machine's timings and the budget would say.
-ALL_INT8 = ["tune_speed", "fit_budget"]
+# Small layers stand for large ones: they compute in int8, although at their size float would be faster.
+AS_IF_LARGE = ["weigh_costs", "tune_speed"]
+ALL_INT8 = [*AS_IF_LARGE, "fit_budget"]  # and whatever the budget would say
 
 
 def optimize(model, data, folder, *, stock=False, **options):
-    """The main job, without the choices that depend on timing, nor a second export unless `stock` is set."""
-    options.setdefault("skip", ["tune_speed"])
+    """The main job, without a second export unless `stock` is set. `skip=[]` takes the default path."""
+    options.setdefault("skip", AS_IF_LARGE)
     compare = pipeline.compare_with_stock if stock else lambda *_, **__: Comparison(None, None, [])
     with mock.patch.object(pipeline, "compare_with_stock", compare):
         return nnexport.optimize(model, data=data, out=folder / "result", threads=1, **options)
@@ -72,6 +76,17 @@ class Residual(nn.Module):
 
     def forward(self, x):
         return self.head(self.pool(self.block(self.stem(x))).flatten(1))
+
+
+def lone_linear(weight):
+    """An exported model from `x` to `y`, whose one weight is called "weight"."""
+    outputs, inputs = weight.shape
+    x = ir.val("x", ir.DataType.FLOAT, ["rows", inputs])
+    matrix = ir.val("weight", const_value=ir.tensor(weight))
+    y = ir.val("y", ir.DataType.FLOAT, ["rows", outputs])
+    node = ir.node("Linear", [x, matrix], domain=DOMAIN, outputs=[y], name="linear")
+    graph = ir.Graph([x], [y], nodes=[node], initializers=[matrix], opset_imports={"": OPSET}, name="linear")
+    return Exported(ir.Model(graph, ir_version=10), {}, {}, {})
 
 
 def mlp(*widths):

@@ -22,7 +22,7 @@ FLAGS = {
     "state": [(), ("carried=later",)],
     "min_runtime": [None, "1.29"],  # the oldest with fp16 kernels
     "max_kl": ["auto", "off"],
-    "skip": [("tune_speed",), ("tune_speed", "merge_linears", "fuse_kernels")],
+    "skip": [("weigh_costs", "tune_speed"), ("tune_speed", "merge_linears", "fuse_kernels")],
 }
 
 

@@ -6,7 +6,7 @@ import torch
 from nnexport.drift.baseline import Comparison
 from nnexport.passes import sequence
 from nnexport.results.records import Speed
-from tests.jobs import error, mlp, optimize, run_plain
+from tests.jobs import AS_IF_LARGE, error, mlp, optimize, run_plain
 from tests.support import mostly_slow
 
 pytestmark = pytest.mark.usefixtures("stages_may_fail")
@@ -14,7 +14,8 @@ pytestmark = pytest.mark.usefixtures("stages_may_fail")
 # The function that breaks, and the precision that the result still has.
 STAGES = {
     "sensitivity": ("nnexport.precision.mix.predict_sensitivity", "int8"),
-    "timing of integer kernels": ("nnexport.precision.speed.Speeds.measure", "int8"),
+    "timing of int8": ("nnexport.runtimes.scratch.Stopwatch.slowdown", "int8"),
+    "what holds speed back": ("nnexport.jobs.pipeline.suggestion", "int8"),
     "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),
     "fusion of kernels": ("nnexport.targets.cpu._nodes_to_fuse", "int8"),
     "stock export": ("nnexport.jobs.pipeline.compare_with_stock", "int8"),
@@ -38,7 +39,7 @@ def check(folder, stage, **options):
 def test_a_failing_stage_is_left_out(stage, tmp_path, monkeypatch):
     function, precision = STAGES[stage]
     monkeypatch.setattr(function, broken)
-    skip = [] if "timing" in stage else ["tune_speed"]
+    skip = ["weigh_costs"] if "timing" in stage else AS_IF_LARGE
     assert check(tmp_path, stage, skip=skip, stock="stock" in stage)[1].report.precision == precision
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnexport import cli, structure
-from tests.jobs import ALL_INT8, error, optimize, run_plain
+from tests.jobs import ALL_INT8, AS_IF_LARGE, error, optimize, run_plain
 from tests.support import Net, mostly_slow
 
 
@@ -115,7 +115,7 @@ def test_a_spelling_gives_the_models_values_at_other_sizes(name, tmp_path):
 @pytest.mark.slow
 def test_writes_into_slices_do_not_cost_int8(tmp_path):
     data, fresh = torch.randn(64, 6, 16), {"x": torch.randn(3, 9, 16)}
-    result = check(net(writes), data, fresh, tmp_path, 0.05, skip=["tune_speed"])
+    result = check(net(writes), data, fresh, tmp_path, 0.05, skip=AS_IF_LARGE)
     assert result.report.precision == "int8"
 
 

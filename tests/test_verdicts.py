@@ -169,7 +169,7 @@ def test_composed_models_are_right_on_fresh_inputs(recipe, tmp_path_factory):
 
 
 def test_a_mix_that_the_verdict_refuses_gives_way_to_a_more_exact_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(validation, "_spends_at_most", lambda *_: True)  # the search's samples show nothing
+    monkeypatch.setattr(validation, "_over", lambda *_, **__: {})  # the search's samples show nothing
     monkeypatch.setattr(mix, "_ALWAYS_WORTH", np.inf)
     model, stages = Ends(lambda y, _: y), []
     result = optimize(model, torch.randn(200, 64), tmp_path, progress=stages.append)

@@ -162,7 +162,9 @@ def check(cache: Path, work: Path) -> bool:
     for name, (model, x) in _models().items():
         for oldest in ("1.18", None):
             folder = work / f"{name}, {oldest or 'default'}"
-            result = nnexport.optimize(model.eval(), x[8:], folder, min_runtime=oldest, skip="tune_speed")
+            result = nnexport.optimize(
+                model.eval(), x[8:], folder, min_runtime=oldest, skip=["weigh_costs", "tune_speed"]
+            )
             cases[folder] = {result.report.inputs[0].name: x[:8].numpy()}
             assert result.report.needs and result.report.ok, result.report.problems
             needed[folder] = result.report.needs.onnxruntime

@@ -120,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int, help="how many seeds")
-    parser.add_argument("--skip", action="append", default=[], help="as for optimize, such as tune_speed")
+    parser.add_argument("--skip", action="append", default=[], help="as for optimize, such as weigh_costs")
     options, results = parser.parse_args(), []
     for seed in range(options.first, options.first + options.count):
         results.append(run_trial(seed, options.skip))

@@ -19,7 +19,6 @@ from nnexport.runtimes.timing import interleaved
 from nnexport.tensors import Batch, resized
 
 _NO_GAIN, _LOSS = 1.05, 0.95
-_NO_INT8 = "int8 gains nothing for this model here, so the result is fp32. The layers give the reasons."
 _TIMING: dict[str, Any] = {"seconds": 1, "min_rounds": 10}
 
 
@@ -29,17 +28,16 @@ class Comparison(NamedTuple):
     notes: list[str]
 
     def warnings(self, wanted: Precision, reached: Precision) -> Iterator[str]:
-        """Says so if the result is no faster."""
+        """Says so if the result is no faster. The summary gives the cause beside the speed."""
         if self.speed is None:
             return
         if (speedup := self.speed.speedup) < _LOSS:
-            yield f"The result is slower than the stock fp32 export on this CPU, by {1 / speedup:.2f}x."
+            yield f"The result is slower than the stock fp32 export, by {1 / speedup:.2f}x."
         elif reached == "fp16" and speedup < _NO_GAIN:
             yield "fp16 is no faster than fp32 on this CPU; the gain is in size alone."
-        elif wanted in ("int4", "int8") and reached == "fp32":
-            yield _NO_INT8
         elif wanted in ("int4", "int8") and speedup < _NO_GAIN:
-            yield f"{reached} is no faster than fp32 for this model on this CPU; any gain is in size alone."
+            size = "" if reached == "fp32" else "; any gain is in size alone"
+            yield f"The result is no faster than the stock fp32 export{size}."
 
 
 def compare_with_stock(

@@ -4,8 +4,8 @@ As in torch's own FLOP counter, only products count, with two FLOPs for each mul
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -14,6 +14,7 @@ from nnexport import structure
 from nnexport.graph.graph import Graph
 from nnexport.graph.recurrent.scan import SCAN, decode
 from nnexport.graph.recurrent.standard import RECURRENCE
+from nnexport.tensors import Batch
 from nnexport.torch_private import example_size, watching_operations
 
 aten = torch.ops.aten
@@ -33,10 +34,51 @@ def flops(node: fx.Node) -> int:
     return operation_flops(node.target, args, node.meta.get("val"))
 
 
-def sample_ratio(graph: Graph, batch: Mapping[str, Any] | None = None) -> float:
-    """The size of one sample, or of `batch`, against that of the graph's example: the factor for `flops`."""
+def sample_ratio(graph: Graph) -> float:
+    """The size of one sample against that of the graph's example: the factor for `flops`."""
     largest = max(graph.example, key=lambda name: graph.sample[name].size)
-    return (batch or graph.sample)[largest].size / max(graph.example[largest].size, 1)
+    return graph.sample[largest].size / max(graph.example[largest].size, 1)
+
+
+class Load(NamedTuple):
+    """What one operation does in one call."""
+
+    products: float  # multiply-adds
+    values: int  # in its result
+    steps: int = 1  # of a loop
+    moves: bool = True  # it is no mere view
+
+
+def loads_at(graph: Graph, batch: Batch) -> dict[str, Load]:
+    """By the name of each operation, from one run of the graph."""
+    recorder = _Loads(graph.module)
+    with torch.no_grad():
+        recorder.run(*(torch.tensor(batch[spec.name]) for spec in graph.inputs))
+    return recorder.loads
+
+
+class _Loads(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.loads: dict[str, Load] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        if node.op != "call_function" or not (results := structure.tensors(result)):
+            return result
+        args: Any = self.fetch_args_kwargs_from_env(node)[0]
+        if node.target is SCAN:  # its formula takes only the example's tensors, so it is scaled
+            actual, example = args[2][0], cast(Any, node.args[2])[0].meta["val"]
+        else:
+            actual, example = results[0], structure.tensors(node.meta.get("val", result))[0]
+        work = operation_flops(node.target, args, result)
+        work = work or flops(node) * actual.numel() // max(_size(example.shape), 1)
+        steps = len(actual) if node.target is SCAN or node.target is RECURRENCE else 1
+        moves = not (
+            getattr(node.target, "is_view", False) or _packet(node.target) in (None, aten._unsafe_view)
+        )
+        self.loads[node.name] = Load(work / 2, results[0].numel(), steps, moves)
+        return result
 
 
 def operation_flops(operation: Any, args: Sequence[Any], result: Any) -> int:

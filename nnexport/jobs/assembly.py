@@ -72,6 +72,7 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
         needs=needs,
         tasks=judged.purposes,
         suggestion=judged.suggestion,
+        arithmetic=chosen.arithmetic,
         generation=built.generation,
         search=chosen.search,
         state=budget.state,

@@ -36,6 +36,7 @@ from nnexport.paths import checked_path, files_in
 from nnexport.precision.choose import Chooser
 from nnexport.precision.lengths import with_long_samples
 from nnexport.precision.pruning import Pruned, prune
+from nnexport.precision.suggest import Doubt, suggestion
 from nnexport.prepare import Prepared, prepare
 from nnexport.progress import Progress, announce, caution
 from nnexport.report.html import write_report
@@ -52,6 +53,8 @@ from nnexport.tensors import ranges_by_axis
 from nnexport.verdict.budget import Budget, make_budget
 from nnexport.verdict.purposes import Purposes, find_purposes, without_unread_padding
 from nnexport.workspace import ordinary_torch, workspace
+
+_IN_DOUBT = "More samples could buy more int8: it was within the budget, but these are too few to be sure."
 
 
 @dataclass
@@ -191,7 +194,8 @@ def _optimized(
     split = _split(samples, sample_flops, graph, settings, profile)
     kept = scratch.path("reference").parent  # a new folder, for the original's outputs
     budget = make_budget(settings, program, purposes, split.calibration or split.held_out, keep_in=kept)
-    if too_few := _too_few_samples(budget, split, settings):
+    needed, too_few = _too_few_samples(budget, split, settings)
+    if needed:
         settings = settings.model_copy(update={"precision": "fp32", "prune": False})
 
     pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
@@ -214,13 +218,17 @@ def _optimized(
         )
         if not provisional or not measured.problems(budget):
             break
-        in_doubt = in_doubt or (chosen if budget.lacks_samples(measured.drift) else None)
+        in_doubt = in_doubt or (
+            Doubt(chosen, measured.drift) if budget.lacks_samples(measured.drift) else None
+        )
         for file in files_in(folder):
             file.unlink()
         budget = replace(budget, looks=measured.drift.looks)
         chosen = chooser.more_exact(budget)
-    notes = [chooser.cost_of_doubt(in_doubt, chosen, stopwatch)] if in_doubt else []
-    suggestion = chooser.suggestion(purposes, chosen, stopwatch)
+    faster = None
+    with optional("the search for what holds speed back"):
+        faster = suggestion(chooser, purposes, chosen, in_doubt, needed)
+    notes = [_IN_DOUBT] if in_doubt and not (faster and faster.cause == "samples") else []
 
     stock = Comparison(None, None, [])
     with optional("the comparison with the stock export"):
@@ -229,21 +237,21 @@ def _optimized(
         )
     cautions = too_few or list(stock.warnings(settings.lowest_precision, chosen.precision))
     verdict = (shipped.file, split, budget, pruned, rewrites, chosen, built, measured, stock)
-    return Judged(*verdict, purposes.found, suggestion, notes, cautions)
+    return Judged(*verdict, purposes.found, faster, notes, cautions)
 
 
-def _too_few_samples(budget: Budget, split: Split, settings: Settings) -> list[str]:
-    """No rounded result could pass --max-loss. The user hears of that before the long work."""
+def _too_few_samples(budget: Budget, split: Split, settings: Settings) -> tuple[int, list[str]]:
+    """How many it takes, if no rounded result could pass --max-loss. The user hears of that at once."""
     is_lossy = settings.lowest_precision != "fp32" or settings.prune
     if not is_lossy or "fit_budget" in settings.skip or not (needed := budget.samples_needed(split.held_out)):
-        return []
+        return 0, []
     text = (
         f"Too few samples to show a loss as small as --max-loss {settings.max_loss:g}, so the result is "
         f"fp32. That takes {needed:,} held-out samples even if no answer changes, and there are "
         f"{len(split.held_out):,}. Give at least {samples_for(needed):,} in all, or a larger --max-loss."
     )
     caution(text)
-    return [text]
+    return samples_for(needed), [text]
 
 
 def _split(

@@ -12,6 +12,7 @@ NAMES = (
     "skip_padding",
     "store_size_work",
     "quantize",
+    "weigh_costs",
     "tune_speed",
     "fit_budget",
     "fuse_kernels",

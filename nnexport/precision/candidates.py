@@ -19,6 +19,7 @@ from nnexport.progress import counted
 
 Candidates = dict[Form, QuantizedWeight]
 
+NO_GUARD = "a fixed range could clip its input, and the file cannot test that for each sample"
 _PLAIN = Smoothing(None, None, CENTRED)
 
 
@@ -44,7 +45,7 @@ def possible_forms(
         elif weight.op == "Linear" and not (kernels.tests_rows and all(map(_has_rows, weight.nodes))):
             weight.unfit = "a fixed range could clip its input, and the file cannot test that for each row"
         elif weight.op != "Linear" and not guarded.issuperset(weight.nodes):
-            weight.unfit = "a fixed range could clip its input, and the file cannot test that for each sample"
+            weight.unfit = NO_GUARD
     return {weight: _fit(weight, forms) for weight, forms in found.items()}
 
 

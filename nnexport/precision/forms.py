@@ -178,7 +178,7 @@ def feeding_norm(node: ir.Node) -> tuple[ir.Value, np.ndarray, np.ndarray | None
 
 class Form(ABC):
     name: str  # as the report gives it
-    nominal_time: float  # as a share of float's, where it is not measured
+    nominal_time: float  # as a share of float's, for a target without a cost model
     precision: Precision = "int8"
     weight_format = INT8
     ops: tuple[str, ...] = ("Linear",)

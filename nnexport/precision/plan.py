@@ -12,7 +12,7 @@ from nnexport.export.exporter import Exported
 from nnexport.graph.layers import Call
 from nnexport.precision.forms import Form, QParams, QuantizedWeight
 from nnexport.precision.validation import Validation
-from nnexport.results.records import Layer, Pass, Precision, Search
+from nnexport.results.records import Arithmetic, Layer, Pass, Precision, Search
 from nnexport.runtimes.scratch import Stopwatch
 
 
@@ -33,6 +33,22 @@ class Plan:
         return weight.form if (weight := self.weight_of(node)) else None
 
 
+class Counts(NamedTuple):
+    """What a kernel's time is made of; or, as rates, the time for one of each."""
+
+    calls: float = 0
+    products: float = 0
+    weights: float = 0  # that it fetches
+    values: float = 0  # that it reads and writes
+
+    def at(self, rates: "Counts") -> float:
+        return sum(count * rate for count, rate in zip(self, rates, strict=True))
+
+
+Work = tuple[str, Counts]  # with the name of the kernel that does it
+Rates = Mapping[str, Counts]
+
+
 @dataclass(frozen=True)
 class Kernels:
     """What the quantizer needs to know of a target."""
@@ -43,6 +59,7 @@ class Kernels:
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
     tests_rows: bool = False  # its static linear layers rescale each row that their range would clip
+    rates: Rates | None = None  # for the cost model; without them, each form takes its nominal time
     transposed: bool = False  # it runs transposed convolutions in int8 too
     recurrences: bool = True  # it has forms for the layers inside a loop
     needs_data: bool = False  # without calibration it rounds nothing
@@ -80,6 +97,7 @@ class Precisions:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     search: Search | None = None
+    arithmetic: Arithmetic | None = None
 
 
 def with_precisions(layers: Iterable[Layer], chosen: Mapping[Call, LayerPrecision]) -> list[Layer]:

@@ -1,5 +1,6 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from nnexport.export.exporter import Exported
@@ -7,18 +8,20 @@ from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
-from nnexport.optional import optional
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibrator
-from nnexport.precision.candidates import possible_forms, round_weights
+from nnexport.precision.candidates import NO_GUARD, possible_forms, round_weights
+from nnexport.precision.costs import Costs, Forms
 from nnexport.precision.forms import STATIC
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
-from nnexport.precision.speed import Speeds
+from nnexport.precision.speed import RuledOut, Speeds, is_integer
 from nnexport.precision.validation import Validation
 from nnexport.precision.weights import Weight, find_weights, kept_float
-from nnexport.results.records import Settings
-from nnexport.runtimes.scratch import Scratch, Stopwatch
+from nnexport.progress import announce
+from nnexport.results.records import Arithmetic, Settings
+from nnexport.runtimes.scratch import Scratch
+from nnexport.tensors import Batch
 from nnexport.verdict.budget import Budget
 from nnexport.verdict.state import IN_THE_LOOP, kept_exact
 
@@ -33,33 +36,43 @@ def quantize(
     scratch: Scratch,
 ) -> "Rounded":
     """Does the long work once."""
-    equalized = exported.copy()
-    exact = kept_exact(equalized.model.graph, budget.state)
+    equalized, calibrated = exported.copy(), bool(split.calibration)
+    speeds, refused = considered(graph, equalized, split.served, budget, settings, kernels, calibrated)
+    samples = replace(split.calibration, batch_size=split.held_out.batch_size)
+    rounded, activations = round_weights(speeds.forms, Calibrator(equalized, samples, kernels, scratch))
+    speeds.keep_only(rounded)
+    mix = Mix(graph, equalized, kernels, rounded, activations, speeds, split.for_gradients(), budget)
+    return Rounded(mix, exported, refused, calibrated)
+
+
+def considered(
+    graph: Graph,
+    exported: Exported,
+    sample: Batch,
+    budget: Budget,
+    settings: Settings,
+    kernels: Kernels,
+    calibrated: bool,
+) -> tuple[Speeds, list[Refused]]:
+    """The forms that are worth trying at the size of `sample`. It leaves marks on `exported`."""
+    exact = kept_exact(exported.model.graph, budget.state)
     found = [
         Refused(x.layers, IN_THE_LOOP)
         if isinstance(x, Weight) and exact.intersection(x.nodes + x.lookups)
         else x
-        for x in find_weights(equalized, settings.keep_float, kernels, calibrated=bool(split.calibration))
+        for x in find_weights(exported, settings.keep_float, kernels, calibrated=calibrated)
     ]
-    for node in equalized.model.graph:
+    for node in exported.model.graph:
         last = regions.result_of(node).value.producer() or node
         if node in exact or kept_float(
-            equalized, (*equalized.owners_of(node), *equalized.owners_of(last)), settings.keep_float
+            exported, (*exported.owners_of(node), *exported.owners_of(last)), settings.keep_float
         ):
             node.metadata_props[regions.IN_FLOAT] = "1"
     weights = [weight for weight in found if isinstance(weight, Weight)]
     refused = [outcome for outcome in found if isinstance(outcome, Refused)]
-    speeds = Speeds(graph, equalized, kernels, Stopwatch(scratch, split.served))
-    speeds.assume(possible_forms(equalized.model.graph, weights, kernels, calibrated=bool(split.calibration)))
-    if kernels.timed and "tune_speed" not in settings.skip:
-        with optional("the timing of integer kernels"):
-            speeds.measure()
-    forms = {weight: list(times) for weight, times in speeds.times.items()}
-    samples = replace(split.calibration, batch_size=split.held_out.batch_size)
-    rounded, activations = round_weights(forms, Calibrator(equalized, samples, kernels, scratch))
-    speeds.keep_only(rounded)
-    mix = Mix(graph, equalized, kernels, rounded, activations, speeds, split.for_gradients(), budget)
-    return Rounded(mix, exported, refused, calibrated=bool(split.calibration))
+    possible = possible_forms(exported.model.graph, weights, kernels, calibrated=calibrated)
+    rates = None if "weigh_costs" in settings.skip else kernels.rates
+    return Speeds(Costs(graph, exported, weights, sample, rates), possible, weighed=bool(rates)), refused
 
 
 @dataclass
@@ -72,6 +85,8 @@ class Rounded:
     calibrated: bool
 
     def search(self, validation: Validation | None) -> Precisions:
+        if validation:
+            announce("Searching for the fastest mix inside the budget")
         self.mix.choose(validation)
         plan, layers = self.mix.plan(self.mix.forms), _layers(self.mix, self.refused, self.calibrated)
         return Precisions(
@@ -82,7 +97,21 @@ class Rounded:
             layers=layers,
             passes=[outcome.record("quantize") for outcome in (*_outcomes(self.mix, layers), *self.refused)],
             search=self.mix.search,
+            arithmetic=self.arithmetic(self.mix.forms),
         )
+
+    def arithmetic(self, forms: Forms) -> Arithmetic:
+        speeds, by_cause = self.mix.speeds, defaultdict[str, list[Weight]](list)
+        for weight, fastest in speeds.fastest().items():
+            if is_integer(fastest):
+                by_cause["int8" if is_integer(forms.get(weight)) else "budget"].append(weight)
+            elif weight.unfit and weight.op != "Linear":
+                by_cause["samples"] += [weight] * (weight.unfit != NO_GUARD)
+            elif reason := speeds.reasons.get(weight):
+                by_cause["timing" if reason is RuledOut.SLOWER else "size"].append(weight)
+            elif not self.calibrated and self.mix.kernels.needs_data:
+                by_cause["samples"].append(weight)
+        return Arithmetic(**{cause: speeds.costs.share(weights) for cause, weights in by_cause.items()})
 
 
 def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, LayerPrecision]:
@@ -106,10 +135,10 @@ def _layers(mix: Mix, refused: list[Refused], calibrated: bool) -> dict[Call, La
 
 
 def _reason(mix: Mix, weight: Weight, calibrated: bool) -> str:
-    if mix.fell_back(weight):
+    if mix.forms[weight] is not next(iter(mix.speeds.forms[weight]), None):
         return "a faster form spends too much of the drift budget for the time that it saves"
     if weight in mix.speeds.reasons:
-        return mix.speeds.reasons[weight]
+        return mix.speeds.reasons[weight].value
     if not weight.nodes:
         stored = "a table is stored in int8, and only the rows that are read are expanded"
         return stored if mix.candidates[weight] else "this target keeps tables in float"

@@ -150,7 +150,9 @@ def _has_integer_form(node: ir.Node) -> bool:
     return True
 
 
-def integer_nodes(graph: ir.Graph, convolutions: set[ir.Node]) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
+def integer_nodes(
+    graph: Iterable[ir.Node], convolutions: set[ir.Node]
+) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
     """The nodes that run in int8 if `convolutions` do, in order, each with its int8 inputs.
 
     Another node joins when it reads something that was computed in int8, and its other inputs are

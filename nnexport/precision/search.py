@@ -21,24 +21,33 @@ class Fallback(NamedTuple, Generic[W, F]):
     efficiency: float  # drift removed for each unit of cost added
 
 
-def fallbacks(options: Mapping[W, Sequence[Option[F]]]) -> list[Fallback[W, F]]:
+def fallbacks(
+    options: Mapping[W, Sequence[Option[F]]],
+    repriced: Callable[[Fallback[W, F]], Mapping[W, Sequence[Option[F]]]] = lambda _: {},
+) -> list[Fallback[W, F]]:
     """The order in which to give up speed: each step removes the most drift for the time that it costs.
 
     Each weight's options run from the cheapest to one without drift. An option is passed over if going
-    straight to a later one is more efficient.
+    straight to a later one is more efficient. After a step, `repriced` gives the options that it changed.
     """
+    options, here = dict(options), dict.fromkeys(options, 0)
+
+    def next_step(weight: W) -> tuple[float, int]:
+        now, *later = options[weight][here[weight] :]
+        efficiency = [(now.drift - x.drift) / max(x.cost - now.cost, 1e-12) for x in later]
+        return max(efficiency), here[weight] + 1 + efficiency.index(max(efficiency))
+
     steps = []
-    for weight, own in options.items():
-        here, ceiling = 0, float("inf")
-        while here < len(own) - 1:
-            efficiency = {
-                n: (own[here].drift - own[n].drift) / max(own[n].cost - own[here].cost, 1e-12)
-                for n in range(here + 1, len(own))
-            }
-            here = max(efficiency, key=efficiency.__getitem__)
-            ceiling = min(ceiling, efficiency[here])
-            steps.append(Fallback(weight, own[here].form, ceiling))
-    return sorted(steps, key=lambda step: -step.efficiency)
+    offers = {weight: next_step(weight) for weight, own in options.items() if own[1:]}
+    while offers:
+        weight = max(offers, key=lambda weight: offers[weight][0])
+        efficiency, here[weight] = offers[weight]
+        steps.append(Fallback(weight, options[weight][here[weight]].form, efficiency))
+        if here[weight] == len(options[weight]) - 1:
+            del offers[weight]
+        options.update(changed := repriced(steps[-1]))
+        offers.update({other: next_step(other) for other in (weight, *changed) if other in offers})
+    return steps
 
 
 def fewest_steps(count: int, fits: Callable[[int], bool]) -> int:

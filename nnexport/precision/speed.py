@@ -1,178 +1,97 @@
-"""Time each weight's forms on the target, and keep a form only if it is faster than every more exact one."""
+"""The forms that are worth having: those that the cost model finds faster than every more exact one."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Container, Iterable, Mapping, Sequence
+from enum import Enum
 
-import numpy as np
-import onnx_ir as ir
-
-from nnexport.export.editing import DOMAIN
-from nnexport.export.exporter import OPSET, Exported, origin
-from nnexport.graph.cost import flops, sample_ratio
-from nnexport.graph.graph import Graph
-from nnexport.precision.calibrate import Calibration
-from nnexport.precision.candidates import candidates
-from nnexport.precision.forms import DYNAMIC, STATIC, WEIGHT_ONLY, Form
-from nnexport.precision.plan import Kernels, Plan
+from nnexport.precision.costs import Costs, Forms
+from nnexport.precision.forms import WEIGHT_ONLY, Form
 from nnexport.precision.weights import Weight
-from nnexport.progress import counted
-from nnexport.runtimes.scratch import Stopwatch
-from nnexport.runtimes.timing import undisturbed
 
-_CLEAR = 1.1  # a smaller ratio of two timings is taken for noise
-_FEW_ROWS, _MORE_ROWS, _MOST_ROWS = 8, 32, 512
-_SURE_SECONDS = 2e-3  # layers that spare this much when timed alone cannot lose it all inside the model
-_CONVERSION = 300  # multiplications that take as long as turning one result into float and back
+_CLEAR = 1.1  # integer arithmetic that gains less is not worth its error, and would lose on some CPUs
 _NODE_BYTES = 200  # what the nodes that expand a weight add to the file
 
-Forms = dict[Weight, Form | None]  # None is float
+
+class RuledOut(Enum):
+    """Why a weight has no form with integer arithmetic."""
+
+    SMALL = "at this size, int8 arithmetic would save less time than its conversions take"
+    TINY = "it is too small to gain from int8"
+    SLOWER = "int8 arithmetic made this model slower on this CPU"
 
 
-@dataclass
 class Speeds:
-    """The forms that are still considered for each weight, with their time as a share of float's."""
+    """`forms` are those still considered for each weight, from the fastest to the most exact."""
 
-    graph: Graph
-    exported: Exported
-    kernels: Kernels
-    stopwatch: Stopwatch
-    times: dict[Weight, dict[Form, float]] = field(default_factory=dict)
-    reasons: dict[Weight, str] = field(default_factory=dict)  # why timing ruled out a weight's faster forms
-    _float_seconds: dict[Weight, float] = field(default_factory=dict)  # of the layers that were timed alone
-    _measured: bool = False
-    _confirmed: list[Forms] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._scale = sample_ratio(self.graph, self.stopwatch.sample)
-        self._flops = {node.name: flops(node) for node in self.graph.nodes()}
-
-    def assume(self, forms: Mapping[Weight, Sequence[Form]]) -> None:
-        """Start from the nominal times of these forms."""
-        self.times = {w: {form: form.nominal_time for form in found} for w, found in forms.items()}
+    def __init__(self, costs: Costs, possible: Mapping[Weight, Sequence[Form]], *, weighed: bool) -> None:
+        """Unless they are `weighed`, all `possible` forms stay."""
+        self.costs, self.forms = costs, {weight: list(forms) for weight, forms in possible.items()}
+        self.reasons: dict[Weight, RuledOut] = {}
+        self._weighed = weighed
+        for weight in possible if weighed else ():
+            if weight.op != "Conv" and any(form.integer for form in possible[weight]):
+                self.forms[weight] = self._worthwhile(weight)
+                self.reasons |= {} if any(x.integer for x in self.forms[weight]) else {weight: RuledOut.SMALL}
+        self._weigh_convolutions()
 
     def keep_only(self, forms: Mapping[Weight, Container[Form]]) -> None:
         """Calibration may have ruled some out."""
-        self.times = {w: {f: x for f, x in times.items() if f in forms[w]} for w, times in self.times.items()}
+        self.forms = {weight: [x for x in own if x in forms[weight]] for weight, own in self.forms.items()}
+        self._weigh_convolutions()
 
-    def rows(self, weight: Weight) -> int:
-        """How many times the timed call uses each of the weight's elements.
+    def fastest(self) -> Forms:
+        return {weight: next(iter(forms), None) for weight, forms in self.forms.items()}
 
-        A convolution in float among integer ones has its values converted too, which counts as further uses.
-        """
-        work = sum(self._flops.get(origin(node), 0) for node in weight.nodes) * self._scale
-        work *= 1 + _CONVERSION / weight.array[0].size if weight.op == "Conv" else 1
-        return max(1, round(work / (2 * weight.array.size)))
-
-    def measure(self) -> None:
-        """Time linear layers and recurrences. Layers of one shape share a measurement.
-
-        Convolutions are left to `confirm`, since their cost depends on their neighbours' memory layout.
-        """
-        alike: dict[tuple, list[Weight]] = defaultdict(list)
-        for weight, times in self.times.items():
-            if (weight.recurrent or weight.op == "Linear") and any(form.integer for form in times):
-                rows = self.rows(weight) // len(weight.nodes) or 1
-                alike[weight.op, weight.recurrent, rows, weight.array.shape, *times].append(weight)
-        for weights in counted(list(alike.values()), "Timing the integer kernels"):
-            shares = self._time_in_model(weights) if weights[0].recurrent else self._time_alone(weights)
-            for weight in weights:
-                self.times[weight] = _worthwhile(list(self.times[weight]), shares)
-                if not any(form.integer for form in self.times[weight]):
-                    self.reasons[weight] = (
-                        "integer arithmetic is no faster for a layer of this size on this CPU"
-                    )
-        for weight, times in self.times.items():
-            if list(times) == [WEIGHT_ONLY] and bytes_saved(weight) <= 0:
-                self.times[weight], self.reasons[weight] = {}, "it is too small to gain from int8"
-        self._measured = True
-
-    def confirm(self, forms: Forms, plan: Callable[[Forms], Plan]) -> bool:
-        """Whether the whole model is faster for its integer arithmetic. If not, some forms are ruled out."""
-        if not self._measured or forms in self._confirmed:
-            return True
-        integer = {weight: form for weight, form in forms.items() if form and form.integer}
-        convolutions = [weight for weight in integer if weight.op.startswith("Conv")]
-        others = [weight for weight in integer if weight not in convolutions]
-        spared = sum(self._float_seconds.get(w, 0) * (1 - self.times[w][integer[w]]) for w in others)
-        if convolutions:  # other layers that also compute in integers are in float on both sides
-            without = forms | dict.fromkeys(others)
-            if not self._faster(plan(without | dict.fromkeys(convolutions)), plan(without)):
-                return self._rule_out(
-                    convolutions, "integer convolutions made this model no faster on this CPU"
-                )
-        elif (
-            others
-            and spared < _SURE_SECONDS
-            and not self._faster(plan(forms | dict.fromkeys(others)), plan(forms))
-        ):
-            return self._rule_out(others, "integer arithmetic made this model no faster on this CPU")
-        self._confirmed.append(forms)
-        return True
-
-    def _faster(self, baseline: Plan, other: Plan) -> bool:
-        models = (self.kernels.lower(self.exported, plan) for plan in (baseline, other))
-        return self.stopwatch.speedup(*models) > 1
-
-    def _rule_out(self, weights: list[Weight], reason: str) -> bool:
-        kinds = {weight.op for weight in weights}
-        for weight, times in self.times.items():
-            if weight.op in kinds and any(form.integer for form in times):
-                self.times[weight] = {
-                    f: x for f, x in times.items() if not f.integer and bytes_saved(weight) > 0
-                }
+    def rule_out(self, weights: Iterable[Weight], reason: RuledOut) -> None:
+        """Leave these weights only float arithmetic."""
+        for weight in weights:
+            if any(form.integer for form in self.forms[weight]):
+                self.forms[weight] = [form for form in self.forms[weight] if not form.integer]
                 self.reasons[weight] = reason
-        return False
+            if self._weighed and self.forms[weight] == [WEIGHT_ONLY] and bytes_saved(weight) <= 0:
+                self.forms[weight], self.reasons[weight] = [], RuledOut.TINY
 
-    def _time_in_model(self, weights: list[Weight]) -> dict[Form, float]:
-        """A step's cost is mostly overhead around its product, so a recurrence is timed with all the rest."""
-        forms = [form for form in self.times[weights[0]] if form.integer]
-        rounded = {w.name: candidates(w, forms, Calibration(), self.kernels) for w in weights}
-        plans = [Plan(), *(Plan({name: found[form] for name, found in rounded.items()}) for form in forms)]
-        plain, *others = self.stopwatch.seconds(self.kernels.lower(self.exported, plan) for plan in plans)
-        return {form: seconds / plain for form, seconds in zip(forms, others, strict=True)}
+    def settled(self, forms: Forms) -> Forms:
+        """`forms`, but with float arithmetic for the convolutions unless together they clearly gain."""
+        integer = [weight for weight, form in forms.items() if weight.op == "Conv" and is_integer(form)]
+        if not (integer and self._weighed):
+            return forms
+        without, own = (
+            forms | {weight: self._in_float(weight) for weight in integer},
+            self._float_time(integer),
+        )
+        saved = self.costs.time(without) - self.costs.time(forms)
+        return forms if (own - saved) * _CLEAR < own else without
 
-    def _time_alone(self, weights: list[Weight]) -> dict[Form, float]:
-        """A form must win at the sample's own size. With few rows, a larger batch has an equal say."""
-        first, forms = weights[0], [form for form in self.times[weights[0]] if form.integer]
-        rounded = candidates(first, forms, Calibration(), self.kernels)
-        alone, plans = lone_linear(first.array), [Plan(), *(Plan({"weight": rounded[x]}) for x in forms)]
-        runs = [self.stopwatch.scratch.open(self.kernels.lower(alone, plan)) for plan in plans]
-        rows = min(self.rows(first) // len(first.nodes) or 1, _MOST_ROWS)
-        seconds = []
-        for count in (rows, _MORE_ROWS) if rows < _FEW_ROWS else (rows,):
-            x = {"x": np.random.default_rng(0).standard_normal((count, first.array.shape[1]), np.float32)}
-            seconds.append(undisturbed([partial(run, x) for run in runs], seconds=0.1))
-        self._float_seconds |= dict.fromkeys(weights, seconds[0][0])
-        shares = np.array([found[1:] / found[0] for found in seconds]).T
-        # Rounded, so that noise seldom changes a choice.
-        steps = 2 * np.round(np.log(shares).mean(1) / math.log(_CLEAR) / 2)
-        return {form: float(_CLEAR ** steps[n]) for n, form in enumerate(forms) if shares[n, 0] < 1}
+    def _worthwhile(self, weight: Weight) -> list[Form]:
+        kept, limit = [x for x in self.forms[weight] if not x.integer], self._float_time([weight]) / _CLEAR
+        for form in reversed(self.forms[weight]):
+            time = self.costs.layer_time(weight, form)
+            if form.integer and time < limit and self.costs.scales(weight, form):
+                kept, limit = [form, *kept], time
+        return kept
+
+    def _weigh_convolutions(self) -> None:
+        """A convolution's gain depends on its neighbours, since each border with float costs a conversion."""
+        while self._weighed:
+            forms, price = self.fastest(), self.costs.time_with
+            integer = [w for w, form in forms.items() if w.op == "Conv" and is_integer(form)]
+            settled = self.settled(forms)
+            idle = [w for w in integer if price(forms, w, forms[w]) >= price(forms, w, None)]
+            if not (idle := idle or [weight for weight in integer if settled[weight] is not forms[weight]]):
+                break
+            self.rule_out(idle, RuledOut.SMALL)
+        self.rule_out([w for w, form in self.fastest().items() if not is_integer(form)], RuledOut.TINY)
+
+    def _float_time(self, weights: Iterable[Weight]) -> float:
+        return sum(self.costs.layer_time(weight, None) for weight in weights)
+
+    def _in_float(self, weight: Weight) -> Form | None:
+        return WEIGHT_ONLY if WEIGHT_ONLY in self.forms[weight] and bytes_saved(weight) > 0 else None
 
 
-def _worthwhile(forms: Sequence[Form], shares: Mapping[Form, float]) -> dict[Form, float]:
-    """`forms` run from the fastest to the most exact. One stays if it clearly beats every more exact one."""
-    kept = {form: 1.0 for form in forms if not form.integer}
-    if STATIC in shares and DYNAMIC in shares:  # it is the same kernel, with more work around it
-        shares = {**shares, DYNAMIC: max(shares[DYNAMIC], shares[STATIC] * _CLEAR**2)}
-    for form in reversed(forms):
-        if form in shares and shares[form] * _CLEAR < min([1.0, *kept.values()]):
-            kept[form] = shares[form]
-    return kept
+def is_integer(form: Form | None) -> bool:
+    return form is not None and form.integer
 
 
 def bytes_saved(weight: Weight) -> int:
     return WEIGHT_ONLY.weight_format.bytes_saved(weight.array) - _NODE_BYTES
-
-
-def lone_linear(weight: np.ndarray) -> Exported:
-    """A model from `x` to `y`, whose one weight is called "weight"."""
-    outputs, inputs = weight.shape
-    x = ir.val("x", ir.DataType.FLOAT, ["rows", inputs])
-    matrix = ir.val("weight", const_value=ir.tensor(weight))
-    y = ir.val("y", ir.DataType.FLOAT, ["rows", outputs])
-    node = ir.node("Linear", [x, matrix], domain=DOMAIN, outputs=[y], name="linear")
-    graph = ir.Graph([x], [y], nodes=[node], initializers=[matrix], opset_imports={"": OPSET}, name="timing")
-    return Exported(ir.Model(graph, ir_version=10), {}, {}, {})

@@ -1,6 +1,9 @@
 """Tell the search whether a candidate is safely inside the budget."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -18,6 +21,13 @@ _LARGER_SHARE = 0.9  # long samples are not real ones, so they bind only where t
 _REBUILT_SHARE = 0.95  # the shipped file may be fused in another way than the candidate
 
 
+class Spent(NamedTuple):
+    """What a candidate spent."""
+
+    worst: Figure | None
+    over: dict[str, float]  # the limits that it broke, each with how many times as wide it would have to be
+
+
 @dataclass
 class Validation:
     """Holds candidates to a share of each limit, on the samples set aside for the search."""
@@ -25,7 +35,7 @@ class Validation:
     budget: Budget
     samples: Part
     scratch: Scratch
-    used: Figure | None = None  # the latest candidate's worst figure
+    latest: Spent = field(default_factory=lambda: Spent(None, {}))
 
     def fits(self, model: ir.Model) -> bool:
         return self.holds(self.scratch.open(model))
@@ -33,14 +43,13 @@ class Validation:
     def holds(self, run: Runner, drift_share: float = _DRIFT_SHARE, kl_share: float = _KL_SHARE) -> bool:
         budget = replace(self.budget, questioner=None)  # generating takes long, and KL leads the same way
         drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
-        self.used = max(drift.figures, key=rule.limit_used, default=None)
-        if not (_spends_at_most(drift, drift_share, kl_share) and self._keeps_score(drift)):
-            return False
-        larger = self.samples.larger and self.budget.on_long_samples(run, self.samples.larger)
-        return not larger or _spends_at_most(larger, _LARGER_SHARE, _LARGER_SHARE)
-
-    def _keeps_score(self, drift: Drift) -> bool:
-        return self.budget.allows(drift.loss.value / _LOSS_SHARE)
+        over = _over(drift, drift_share, kl_share)
+        if not budget.allows(drift.loss.value / _LOSS_SHARE):
+            over["max_loss"] = math.inf
+        if not over and self.samples.larger:
+            over = _over(self.budget.on_long_samples(run, self.samples.larger), _LARGER_SHARE, _LARGER_SHARE)
+        self.latest = Spent(max(drift.figures, key=rule.limit_used, default=None), over)
+        return not over
 
 
 class HeldOutValidation(Validation):
@@ -52,11 +61,23 @@ class HeldOutValidation(Validation):
         max_kl = self.budget.max_kl and self.budget.max_kl * kl_share
         budget = replace(self.budget, max_drift=self.budget.max_drift * drift_share, max_kl=max_kl)
         drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
-        self.used = max(drift.figures, key=rule.limit_used, default=None)
-        larger = self.samples.larger
-        return budget.passes(drift) and (not larger or budget.passes(budget.on_long_samples(run, larger)))
+        worst = max(drift.figures, key=rule.limit_used, default=None)
+        if budget.passes(drift) and self.samples.larger:
+            drift = budget.on_long_samples(run, self.samples.larger)
+        self.latest = Spent(worst, _over(drift, used=rule.bound_used))
+        return budget.passes(drift)
 
 
-def _spends_at_most(drift: Drift, drift_share: float, kl_share: float) -> bool:
-    shares = (rule.limit_used(x) / (kl_share if x.metric == "KL" else drift_share) for x in drift.figures)
-    return bool(drift.outputs) and max(shares, default=0) <= 1
+def _over(
+    drift: Drift,
+    drift_share: float = 1,
+    kl_share: float = 1,
+    used: Callable[[Figure], float] = rule.limit_used,
+) -> dict[str, float]:
+    """The limits of which a figure spends more than its share, as `Spent.over` has them."""
+    over = {} if drift.outputs else {"max_drift": math.inf}
+    for figure in drift.figures:
+        name, share = ("max_kl", kl_share) if figure.metric == "KL" else ("max_drift", drift_share)
+        if used(figure) > share:
+            over[name] = max(over.get(name, 0), used(figure) / share)
+    return over

@@ -1,7 +1,6 @@
 """What to try next, worked out from a report's figures, as flags to paste."""
 
 import glob
-import math
 from collections.abc import Iterator
 
 from nnexport import formatting
@@ -84,19 +83,10 @@ def _on_data(report: Report) -> Iterator[Advice]:
 
 def _on_speed(report: Report) -> Iterator[Advice]:
     if report.suggestion and report.ok:
-        yield Advice(text=wording.suggestion(report.suggestion), flags=wording.task_flags(report.suggestion))
+        yield Advice(text=wording.suggestion(report.suggestion), flags=report.suggestion.flags)
     slow = report.speed is not None and report.speed.speedup < _SMALL_GAIN
-    if not (slow and report.ok and report.settings.precision != "fp32"):
-        return
-    if report.settings.keep_float:
+    if slow and report.ok and report.settings.precision != "fp32" and report.settings.keep_float:
         yield Advice(text="It gains little or no speed. Try keeping fewer layers in float.")
-    budget_held_back = any("budget" in (layer.precision_reason or "") for layer in report.layers)
-    if budget_held_back and math.isfinite(report.settings.max_drift):
-        flags = ["--max-drift", f"{2 * report.settings.max_drift:g}"]
-        # A number for --max-kl says that a softmax follows, so it is offered only where that is known.
-        if report.settings.max_kl and any(output.logits for output in report.outputs):
-            flags += ["--max-kl", f"{2 * report.settings.max_kl:g}"]
-        yield Advice(text="The budget kept layers in float. If your task allows, widen it.", flags=flags)
 
 
 def _on_target(report: Report) -> Iterator[Advice]:

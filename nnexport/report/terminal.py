@@ -93,7 +93,7 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
         ("Doubt", "yellow", _capped([plain(text) for text in report.doubts], "doubt")),
         ("Task", "", _task(report)),
         ("Speed", "", [*_speed(report), *(plain(text, "dim") for text in wording.float_branch(report))]),
-        ("Faster", "cyan", _suggestion(report)),
+        ("Faster", "cyan", [plain(text) for text in wording.faster(report)]),
         ("Decode", "", [plain(text) for text in wording.generation(report)]),
         ("Size", "", _size(report)),
         ("Inputs", "", _inputs(report)),
@@ -123,20 +123,14 @@ def _task(report: Report) -> list[Text]:
 
 
 def _speed(report: Report) -> list[Text]:
+    arithmetic = [plain(text) for text in wording.arithmetic(report)]
     if (speed := report.speed) is None:
-        return [Text("not measured", "dim")] if report.gpu else []
+        return [Text("not measured", "dim")] * bool(report.gpu) + arithmetic
     line = _one_line(wording.speed_gain(speed))
     line.stylize("green" if speed.speedup >= 1 else "yellow")
     line.append(f": fp32 {formatting.duration(speed.fp32_ms)} -> {formatting.duration(speed.result_ms)}")
     line.append(formatting.visible(f", {wording.speed_setting(report, speed)}"), "dim")
-    return [line, *(plain(text, "dim") for text in wording.speed_spread(speed))]
-
-
-def _suggestion(report: Report) -> list[Text]:
-    if not (found := report.suggestion):
-        return []
-    flags = wording.arguments(report, wording.task_flags(found))
-    return [plain(f"about {found.speedup:.1f}x as fast with {flags}, if that is the model's task")]
+    return [line, *(plain(text, "dim") for text in wording.speed_spread(speed)), *arithmetic]
 
 
 def _size(report: Report) -> list[Text]:

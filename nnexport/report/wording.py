@@ -30,6 +30,13 @@ from nnexport.tasks import METRICS
 from nnexport.verdict.rule import amount, bound_used, limit_used, severity
 
 _LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric", "--task")
+_MUCH = 0.1
+_KEPT_IN_FLOAT = {
+    "budget": "is float to hold the budget",
+    "samples": "is float: the samples fix no range",
+    "size": "is in layers too small to gain",
+    "timing": "is float: int8 was slower here",
+}
 
 
 def arguments(report: Report, flags: Sequence[str]) -> str:
@@ -246,13 +253,40 @@ def purpose(report: Report, output: Output) -> str:
     return f"{how}: {output.scores_reason}" if output.scores_reason else ""
 
 
-def task_flags(found: Suggestion) -> list[str]:
-    return [word for name in found.task for word in ("--task", name)]
+def arithmetic(report: Report) -> list[str]:
+    """One line: the share in int8, and the cause that keeps most of the rest in float, if that is much."""
+    if (found := report.arithmetic) is None:
+        return []
+    most, cause = max((getattr(found, name), text) for name, text in _KEPT_IN_FLOAT.items())
+    return [f"{found.int8:.0%} of the arithmetic is int8" + f"; {most:.0%} {cause}" * (most >= _MUCH)]
+
+
+def faster(report: Report) -> list[str]:
+    """One line: the change that would buy speed."""
+    if (found := report.suggestion) is None:
+        return []
+    flags, gain = arguments(report, found.flags), f"{_how_much(found)} with"
+    match found.cause:
+        case "task":
+            return [f"{gain} {flags}, if that is the model's task"]
+        case "samples":
+            return [f"{gain} {found.samples:,} real samples"]
+    return [f"{gain} {flags}, a wider budget"]
 
 
 def suggestion(found: Suggestion) -> str:
-    names = " and ".join(dict.fromkeys(name.rpartition("=")[2] for name in found.task))
-    return f"If the task is to {names}, saying so makes it about {found.speedup:.1f}x as fast."
+    """The same as a sentence, for the advice that holds the flags."""
+    match found.cause:
+        case "task":
+            names = " and ".join(dict.fromkeys(name.rpartition("=")[2] for name in found.flags[1::2]))
+            return f"If the task is to {names}, saying so makes it {_how_much(found)}."
+        case "samples":
+            return f"Give {found.samples:,} real samples, which would make it {_how_much(found)}."
+    return f"If your task allows more drift, a wider budget makes it {_how_much(found)}."
+
+
+def _how_much(found: Suggestion) -> str:
+    return f"{'up to' if found.at_most else 'about'} {found.speedup:.1f}x as fast"
 
 
 def task_evidence(score: TaskScore) -> str:

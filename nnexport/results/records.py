@@ -158,10 +158,26 @@ class Agreement(Record):
 
 
 class Suggestion(Record):
-    """With these values of --task, the result would be about so many times as fast."""
+    """What held speed back, and the one change with which the result would be about so many times as fast."""
 
-    task: list[str]
+    cause: Literal["task", "samples", "budget"]
     speedup: float
+    flags: list[str] = []
+    samples: int | None = None  # how many to give
+    at_most: bool = False  # the faster mix could not be measured, so the budget may allow less
+
+
+class Arithmetic(Record):
+    """Shares of a call's multiplications: those in int8, and those in float by their cause.
+
+    The rest have no int8 form, as in attention, or belong to layers that were never rounded.
+    """
+
+    int8: float = 0.0
+    budget: float = 0.0
+    samples: float = 0.0  # too few or too unlike to fix a range
+    size: float = 0.0  # their layers are too small to gain
+    timing: float = 0.0  # int8 was slower on the machine that made the result
 
 
 class TaskScore(Record):
@@ -366,6 +382,7 @@ class Report(Record):
     tasks: list[Purpose] | None = None  # None in a report from before there were any
     agreement: Agreement | None = None  # of several tasks, the lowest
     other_agreements: list[Agreement] = []
+    arithmetic: Arithmetic | None = None
     suggestion: Suggestion | None = None
     task: TaskScore | None = None
     generation: Generation | None = None

@@ -1,5 +1,6 @@
 """Write ONNX models, and open and time the short-lived ones that calibration, search and drift try out."""
 
+import math
 import pickle
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from nnexport.tensors import Batch, TensorSpec
 
 _INLINE_BYTES = 1800 << 20  # protobuf stops at 2 GiB
 _CLEAR_SHARE, _CLEAR_SECONDS = 0.03, 2e-6  # a smaller difference is taken for noise
+_CLEARLY_SLOWER, _TIMINGS = 1.05, 3
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -90,6 +92,14 @@ class Stopwatch:
 
     def speedup(self, baseline: ir.Model, other: ir.Model) -> float:
         return clear_ratio(*self.seconds([baseline, other]))
+
+    def slowdown(self, baseline: ir.Model, other: ir.Model) -> float:
+        """Exactly 1 unless `other` is clearly the slower in each of several timings."""
+        calls, least = [partial(self.scratch.open(x), self.sample) for x in (baseline, other)], math.inf
+        for _ in range(_TIMINGS):
+            if (least := min(least, 1 / clear_ratio(*undisturbed(calls, seconds=0.3)))) < _CLEARLY_SLOWER:
+                return 1.0
+        return least
 
 
 def clear_ratio(baseline: float, other: float) -> float:

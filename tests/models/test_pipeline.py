@@ -5,7 +5,7 @@ import pytest
 import nnexport
 from nnexport import models, structure
 from nnexport.jobs import pipeline
-from tests.jobs import ALL_INT8, error, optimize
+from tests.jobs import ALL_INT8, AS_IF_LARGE, error, optimize
 from tests.models.cases import CASES
 
 BOUNDS = {"fp32": 1e-4, "int8": 0.08}
@@ -51,7 +51,7 @@ def test_drift_of_each_layer(case, tmp_path):
     data = [case.inputs(batch=48, length=9) | case.options for _ in range(4)]
     inputs = case.inputs(batch=5, length=7)
     expected = structure.tensors(model(**inputs, **case.options))
-    skip = ["tune_speed"] if case.name in NEEDING_THE_SEARCH else ALL_INT8
+    skip = AS_IF_LARGE if case.name in NEEDING_THE_SEARCH else ALL_INT8
     for precision in ("fp32", "int8") if has_a_weight_for_int8(model) else ("fp32",):
         result = optimize(model, data, tmp_path, precision=precision, skip=skip)
         report, bound = result.report, BOUNDS[precision]

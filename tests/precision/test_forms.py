@@ -7,10 +7,9 @@ import torch
 from nnexport.precision.forms import QParams, QuantizedWeight, WeightFormat
 from nnexport.precision.plan import Plan
 from nnexport.precision.rounding import round_weight
-from nnexport.precision.speed import lone_linear
 from nnexport.targets import cpu
 from nnexport.targets.cpu.linears import FORMS
-from tests.jobs import error
+from tests.jobs import error, lone_linear
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

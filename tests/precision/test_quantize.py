@@ -6,9 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnexport
-from nnexport.precision import speed
-from nnexport.runtimes.scratch import Stopwatch
-from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
+from tests.jobs import ALL_INT8, Residual, error, layers, op_types, optimize, run_plain
 from tests.support import Net, shaken
 
 
@@ -204,20 +202,6 @@ def test_keep_float_covers_a_container_and_what_is_fused(tmp_path):
 def test_a_mistyped_pattern_is_an_error(tmp_path):
     with pytest.raises(nnexport.InputError, match=r"matches no module.*head"):
         optimize(Residual(), None, tmp_path, keep_float="haed")
-
-
-def test_kernels_that_lose_the_timing_are_not_shipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stopwatch, "speedup", lambda *_: 0.5)
-    result = optimize(Residual(), torch.randn(32, 3, 16, 16), tmp_path, skip=[])
-    assert "QLinearConv" not in op_types(result)
-    assert "no faster" in layers(result.report)["block.conv1"].precision_reason
-
-
-def test_arithmetic_that_timing_cannot_tell_from_float_is_not_shipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(speed, "undisturbed", lambda calls, **_: np.linspace(1, 0.97, len(calls)))
-    result = optimize(mlp(96, 96, 96), list(torch.randn(6, 12, 96)), tmp_path, skip=[], stock=True)
-    assert {layers(result.report)[name].lowering for name in "02"} == {"weight-only"}
-    assert result.report.speed.shapes == {"input": [12, 96]}
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Hardswish, nn.Sigmoid])

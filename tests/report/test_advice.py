@@ -3,7 +3,7 @@ import math
 
 from nnexport.report.advice import advise, worst_layers
 from nnexport.results.machine import describe_machine
-from nnexport.results.records import Data, Layer, Speed
+from nnexport.results.records import Data, Layer, Speed, Suggestion
 from tests.report.samples import make_report, measured, scores
 
 
@@ -58,8 +58,10 @@ def test_synthetic_figures_ask_for_data():
 
 
 def test_a_budget_that_costs_speed_can_be_widened():
-    speed = Speed(fp32_ms=1, result_ms=1, speedup=1, shapes={})
-    assert flags(speed=speed) == [["--max-drift", "0.2", "--max-kl", "0.04"]]
+    wider = Suggestion(cause="budget", flags=["--max-kl", "0.04"], speedup=1.52)
+    (advice,) = advise(make_report(suggestion=wider))
+    assert advice.flags == ["--max-kl", "0.04"] and "wider budget makes it about 1.5x as fast" in advice.text
+    assert flags(speed=Speed(fp32_ms=1, result_ms=1, speedup=1, shapes={})) == []  # none is offered untried
 
 
 def test_amx_suggests_openvino_for_the_default_target_alone():

@@ -94,15 +94,18 @@ def test_a_close_decision_is_kept_and_the_summary_says_what_a_task_would_buy(tmp
     assert numbers.report.ok and changed(model, numbers) > 0.1  # which nobody reads
 
 
-def test_the_first_lines_name_the_task_that_would_buy_speed(tmp_path):
-    model = mlp(16, 512, 512, 4)
-    model[-1].weight.data *= 3000  # a sigmoid of these would see every value near 0
-    report = optimize(model, X, tmp_path).report
-    assert report.suggestion.task == ["classify"] and report.advice[0].flags == ["--task", "classify"]
-    assert any('as fast with task="classify"' in line for line in summary(report)[:5])
-    told = optimize(model, X, tmp_path, task="classify").report
-    rounded = [sum(layer.precision == "int8" for layer in x.layers) for x in (report, told)]
-    assert told.suggestion is None and told.ok and rounded[0] < rounded[1]
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_the_first_lines_name_the_task_that_would_buy_speed(task, tmp_path):
+    model, data = mlp(16, 512, 512, 4), X
+    if task == "classify":  # the scores hardly vary, so as numbers they drown in the rounding
+        data = 1 + X / 30
+    else:  # a softmax would turn on the least error
+        model[-1].weight.data *= 3000
+    report = optimize(model, data, tmp_path).report
+    assert report.suggestion.cause == "task" and report.advice[0].flags == ["--task", task]
+    assert any(f'as fast with task="{task}"' in line for line in summary(report)[:5])
+    told = optimize(model, data, tmp_path, task=task).report
+    assert told.suggestion is None and told.ok and report.arithmetic.int8 < 0.1 < 0.9 < told.arithmetic.int8
 
 
 @pytest.mark.filterwarnings("ignore::nnexport.DriftWarning")

@@ -1,6 +1,7 @@
 """Divide the samples among calibration, the search and the final measurement."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ _FEWEST_TO_CALIBRATE = 8  # ranges from fewer samples clip too much of what come
 _LAYER_SAMPLES = 16
 _USUAL_SHARE = 0.1  # real data may hold so many copies or blank samples without a warning
 _NONE_HELD_OUT = "With a single distinct sample, nothing could be held out. Give --data more of them."
+_MOST_MEASURED = 256  # samples of which the median size is taken
 _MOST_COMPARED = 8192  # far more than a split uses, so copies among the rest do no harm
 
 
@@ -104,13 +106,15 @@ class Split:
         return batch
 
     def _usual_batch(self) -> Batch:
-        """One of the data's own batches, of middling size; of a single table, one sample."""
+        """The data's own batch of median size; of a single table, one sample."""
         samples, starts = self.held_out.samples, self.held_out.samples.starts
-        batches = [range(start, min(stop, start + self.most_served)) for start, stop in pairwise(starts)]
+        batches: list[Sequence[int]] = [
+            range(start, min(stop, start + self.most_served)) for start, stop in pairwise(starts)
+        ]
         if samples.synthetic or len(batches) == 1 or max(map(len, batches)) == 1:
-            return self.held_out.sample()
-        batches.sort(key=lambda rows: len(rows) * sum(map(math.prod, samples.shapes(rows[0]).values())))
-        return samples.stack(batches[len(batches) // 2])
+            batches = [[index] for index in self.held_out.indices[:_MOST_MEASURED]]
+        sizes = [len(rows) * sum(map(math.prod, samples.shapes(rows[0]).values())) for rows in batches]
+        return samples.stack(batches[sizes.index(statistics.median_high(sizes))])
 
     def for_gradients(self) -> Part:
         """A few samples that the verdict does not see."""

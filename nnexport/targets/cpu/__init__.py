@@ -24,9 +24,10 @@ from nnexport.runtimes.checks import run_checked
 from nnexport.runtimes.onnxruntime import VERSION, OrtRunner
 from nnexport.runtimes.scratch import Scratch, Stopwatch, save
 from nnexport.runtimes.versions import Version, parsed
-from nnexport.targets.cpu import fusions, layouts, linears
+from nnexport.targets.cpu import borders, fusions, layouts, linears
 from nnexport.targets.cpu.convolutions import lower_convolutions
 from nnexport.targets.cpu.padding import skip_padding
+from nnexport.targets.cpu.rates import RATES
 from nnexport.targets.cpu.recurrences import drop_zero_states, lower_recurrences
 from nnexport.targets.cpu.size_work import store_size_work
 from nnexport.targets.target import Built, Profile, Shipped, Target
@@ -59,7 +60,13 @@ class Cpu(Target):
         forms = tuple(form for form in linears.FORMS if linears.oldest_runtime(form) <= self._runtime)
         tests_rows = self._runtime >= linears.WITH_ROW_TESTS
         return Kernels(
-            self._lower, forms, layouts.neighbours, signed=False, timed=True, tests_rows=tests_rows
+            self._lower,
+            forms,
+            layouts.neighbours,
+            signed=False,
+            timed=True,
+            tests_rows=tests_rows,
+            rates=RATES,
         )
 
     def build(
@@ -109,6 +116,7 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
     """A runnable copy of the model, with the forms of `plan` and the fusions in `using`."""
     editor = Editor(exported.model.clone())
     moved = lower_convolutions(editor, plan, exported.encodings, fast_stem=STEM in using)
+    borders.seal_borders(editor)
     for node in editor.each("Linear", domain=DOMAIN):
         if (weight := plan.weight_of(node)) and weight.form.integer:
             linears.lower_linear(editor, node, weight, moved)

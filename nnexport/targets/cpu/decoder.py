@@ -74,7 +74,9 @@ class CpuDecoder(Cpu):
             return form is WEIGHT_ONLY or (node.op_type != "Conv" and form not in own)
 
         usual = super().kernels
-        return replace(usual, forms=(*own, *usual.forms), neighbours=_neighbours, timed=False, suits=suits)
+        return replace(
+            usual, forms=(*own, *usual.forms), neighbours=_neighbours, timed=False, rates=None, suits=suits
+        )
 
     def emulated(self, scratch: Scratch) -> Scratch:
         return _DecoderScratch(scratch.folder, scratch.threads)

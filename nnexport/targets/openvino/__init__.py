@@ -37,6 +37,7 @@ from nnexport.runtimes.openvino import (
 from nnexport.runtimes.scratch import Opened, Scratch, Stopwatch, clear_ratio, save
 from nnexport.runtimes.timing import undisturbed
 from nnexport.targets.cpu import Cpu
+from nnexport.targets.cpu.rates import RATES
 from nnexport.targets.openvino.bf16 import with_bf16
 from nnexport.targets.openvino.lowering import lower, neighbours
 from nnexport.targets.openvino.spellings import respelled
@@ -82,7 +83,9 @@ class OpenVino(Cpu):
     @property
     def kernels(self) -> Kernels:
         forms, bf16 = (STATIC, DYNAMIC, WEIGHT_ONLY), partial(with_bf16, self.settings)
-        return Kernels(lower, forms, neighbours, signed=False, timed=True, recurrences=False, bf16=bf16)
+        return Kernels(
+            lower, forms, neighbours, signed=False, timed=True, rates=RATES, recurrences=False, bf16=bf16
+        )
 
     def emulated(self, scratch: Scratch) -> Scratch:
         return scratch if openvino_obstacle() else _InOpenVino(scratch.folder, scratch.threads)

@@ -8,7 +8,7 @@ from torch import nn
 
 from nnexport.jobs.remeasure import drift
 from nnexport.targets.cpu import padding
-from tests.jobs import error, layers, op_types, optimize, run_plain
+from tests.jobs import ALL_INT8, error, layers, op_types, optimize, run_plain
 from tests.support import mostly_slow, shaken
 
 WIDTH, HEADS, LENGTH = 16, 2, 9
@@ -144,7 +144,7 @@ def test_the_file_is_right_for_any_mask(tmp_path, case):
 
 def test_the_padding_is_left_out_in_int8_and_each_layer_is_measured(tmp_path):
     model, data = Encoder(filled, mean), samples(96)
-    result = optimize(model, data, tmp_path, skip=["tune_speed", "fit_budget"])
+    result = optimize(model, data, tmp_path, skip=ALL_INT8)
     assert outcome(result).applied and error(model(**data), run_plain(result, **data)[0]) < 0.03
     for report in (result.report, drift(model, result.path, data=samples())):
         assert all(0 < layers(report)[f"blocks.1.{x}"].local_error < 0.05 for x in ("k", "out", "feed.0"))

@@ -19,14 +19,13 @@ from nnexport.jobs.remeasure import drift
 from nnexport.precision.forms import WEIGHT_ONLY, QuantizedWeight
 from nnexport.precision.plan import Plan
 from nnexport.precision.rounding import round_weight
-from nnexport.precision.speed import lone_linear
 from nnexport.progress import FallbackWarning
 from nnexport.runtimes import openvino
 from nnexport.runtimes.bench import bench
 from nnexport.targets import openvino as target
 from nnexport.targets.cpu import padding
 from nnexport.targets.openvino.lowering import lower
-from tests.jobs import ALL_INT8, Residual, error, layers, mlp, op_types, optimize, run_plain
+from tests.jobs import ALL_INT8, Residual, error, layers, lone_linear, mlp, op_types, optimize, run_plain
 from tests.support import Net
 
 if obstacle := openvino.openvino_obstacle():
