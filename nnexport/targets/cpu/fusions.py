@@ -38,11 +38,14 @@ def fuse_attention(editor: Editor) -> None:
             is_causal=attribute(node, "is_causal"),
             scale=attribute(node, "scale"),
         )
+        live = None if live is None else masks.in_four_axes(live, source(node, 3))
+        if live is not None and not _differs_by_head(operand(node, 3)):
+            merged, live = op("Mul", merged, op("Squeeze", live, [1])), None
         result = op("Reshape", merged, [0, 0, query.shape[1], value.shape[3]])
         if live is not None:
-            result = op(
-                "Mul", result, op("Transpose", masks.in_four_axes(live, source(node, 3)), perm=_SWAP_HEADS)
-            )
+            result = op("Mul", result, op("Transpose", live, perm=_SWAP_HEADS))
+        elif (again := _merged_again(node.outputs[0])) is not None:
+            editor.replace(again, merged)
         editor.replace(node.outputs[0], op("Transpose", result, perm=_SWAP_HEADS))
         editor.model.opset_imports[""] = _ATTENTION_OPSET
 
@@ -70,16 +73,33 @@ def _differs_by_head(mask: ir.Value | None) -> bool:
 
 
 def _heads_merged(editor: Editor, x: ir.Value) -> ir.Value:
-    producer = x.producer()
-    if (
-        producer is not None
-        and producer.op_type == "Transpose"
-        and list(attribute(producer, "perm")) == _SWAP_HEADS
-    ):
-        time_first = source(producer)
-    else:
-        time_first = editor.op("Transpose", x, perm=_SWAP_HEADS)
-    return editor.op("Reshape", time_first, [0, 0, -1])
+    """What the model split into heads, if it did. A runtime does not cancel reshapes of dynamic sizes."""
+    swap = x.producer()
+    if swap is None or not _swaps_heads(swap):
+        return editor.op("Reshape", editor.op("Transpose", x, perm=_SWAP_HEADS), [0, 0, -1])
+    split = source(swap).producer()
+    if split is not None and split.op_type == "Reshape" and _differ_in_heads(source(split), source(swap)):
+        return source(split)
+    return editor.op("Reshape", source(swap), [0, 0, -1])
+
+
+def _merged_again(y: ir.Value) -> ir.Value | None:
+    """The value in which the model merges the heads of `y`."""
+    swapped = (swap.outputs[0] for swap in y.consumers() if _swaps_heads(swap))
+    reshaped = ((node.outputs[0], x) for x in swapped for node in x.consumers() if node.op_type == "Reshape")
+    return next((merged for merged, x in reshaped if _differ_in_heads(merged, x)), None)
+
+
+def _swaps_heads(node: ir.Node) -> bool:
+    return node.op_type == "Transpose" and list(attribute(node, "perm")) == _SWAP_HEADS
+
+
+def _differ_in_heads(merged: ir.Value, split: ir.Value) -> bool:
+    """Whether (batch, time, heads * width) and (batch, time, heads, width) are known to share two axes."""
+    a, b = merged.shape, split.shape
+    if a is None or b is None or len(a) != 3:
+        return False
+    return a[:2] == b[:2] and not any(a.is_unknown_dim(axis) for axis in range(2))
 
 
 def residual_norms(graph: ir.Graph) -> list[ir.Node]:

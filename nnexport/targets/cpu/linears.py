@@ -193,7 +193,7 @@ def _static_product(
         outside = op("Less", op("ReduceMin", wrapped, [-1], keepdims=0), np.uint8(2))
         rows = op("Transpose", op("NonZero", outside), perm=[1, 0])
         values = op("GatherND", x, rows)
-        size = op("Max", op("ReduceMax", op("Abs", values), [-1]), scale)
+        size = op("ReduceMax", op("Abs", values), [-1])
         centred = op("QuantizeLinear", op("Div", values, size), *_UNIT.operands())
         y = times_weight(op("ScatterND", integers, rows, centred))
         # The product took these integers for those of the fixed range: undo its offset and its scale.
