@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from nnexport.export.editing import RECURRENT, WEIGHTED, array, is_lookup, operand, source
 
-_NORMS = {"LayerNormalization", "InstanceNormalization", "GroupNormalization", "LpNormalization"}
+_ACROSS_POSITIONS = {"InstanceNormalization", "GroupNormalization"}
+_NORMS = {"LayerNormalization", "LpNormalization", *_ACROSS_POSITIONS}
 # The result is as well bounded as the first input. Any others are weights, indices or sizes.
 _LIKE_FIRST = {
     *WEIGHTED,
@@ -38,11 +39,12 @@ def raw_values(graph: ir.Graph, inputs: Iterable[ir.Value] | None = None) -> set
     return raw
 
 
-def normalized_values(graph: ir.Graph) -> set[ir.Value]:
+def normalized_values(graph: ir.Graph, *, each_position: bool = False) -> set[ir.Value]:
     """The values inside a block that begins with a normalization.
 
     One of the raw input does not count, because a column that the samples never showed could take all of it.
     Nor does one of a residual stream that began as the raw input, since that still holds those columns.
+    With `each_position`, nor does one across positions, behind which a pause in speech is as quiet as before.
     """
     raw, found = raw_values(graph), set[ir.Value]()
     for node in graph:
@@ -50,7 +52,7 @@ def normalized_values(graph: ir.Graph) -> set[ir.Value]:
         if raw.intersection(node.inputs[:2] if is_norm else _passed_on(node)):
             raw.update(node.outputs)
         if is_norm:
-            bounded = node.outputs[0] not in raw
+            bounded = node.outputs[0] not in raw and not (each_position and node.op_type in _ACROSS_POSITIONS)
         else:
             carrying = [x for x in _carriers(node) if array(x) is None and not _is_a_weighting(x)]
             bounded = bool(carrying) and found.issuperset(carrying)

@@ -12,7 +12,7 @@ from nnexport.precision.calibrate import Calibration, Calibrator
 from nnexport.precision.forms import CENTRED, DYNAMIC, STATIC, Form, QParams, QuantizedWeight, feeding_norm
 from nnexport.precision.plan import Kernels
 from nnexport.precision.rounding import Gptq, round_weight
-from nnexport.precision.smoothing import Smoothing, choose_smoothing, with_even_columns
+from nnexport.precision.smoothing import Smoothing, choose_smoothing, with_even_columns, with_even_taps
 from nnexport.precision.statistics import Moments
 from nnexport.precision.weights import Weight
 from nnexport.progress import counted
@@ -96,7 +96,8 @@ def candidates(
         smoothing = smoothings[kind]
         key = form.weight_format, b"" if smoothing.scale is None else smoothing.scale.tobytes()
         if key not in rounded:
-            values, scale = round_weight(matrix, pairs, gptq, smoothing.scale, bias, form.weight_format)
+            columns = None if smoothing.scale is None else smoothing.scale.ravel()
+            values, scale = round_weight(matrix, pairs, gptq, columns, bias, form.weight_format)
             # These are written transposed, in every candidate's file.
             by_column = weight.op == "Linear" and form in (STATIC, DYNAMIC) and not weight.lookups
             rounded[key] = values if by_column else laid_out(values), scale
@@ -135,7 +136,7 @@ def _for_recurrence(weight: np.ndarray) -> QuantizedWeight:
 
 def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Kernels) -> Smoothing:
     if weight.op != "Linear":
-        return _PLAIN
+        return with_even_taps(weight.array, _PLAIN) if weight.op == "Conv" and not form.integer else _PLAIN
     found = _PLAIN
     if form.smoothed and weight in calibration.moments:
         found = choose_smoothing(
@@ -176,5 +177,5 @@ def _correction(
         return np.einsum("gnk,gk->gn", grouped, x.reshape(groups, -1), dtype=np.float64).ravel()
 
     seen = mean if smoothing.shift is None else mean - smoothing.shift
-    seen = seen if smoothing.scale is None else seen / smoothing.scale
+    seen = seen if smoothing.scale is None else seen.reshape(groups, -1) / smoothing.scale.ravel()
     return (times(matrix, mean) - scale * times(values, seen)).astype(np.float32)

@@ -192,7 +192,7 @@ def _simulate(
         return F.linear(weight.form.round_input(x, weight), values * scale, bias)
     if weight.form.clips:
         x = activations[str(source(node).name)].fake_quantize(x)
-    y = torch.ops.aten.convolution(x, values * scale, bias, *args[3:])
+    y = torch.ops.aten.convolution(x, values * scale / smoothing, bias, *args[3:])
     if weight.form.clips:
         result, clip = regions.result_of(node)
         rounded = (qparams := activations[str(result.name)]).fake_quantize(y)

@@ -21,6 +21,7 @@ _WORTH_SCALING, _WORTH_SHIFTING = 1.5, 1.5
 _COMPENSATED = 0.4  # about what GPTQ leaves of the weights' squared error
 _MOST_ROWS = 512
 _SPARE_STEPS = 1.5  # at each end of a fixed range; rounding the zero point may take half a step
+_UNEVEN_TAPS = 4  # from this factor on, a kernel is worth rounding a second time
 _LEAST_COLUMN = 1 / 2  # of the largest column of a weight whose input may have any size
 
 
@@ -91,6 +92,15 @@ def with_even_columns(weight: np.ndarray, smoothing: Smoothing) -> Smoothing:
         return smoothing
     factor = np.maximum(_LEAST_COLUMN / np.maximum(size / size.max(), 1e-9), 1)
     return smoothing._replace(scale=(scale * factor).astype(np.float32))
+
+
+def with_even_taps(weight: np.ndarray, smoothing: Smoothing) -> Smoothing:
+    """For a convolution in float: in a long kernel, a few large taps would set the step of all the others."""
+    size = np.sqrt(np.square(weight, dtype=np.float64).mean((0, 1)))
+    if not size.max() > _UNEVEN_TAPS * np.median(size) > 0:
+        return smoothing
+    scale = size.max() / size.clip(np.median(size))
+    return smoothing._replace(scale=np.broadcast_to(scale, weight.shape[1:]).astype(np.float32))
 
 
 def _floored(size: torch.Tensor, share: float) -> torch.Tensor:

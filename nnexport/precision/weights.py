@@ -64,6 +64,7 @@ def find_weights(
 ) -> Iterator[Weight | Refused]:
     graph = exported.model.graph
     raw, normalized = raw_values(graph), normalized_values(graph)
+    at_each_position = normalized_values(graph, each_position=True)
     for node in graph:  # a step reads what its loop is given
         if node.op_type == "Scan":
             body = node.attributes["body"].as_graph()
@@ -73,7 +74,7 @@ def find_weights(
             yield found
             continue
         inputs = [source(node) for node in found.nodes]
-        found.normalized = normalized.issuperset(inputs)
+        found.normalized = (at_each_position if found.op == "Conv" else normalized).issuperset(inputs)
         reason = kept_float(exported, found.owners, keep_float) or _obstacle(found, kernels)
         reason = reason or (_unsafe_on_raw_input(found, calibrated) if raw.intersection(inputs) else None)
         yield Refused(found.layers, reason) if reason else found

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import nnexport
+from nnexport.precision.forms import WEIGHT_ONLY
+from nnexport.targets.cpu import linears
 from tests.jobs import ALL_INT8, Residual, error, layers, op_types, optimize, run_plain
 from tests.support import Net, shaken
 
@@ -265,3 +267,27 @@ def test_a_mean_that_no_integer_layer_reads_is_not_rounded(tmp_path):
     result = optimize(model, torch.randn(48, 8, 32, 32), tmp_path, skip=ALL_INT8)
     x = torch.randn(8, 8, 32, 32)
     assert error(model(x)[:, 1:], run_plain(result, x=x)[0][:, 1:]) < 0.01
+
+
+def weight_only(monkeypatch):
+    monkeypatch.setattr(linears, "FORMS", (WEIGHT_ONLY,))
+
+
+def test_the_small_taps_of_a_long_kernel_keep_their_weights(tmp_path, monkeypatch):
+    weight_only(monkeypatch)
+    model = nn.Sequential(nn.Conv1d(4, 16, 1), nn.Conv1d(16, 16, 65, groups=2, bias=False))
+    model[1].weight.data[..., 32] *= 60
+    result = optimize(model, torch.randn(32, 4, 80), tmp_path, skip=ALL_INT8)
+    assert layers(result.report)["1"].lowering == "weight-only"
+    assert layers(result.report)["1"].local_error < 0.008
+
+
+def test_no_bias_correction_drowns_a_pause_behind_a_norm_across_positions(tmp_path, monkeypatch):
+    weight_only(monkeypatch)
+    first, last = nn.Conv1d(2, 32, 1, bias=False), nn.Conv1d(32, 8, 3, bias=False)
+    model = nn.Sequential(first, nn.GroupNorm(32, 32, affine=False), nn.ReLU(), last)
+    sound = torch.randn(36, 2, 32)
+    x = torch.cat([sound, -sound, 1e-3 * sound, -1e-3 * sound], 2)
+    result = optimize(model, x[:32], tmp_path, skip=ALL_INT8)
+    assert layers(result.report)["3"].lowering == "weight-only"
+    assert error(model(x[32:])[..., 64:], run_plain(result, input=x[32:])[0][..., 64:]) < 0.02
