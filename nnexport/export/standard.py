@@ -127,14 +127,17 @@ class Masks:
         missing = 4 - (rank(mask) or 0)
         return self._editor.op("Unsqueeze", x, list(range(missing))) if missing else x
 
-    def spread(self, bias: ir.Value, mask: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
-        """A bias with a row for every query and a column for every key, as the fused kernel needs."""
+    def spread(self, bias: ir.Value, node: ir.Node, *merged: ir.Value) -> ir.Value:
+        """A bias with a row for every query and a column for every key, as the fused kernel needs.
+
+        `merged` are the node's query and key as (batch, time, features).
+        """
+        query, key, mask = source(node), source(node, 1), source(node, 3)
         assert mask.shape is not None and query.shape is not None and key.shape is not None
         op, bias = self._editor.op, self.in_four_axes(bias, mask)
         if len(mask.shape) >= 2 and list(mask.shape[-2:]) == [query.shape[2], key.shape[2]]:
             return bias
-        sizes = (op("Shape", x, start=2, end=3) for x in (query, key))
-        return op("Expand", bias, op("Concat", *sizes, axis=0))
+        return op("Expand", bias, op("Concat", *(op("Shape", x, start=1, end=2) for x in merged), axis=0))
 
     def causal(self, query: ir.Value, key: ir.Value) -> ir.Value:
         """Query `i` sees keys 0 to `i`, so every query sees something."""

@@ -63,13 +63,14 @@ class _Flat(nn.Module):
         self.around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         self.model, self.binding, self.names = original.module, original.binding, names
         self.builtins, self.export_branch = Builtins(), original.export_branch
+        self.is_stock = False
         self.lists_lengths = bool(original.habits and original.habits.listing)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
         with (
             torch_private.decomposing(self.decompositions),
-            Substitutes(),
+            Substitutes(for_speed=not self.is_stock),
             self.builtins,
             lengths_as_tensors() if self.lists_lengths else contextlib.nullcontext(),
             torch_private.masks_taken_as_given(),
@@ -209,7 +210,7 @@ def plain_capture(
     """As the user would capture the model: without hooks or marks, and for the example's sizes alone."""
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
     flat = _Flat(original, [spec.name for spec in wanted], decompositions)
-    habits = original.habits or Habits()
+    habits, flat.is_stock = original.habits or Habits(), True
     with inference(), Snapshot(original.module), flat.builtins.tracing(flat), habits.tracing():
         return functional(torch.export.export(flat, inputs), decompositions)
 

@@ -1,4 +1,4 @@
-"""During capture, substitute equal operations for those that would fail, fix an axis or export as a loop."""
+"""During capture, substitute equal operations for those that would fail, fix an axis or export badly."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnexport import torch_private
 from nnexport.graph.graph import same, same_shape
+from nnexport.graph.multi_head import multi_head_attention
 from nnexport.graph.resizing import interpolate
 
 _POOL = re.compile(r"(adaptive_)?(max|avg)_pool([123])d")
@@ -23,11 +24,18 @@ _WINDOWS = [
 
 
 class Substitutes(TorchFunctionMode):
+    def __init__(self, *, for_speed: bool) -> None:
+        """The stock export gets only those without which it would fail."""
+        super().__init__()
+        self.for_speed = for_speed
+
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, None
         if not torch.compiler.is_dynamo_compiling():  # inside torch.cond
             if func in _SUBSTITUTES:
                 result = _SUBSTITUTES[func](*args, **kwargs)
+            elif func is F.multi_head_attention_forward and self.for_speed:
+                return multi_head_attention(*args, **kwargs) or func(*args, **kwargs)
             elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
                 result = args[0].detach()  # a trace does not follow `.data`
             elif func == Tensor.data.__set__ and same_shape(args[0].shape, args[1].shape):  # type: ignore[attr-defined]

@@ -19,9 +19,6 @@ def fuse_attention(editor: Editor) -> None:
             continue
         query, key, value = (source(node, n) for n in range(3))
         assert query.shape is not None and key.shape is not None and value.shape is not None
-        bias, live = masks.of(node)
-        if bias is not None:
-            bias = masks.spread(masks.above_lowest(bias, source(node, 3)), source(node, 3), query, key)
         key_heads = key.shape[1]
         if key_heads != query.shape[1] and _differs_by_head(operand(node, 3)):  # wrong before 1.28
             group = int(str(query.shape[1])) // int(str(key_heads))
@@ -29,9 +26,13 @@ def fuse_attention(editor: Editor) -> None:
             given = [op("Gather", x, heads, axis=1) for x in (key, value)]
         else:
             given = [key, value]
+        inputs = [_heads_merged(editor, x) for x in (query, *given)]
+        bias, live = masks.of(node)
+        if bias is not None:
+            bias = masks.spread(masks.above_lowest(bias, source(node, 3)), node, *inputs[:2])
         merged = op(
             "Attention",
-            *(_heads_merged(editor, x) for x in (query, *given)),
+            *inputs,
             bias,
             q_num_heads=query.shape[1],
             kv_num_heads=key_heads,
