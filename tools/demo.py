@@ -1,4 +1,4 @@
-"""Train a small CNN on generated pictures, save it as a user would, and run the main job on it."""
+"""Train a CNN on generated pictures, save it as a user would, and run the main job on it."""
 
 import argparse
 import subprocess
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 CLASSES = 8
-SIZE = 48
+SIZE = 64
 
 
 def pictures(count: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -25,17 +25,18 @@ def pictures(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def network() -> nn.Module:
+    """115 million multiplications for each picture: a far smaller model would gain little from int8."""
     layers: list[nn.Module] = []
-    for inputs, outputs, stride in ((3, 32, 2), (32, 64, 2), (64, 64, 1), (64, 128, 2)):
+    for inputs, outputs, stride in ((3, 64, 2), (64, 128, 2), (128, 128, 1), (128, 256, 2), (256, 256, 1)):
         layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, CLASSES))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, CLASSES))
 
 
 def trained(steps: int) -> nn.Module:
     model = network()
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     for _ in range(steps):
-        x, labels = pictures(32)
+        x, labels = pictures(24)
         optimizer.zero_grad()
         F.cross_entropy(model(x), labels).backward()
         optimizer.step()
@@ -45,17 +46,19 @@ def trained(steps: int) -> nn.Module:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/demo"))
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=60)
     options = parser.parse_args()
     torch.manual_seed(0)
     model = trained(options.steps)
     x, labels = pictures(256)
-    print(f"Trained a CNN to {(model(x).argmax(1) == labels).float().mean():.0%} accuracy on new pictures.")
+    with torch.no_grad():
+        accuracy = (model(x).argmax(1) == labels).float().mean()
+    print(f"Trained a CNN to {accuracy:.0%} accuracy on new pictures.")
 
     options.folder.mkdir(parents=True, exist_ok=True)
     torch.save(model, options.folder / "model.pt")
     np.save(options.folder / "samples.npy", x.numpy())
-    arguments = ["optimize", "model.pt", "--data", "samples.npy"]
+    arguments = ["optimize", "model.pt", "--data", "samples.npy", "--task", "classify"]
     print(f"{options.folder}$ nnexport", *arguments, flush=True)
     return subprocess.run([sys.executable, "-m", "nnexport", *arguments], cwd=options.folder).returncode
 
