@@ -183,7 +183,7 @@ class Form(ABC):
     weight_format = INT8
     ops: tuple[str, ...] = ("Linear",)
     integer = True  # it has an arithmetic of its own, and so may be faster than float
-    clips = False  # it fixes the range of its input in advance, and cuts off what lies outside
+    clips = False  # it fixes the range of its input in advance, so the file has to test that
     smoothed = False  # outlier channels in its input waste its range, so SmoothQuant helps
     centred = True  # and that may subtract a shift as well
     readable = True  # an embedding can read its rows from the same stored weight
