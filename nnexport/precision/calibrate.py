@@ -91,7 +91,8 @@ class Calibrator:
             for name, x in ranges.items()
             if name not in inherited and name not in entering
         }
-        return histograms, {name: EntryRange() for name in values if name in entering}, inherited
+        entries = {name: EntryRange(self.kernels.keeps_pixels) for name in values if name in entering}
+        return histograms, entries, inherited
 
     def _ranges(
         self,

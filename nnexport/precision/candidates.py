@@ -135,8 +135,10 @@ def _for_recurrence(weight: np.ndarray) -> QuantizedWeight:
 
 
 def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Kernels) -> Smoothing:
+    if weight.op == "Conv":
+        return _for_pixels(weight, calibration) if form.clips else with_even_taps(weight.array, _PLAIN)
     if weight.op != "Linear":
-        return with_even_taps(weight.array, _PLAIN) if weight.op == "Conv" and not form.integer else _PLAIN
+        return _PLAIN
     found = _PLAIN
     if form.smoothed and weight in calibration.moments:
         found = choose_smoothing(
@@ -150,6 +152,16 @@ def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Ke
             levels=form.weight_format.largest,
         )
     return found if weight.normalized else with_even_columns(weight.array, found)
+
+
+def _for_pixels(weight: Weight, calibration: Calibration) -> Smoothing:
+    """Undo an 8-bit picture's normalization, so that each of its levels is an integer again."""
+    entry = calibration.activations[str(source(weight.nodes[0]).name)]
+    if not entry.pixels or weight.nodes[1:] or weight.groups > 1:
+        return _PLAIN
+    (lows, steps), zero = entry.pixels.along_channels(weight.array.ndim - 2), round(entry.pixels.zeros[0])
+    scale, shift = (x * np.ones_like(weight.array[0]) for x in (steps / entry.scale, lows + zero * steps))
+    return Smoothing(scale, shift, QParams(entry.scale, zero))
 
 
 def _scaled_bias(weight: Weight, calibration: Calibration) -> np.ndarray:
@@ -176,6 +188,6 @@ def _correction(
         grouped = weight.reshape(groups, -1, weight.shape[1])
         return np.einsum("gnk,gk->gn", grouped, x.reshape(groups, -1), dtype=np.float64).ravel()
 
-    seen = mean if smoothing.shift is None else mean - smoothing.shift
+    seen = mean if smoothing.shift is None else mean - smoothing.shift.ravel()
     seen = seen if smoothing.scale is None else seen.reshape(groups, -1) / smoothing.scale.ravel()
     return (times(matrix, mean) - scale * times(values, seen)).astype(np.float32)

@@ -16,6 +16,7 @@ from nnexport.export.editing import RECURRENT, WEIGHTED, Editor, array, operand,
 from nnexport.export.layer_map import Moved
 from nnexport.export.probes import Encoding
 from nnexport.precision.frames import Frames
+from nnexport.precision.pixels import Pixels
 from nnexport.results.records import Precision
 
 
@@ -47,6 +48,7 @@ class RangeTest(NamedTuple):
     most_clipped: float = 0.0  # the share that may lie outside the two ends
     stride: int = 1  # only every so many positions along each axis are read
     frames: Frames | None = None  # a part of a sample may not be too quiet either
+    pixels: Pixels | None = None  # the value is an 8-bit picture, and each channel has its own ends
 
 
 class QParams(NamedTuple):
@@ -64,6 +66,10 @@ class QParams(NamedTuple):
         scale = max(-low, high) / INT8.largest if signed else (high - low) / 255
         scale = float(np.float32(max(scale, 1e-30))) if scale else 1.0
         return cls(scale, 0 if signed else round(-low / scale), signed)
+
+    @property
+    def pixels(self) -> Pixels | None:
+        return self.test.pixels if self.test else None
 
     @property
     def low(self) -> float:

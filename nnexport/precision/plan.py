@@ -59,6 +59,7 @@ class Kernels:
     signed: bool  # activations are symmetric int8, not uint8 with a zero point
     timed: bool  # timings on this machine say something about the target
     tests_rows: bool = False  # its static linear layers rescale each row that their range would clip
+    keeps_pixels: bool = False  # its convolutions can read an 8-bit picture's own integers
     rates: Rates | None = None  # for the cost model; without them, each form takes its nominal time
     transposed: bool = False  # it runs transposed convolutions in int8 too
     recurrences: bool = True  # it has forms for the layers inside a loop

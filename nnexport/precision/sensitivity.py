@@ -185,12 +185,14 @@ def _simulate(
     if node.op_type == "Gather":
         return values[args[1]] * scale[args[1]] / smoothing
     offset = weight.bias(node)
-    bias = None if offset is None else torch.tensor(offset)
+    bias = torch.zeros(len(values)) if offset is None else torch.tensor(offset)
     x = args[0] / _channel_scale(source(node), exported)
     if node.op_type == "Linear":
         x = (x if weight.shift is None else x - torch.from_numpy(weight.shift)) / smoothing
         return F.linear(weight.form.round_input(x, weight), values * scale, bias)
-    if weight.form.clips:
+    if weight.shift is not None:  # an 8-bit picture, which rounding leaves as it is
+        bias = bias - (values * scale / smoothing * torch.from_numpy(weight.shift)).flatten(1).sum(1)
+    elif weight.form.clips:
         x = activations[str(source(node).name)].fake_quantize(x)
     y = torch.ops.aten.convolution(x, values * scale / smoothing, bias, *args[3:])
     if weight.form.clips:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from nnexport.export.editing import attribute
 from nnexport.precision.forms import QParams, RangeTest
 from nnexport.precision.frames import QuietestFrames
+from nnexport.precision.pixels import Levels
 
 _BINS, _SPARSELY = 2048, 31
 # Clipping hits the strongest responses, and always in one direction, so it costs more than its square.
@@ -157,9 +158,10 @@ class ClippingHistogram:
 class EntryRange:
     """Of a value that enters a stretch of convolutions. It is never clipped, since samples are tested."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_pixels: bool = False) -> None:
         self.ends = torch.empty(0, 2)  # of each sample
         self.size, self.quietest = 0, QuietestFrames()
+        self.may_be_pixels, self.levels = may_be_pixels, Levels()
 
     def add(self, x: torch.Tensor) -> None:
         if x.numel():
@@ -167,6 +169,8 @@ class EntryRange:
             self.ends = torch.cat([self.ends, torch.stack([rows.amin(1), rows.amax(1)], 1)])
             self.size = rows.shape[1]
             self.quietest.add(x)
+            if self.may_be_pixels:
+                self.levels.add(x)
 
     @property
     def finite(self) -> bool:
@@ -196,7 +200,7 @@ class EntryRange:
         inside = self.ends.diff()[:, 0] >= self.least_spread
         frames = self.quietest.test(inside, found.scale, self.least_spread)
         test = RangeTest(low * found.scale, high * found.scale, self.least_spread, frames=frames)
-        return found._replace(test=test)
+        return found._replace(test=test._replace(pixels=self.levels.pixels()))
 
 
 class Moments:

@@ -130,7 +130,9 @@ class _Guard:
         picks = np.linspace(len(inner) - 1, 0, min(len(inner), _INNER_TESTS)).round().astype(int)
         # Integers are quicker to read, but show nothing beyond an end of the range that is zero.
         in_int8 = {
-            name: x for name, x in rounded.items() if name in known and 0 < known[name].zero_point < 255
+            name: x
+            for name, x in rounded.items()
+            if name in known and 0 < known[name].zero_point < 255 and not known[name].pixels
         }
         tested = [(name, in_int8.get(name, values[name])) for name in self.inputs if name in known]
         tested += [(inner[n], rounded[inner[n]]) for n in picks]
@@ -185,6 +187,13 @@ def _figures(
     is_integer = x.dtype in (ir.DataType.UINT8, ir.DataType.INT8)
     step, zero = (qparams.scale, qparams.zero_point) if is_integer else (1.0, 0)
     low, high, spread = test.low / step + zero, test.high / step + zero, test.least_spread / step
+    if test.pixels:
+        (lows, steps), positions = test.pixels.along_channels(0), list(range(2, axes))
+        greatest, least = (op(end, x, positions, keepdims=0) for end in ("ReduceMax", "ReduceMin"))
+        above, below = op("Sub", greatest, lows + 255.5 * steps), op("Sub", lows - 0.5 * steps, least)
+        yield op("ReduceMax", op("Max", above, below), [1]), 0, 1
+        yield op("Sub", op("ReduceMax", greatest, [1]), op("ReduceMin", least, [1])), spread, -1
+        return
     if not test.most_clipped:
         x = op("Flatten", x)
         greatest, least = (op("Cast", op(end, x, [1]), to=_FLOAT) for end in ("ReduceMax", "ReduceMin"))

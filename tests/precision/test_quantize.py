@@ -16,8 +16,8 @@ def test_a_residual_network_stays_in_int8_from_stem_to_pool(tmp_path):
     model = Residual()
     result = optimize(model, torch.randn(48, 3, 24, 24), tmp_path, skip=ALL_INT8)
     ops = op_types(result)
-    assert (ops.count("QLinearConv"), ops.count("QLinearAdd"), ops.count("DequantizeLinear")) == (3, 1, 1)
-    assert "QLinearGlobalAveragePool" in ops
+    assert (ops.count("QLinearConv"), ops.count("QLinearAdd"), ops.count("DequantizeLinear")) == (3, 1, 0)
+    assert "MatMulInteger" in ops  # the pool's sums
     shapes = [tuple(weight.dims) for weight in onnx.load(result.path / "model.onnx").graph.initializer]
     assert (16, 12, 4, 4) in shapes  # the 7x7 stem, on 2x2 blocks
     assert not {"Relu", "Conv", "BatchNormalization"} & set(ops)

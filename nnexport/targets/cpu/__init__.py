@@ -64,6 +64,7 @@ class Cpu(Target):
             forms,
             layouts.neighbours,
             signed=False,
+            keeps_pixels=True,
             timed=True,
             tests_rows=tests_rows,
             rates=RATES,

@@ -11,18 +11,21 @@ from nnexport.export.layer_map import Moved
 from nnexport.export.probes import Encoding
 from nnexport.precision import regions
 from nnexport.precision.forms import STATIC, QParams
+from nnexport.precision.pixels import Pixels
 from nnexport.precision.plan import Plan
 from nnexport.targets.cpu import layouts
 from nnexport.targets.guard import guarded
 
 _MS = "com.microsoft."
+_NEAR_A_TIE = 0.48  # of a step: from here on, float32 noise could decide which way a pixel is rounded
 
 
 def lower_convolutions(editor: Editor, plan: Plan, scaled: dict[str, Encoding], *, fast_stem: bool) -> Moved:
     def float_weight(node: ir.Node) -> ir.Value:
         """Expanded only when the float branch runs, so that it takes no memory otherwise."""
         weight = plan.weights[str(source(node, 1).name)]
-        return editor.op("DequantizeLinear", weight.values, weight.scale, axis=0)
+        real = editor.op("DequantizeLinear", weight.values, weight.scale, axis=0)
+        return real if weight.smoothing is None else editor.op("Div", real, weight.smoothing)
 
     integer = _IntegerRegions(editor, plan, fast_stem)
     with guarded(editor, plan, float_weight, picks_rows=True) as rounded:
@@ -120,16 +123,18 @@ class _IntegerRegions:
     def mean_in_float(self, node: ir.Node) -> ir.Value:
         """A mean is far finer than a step, so it is rounded only for an integer reader.
 
-        The kernels keep the channels last, so ONNX Runtime cancels the Transpose.
+        A product with ones adds the integers, several times faster than a mean of floats. The kernels keep
+        the channels last, so ONNX Runtime cancels the Transpose.
         """
-        x = source(node)
-        assert x.shape is not None
-        (integers, *given), spatial = self.operands(x), list(range(2, len(x.shape)))
-        real = self.op("DequantizeLinear", self.op("Transpose", integers, perm=[0, *spatial, 1]), *given)
-        real.type, real.shape = x.type, ir.Shape([x.shape[n] for n in (0, *spatial, 1)])
-        mean = self.op("ReduceMean", real, [axis - 1 for axis in spatial], keepdims=0)
-        mean.type, mean.shape = x.type, ir.Shape(x.shape[:2])
-        return self.op("Unsqueeze", mean, spatial) if attribute(node, "keepdims", 1) else mean
+        op, (integers, scale, zero) = self.op, self.operands(source(node))
+        spatial = list(range(2, rank(source(node)) or 0))
+        last = op("Transpose", integers, perm=[0, *spatial, 1])
+        rows = op("Reshape", last, op("Concat", [0, -1], op("Shape", last, start=-1), axis=0))
+        count = op("Shape", rows, start=1, end=2)
+        ones = op("ConstantOfShape", count, value=ir.tensor(np.ones(1, np.uint8)))
+        total = op("Cast", op("MatMulInteger", ones, rows, np.uint8(0), zero), to=ir.DataType.FLOAT)
+        mean = op("Mul", total, op("Div", scale, op("Cast", count, to=ir.DataType.FLOAT)))
+        return op("Unsqueeze", mean, spatial) if attribute(node, "keepdims", 1) else mean
 
     def ramp(self, given: list, slope: float, offset: float, qparams: QParams) -> ir.Value:
         """clip(slope * x + offset, 0, 1), as an addition that saturates at the ends of its range."""
@@ -141,39 +146,68 @@ class _IntegerRegions:
         quantized = self.plan.weights[str(source(node, 1).name)]
         x, weight = source(node), quantized.values
         attributes: dict[str, Any] = dict(node.attributes)
-        input_qparams = self.plan.activations[str(x.name)]
-        integers, *given = self.operands(x)
-        if self.fast_stem and (layout := layouts.space_to_depth(node)) is not None:
-            integers = self.blocks(integers, x, given[1], len(layout))
+        given, pads = self.plan.activations[str(x.name)], list(attribute(node, "pads"))
+        if given.pixels and quantized.shift is not None:
+            (integers, fills), given = self.pixels(x, given.pixels), quantized.input
+        else:
+            integers, fills = self.operands(x)[0], [given.zero_point]
+        if (layout := layouts.space_to_depth(node) if self.fast_stem else None) is not None:
             weight = np.pad(weight.reshape(len(weight), -1), [(0, 0), (0, 1)])[:, layout]
-            before = (attribute(node, "pads")[0] + 1) // 2
-            attributes = {"pads": [before] * 2 + [layout.shape[1] - 1 - before] * 2}
+            before = (pads[0] + 1) // 2
+            attributes, pads = {}, [before] * 2 + [layout.shape[1] - 1 - before] * 2
+        # The kernel pads every channel with the same integer.
+        own, pads = ([0] * len(pads), pads) if len(set(fills)) == 1 else (pads, [0] * len(pads))
+        if layout is not None:
+            integers = self.blocks(integers, x, [2 * size for size in own], fills, len(layout))
+        elif any(own):
+            integers = self.padded(
+                integers, [0, 0, *own[: len(own) // 2], 0, 0, *own[len(own) // 2 :]], fills
+            )
         bias = quantized.bias(node)
         if bias is not None:
-            bias = np.rint(bias / (quantized.scale.astype(np.float64) * input_qparams.scale)).astype(np.int32)
+            bias = np.rint(bias / (quantized.scale.astype(np.float64) * given.scale)).astype(np.int32)
         return self.op(
             "QLinearConv",
             integers,
-            *given,
+            *given.operands(),
             weight,
             quantized.scale,
             np.int8(0),
             *qparams.operands(),
             bias,
-            **attributes,
+            **attributes | {"pads": pads},
         )
 
-    def blocks(self, integers: ir.Value, x: ir.Value, zero: np.ndarray, channels: int) -> ir.Value:
+    def pixels(self, x: ir.Value, pixels: Pixels) -> tuple[ir.Value, list[int]]:
+        """The integers of the picture that `x` was made from, and in each channel the one nearest to zero."""
+        (lows, steps), zeros = pixels.along_channels((rank(x) or 0) - 2), pixels.zeros.round()
+        fills = zeros.astype(int).tolist()
+        if np.abs(pixels.zeros - zeros).max() > _NEAR_A_TIE:
+            x, zeros = self.op("Sub", x, lows), 0 * zeros
+        integers = self.op("QuantizeLinear", x, steps.ravel(), zeros.astype(np.uint8), axis=1)
+        return integers, fills
+
+    def padded(self, integers: ir.Value, pads: Any, fills: list[int]) -> ir.Value:
+        """With one fill for all channels, or one for each."""
+        if len(set(fills)) == 1:
+            return self.op("Pad", integers, pads, np.uint8(fills[0]))
+        channels = self.node("Split", integers, [1] * len(fills), outputs=len(fills), axis=1).outputs
+        parts = (self.op("Pad", x, pads, np.uint8(fill)) for x, fill in zip(channels, fills, strict=True))
+        return self.op("Concat", *parts, axis=1)
+
+    def blocks(
+        self, integers: ir.Value, x: ir.Value, pads: list[int], fills: list[int], channels: int
+    ) -> ir.Value:
         """2x2 blocks of pixels as channels. An odd height or width gets the zeros that padding would add.
 
         This is several times faster than SpaceToDepth: it moves whole rows, and then only makes the change
         to channels-last that the kernel needs anyway. ONNX Runtime cancels the last Transpose.
         """
         assert x.shape is not None
-        op = self.op
-        if not all(isinstance(size, int) and size % 2 == 0 for size in x.shape[2:]):
-            odd = op("Mod", op("Shape", integers, start=2), [2])
-            integers = op("Pad", integers, op("Concat", [0] * 6, odd, axis=0), zero)
+        op, front = self.op, [0, 0, *pads[:2], 0, 0]
+        if any(pads) or not all(isinstance(size, int) and size % 2 == 0 for size in x.shape[2:]):
+            ends = op("Add", op("Mod", op("Shape", integers, start=2), [2]), pads[2:])
+            integers = self.padded(integers, op("Concat", front, ends, axis=0), fills)
         rows = op("Reshape", op("Unsqueeze", integers, [3]), [0, 0, -1, 2, 0])  # (batch, C, H/2, 2, W)
         planes = op("Reshape", op("Transpose", rows, perm=[0, 3, 1, 2, 4]), [0, 1, -1, 0, 0])
         pixels = op("Transpose", op("Squeeze", planes, [1]), perm=[0, 2, 3, 1])  # (batch, H/2, W, 2C)
