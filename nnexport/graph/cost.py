@@ -4,7 +4,7 @@ As in torch's own FLOP counter, only products count, with two FLOPs for each mul
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,8 +14,8 @@ from nnexport import structure
 from nnexport.graph.graph import Graph
 from nnexport.graph.recurrent.scan import SCAN, decode
 from nnexport.graph.recurrent.standard import RECURRENCE
-from nnexport.tensors import Batch
-from nnexport.torch_private import example_size, watching_operations
+from nnexport.tensors import Axis, Batch
+from nnexport.torch_private import example_size, size_expression, watching_operations
 
 aten = torch.ops.aten
 
@@ -38,6 +38,17 @@ def sample_ratio(graph: Graph) -> float:
     """The size of one sample against that of the graph's example: the factor for `flops`."""
     largest = max(graph.example, key=lambda name: graph.sample[name].size)
     return graph.sample[largest].size / max(graph.example[largest].size, 1)
+
+
+def largest_value(graph: Graph, sizes: Mapping[Axis, int]) -> int:
+    """The elements of the largest tensor that depends on the inputs' `sizes`, without running anything."""
+    inputs = zip(graph.inputs, graph.module.graph.find_nodes(op="placeholder"), strict=True)
+    traced = {(spec.name, n): size for spec, x in inputs for n, size in enumerate(x.meta["val"].shape)}
+    symbols = {size_expression(x): sizes[axis] for axis, x in traced.items() if isinstance(x, torch.SymInt)}
+    tensors = (x for node in graph.nodes() for x in structure.tensors(node.meta.get("val")))
+    counts = {size_expression(x.numel()) for x in tensors}
+    known = (count.subs(symbols) for count in counts if not count.is_number)
+    return max((int(count) for count in known if count.is_number), default=0)
 
 
 class Load(NamedTuple):

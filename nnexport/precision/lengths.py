@@ -4,10 +4,9 @@ New positions bring new activations, so a model with normalized linear layers is
 judged on these too. Convolutions need none, since the guard tests each input, unless --shape-range asks.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from nnexport.export.editing import source
 from nnexport.export.exporter import Exported
 from nnexport.graph import axes
 from nnexport.graph.conditions import broken, sizes_of
+from nnexport.graph.cost import largest_value
 from nnexport.graph.graph import Graph
 from nnexport.loading.data.split import Part, Split
 from nnexport.precision.bounds import normalized_values
@@ -25,8 +25,8 @@ from nnexport.tensors import Axis, Batch, Range, Runner, is_ascending
 from nnexport.verdict.shapes import agrees
 
 _FARTHEST = 2048  # a sequence is tried up to this length, or to twice the data's
-_MOST_FLOPS, _MOST_BYTES = 3e11, 256 << 20  # of a part's long samples together; and of one's outputs
-_MOST_SAMPLES = 8
+_MOST_FLOPS, _MOST_VALUES = 1e12, 64 << 20  # of one long sample, and in one of its tensors
+_PART_FLOPS, _MOST_SAMPLES = 3e11, 8  # for the long samples of a part
 
 
 @dataclass
@@ -78,75 +78,114 @@ def with_long_samples(
     scratch: Scratch,
 ) -> Split:
     """An axis in the `profile` goes to its greatest size, and any other as far as the model does."""
-    samples, model = split.held_out.samples, exported.model.graph
-    normalized = normalized_values(model)
-    is_fitted = bool(split.calibration) and any(
-        x.op_type == "Linear" and source(x) in normalized for x in model
-    )
-    left_out = {*samples.batch_axes.items(), *split.layers.longest}  # a decoder has a test of its own
+    normalized = normalized_values(exported.model.graph)
+    linears = (node for node in exported.model.graph if node.op_type == "Linear")
+    is_fitted = bool(split.calibration) and any(source(node) in normalized for node in linears)
+    left_out = {*split.held_out.samples.batch_axes.items(), *split.layers.longest}  # a decoder's tokens too
     groups = {name: x for name, x in axes.named_axes(graph.inputs).items() if left_out.isdisjoint(x)}
-    if not (groups if is_fitted else groups.keys() & profile.keys()):
+    given = {name: profile[name][2] for name in groups if name in profile}
+    if not (groups if is_fitted else given):
         return split
-    sample, owners = graph.sample, [name for group in groups.values() for name, _ in group]
-    sequences = [
-        name
-        for name, group in groups.items()
-        if all(owners.count(x) == 1 and not is_ascending(sample[x]) for x, _ in group)
-    ]
-    seen = {name: max(sizes) for name, sizes in samples.sizes(groups).items()}
-    sizes = seen | {name: profile[name][2] for name in groups if name in profile}
-
-    def at(part: Part, sizes: Mapping[str, int], count: int = 1) -> LongPart:
-        firsts = part.indices[:: max(len(part) // count, 1)][:count]
-        by_axis = {axis: size for name, size in sizes.items() for axis in groups[name]}
-        return LongPart(
-            samples, firsts, 1, by_axis, pool=part.indices, sequences=[groups[x] for x in sequences]
-        )
-
-    def growth(sizes: Mapping[str, int]) -> float:
-        """Against the graph's sample, of the input that grows most."""
-        factors = {x: size / sample[x[0]].shape[x[1]] for name, size in sizes.items() for x in groups[name]}
-        return max(math.prod(factor for (x, _), factor in factors.items() if x == name) for name in owners)
-
     run = scratch.open(standard.lowered(exported.model))
-    if is_fitted and (free := [name for name in groups if name not in profile]):
-        output_bytes = sum(y.nbytes for y in graph.original(sample).values())
-        affordable = min(_MOST_FLOPS / max(sample_flops, 1), _MOST_BYTES / max(output_bytes, 1))
-        own = seen[max(free, key=seen.__getitem__)]
+    lengthening = _Lengthening(graph, groups, split.held_out, sample_flops, run)
+    seen = {name: max(sizes) for name, sizes in split.held_out.samples.sizes(groups).items()}
+    free = [name for name in groups if name not in given and is_fitted]
+    sizes = lengthening.longest(seen | given, free) or (seen | given if given else None)
+    if sizes is None or (given and not lengthening.runs_as_promised(sizes)):
+        return split
+    parts = {name: getattr(split, name) for name in ("held_out", *("calibration", "search") * is_fitted)}
+    return replace(split, **{name: replace(x, larger=lengthening.of(x, sizes)) for name, x in parts.items()})
 
-        def grown(size: int) -> dict[str, int]:
-            """Axes of one input keep their proportions. Sequences go to the same length."""
-            return sizes | {x: size if x in sequences else seen[x] * size // own for x in free}
+
+_Sizes = dict[str, int]  # by the axes' names
+
+
+@dataclass
+class _Lengthening:
+    """Finds how far the axes of `groups` can grow, by trying the first sample of `trial`."""
+
+    graph: Graph
+    groups: Mapping[str, Sequence[Axis]]
+    trial: Part
+    sample_flops: float
+    run: Runner  # the float export
+
+    @cached_property
+    def sequences(self) -> list[str]:
+        """The axes that are their inputs' only dynamic one, unlike a picture's."""
+        owners = [name for group in self.groups.values() for name, _ in group]
+        alone = {x for x in owners if owners.count(x) == 1 and not is_ascending(self.graph.sample[x])}
+        return [name for name, group in self.groups.items() if alone.issuperset(x for x, _ in group)]
+
+    def longest(self, sizes: _Sizes, free: list[str]) -> _Sizes | None:
+        """The `free` axes grow together, as they may have to be equal, and then each sequence alone."""
+        found = self._grown(sizes, free) if free else None
+        for name in (name for name in free if name in self.sequences and free[1:]):
+            found = self._grown(found or sizes, [name], limit=max(_FARTHEST, 2 * sizes[name])) or found
+        return found
+
+    def runs_as_promised(self, sizes: _Sizes) -> bool:
+        """Whether the model takes these sizes. If so the export has to, since a profile names them."""
+        batch = self._part(self.trial, sizes).sample()
+        if broken(self.graph.conditions, sizes_of(batch)) or self.graph.original.attempt(batch) is None:
+            return False
+        try:
+            self.run(batch)
+        except Exception as error:  # the runtimes' errors share no base class
+            shapes = ", ".join(f"{name} {x.shape}" for name, x in batch.items())
+            raise InputError(
+                f"The export does not run on {shapes}: {first_line(error)}\nGive a smaller --shape-range."
+            ) from error
+        return True
+
+    def of(self, part: Part, sizes: _Sizes) -> LongPart | None:
+        """Integers beside the sequences may be lengths or indices, which suit only some long samples."""
+        count = int(np.clip(_PART_FLOPS / max(self._flops(sizes), 1), 1, _MOST_SAMPLES))
+        long = self._part(part, sizes, count)
+        joined = {x for name in self.sequences for x, _ in self.groups[name]}
+        if any(x.dtype.kind == "i" for name, x in self.graph.sample.items() if name not in joined):
+            alone = {n: replace(long, indices=[n]) for n in long.indices}
+            long.indices = [
+                n for n, x in alone.items() if self.graph.original.attempt(x.sample()) is not None
+            ]
+        return long or None
+
+    def _grown(self, sizes: _Sizes, names: list[str], limit: int | None = None) -> _Sizes | None:
+        """Sequences go to one length, and other axes keep their proportions."""
+        own = max(sizes[name] for name in names)
+
+        def at(size: int) -> _Sizes:
+            return sizes | {x: size if x in self.sequences else sizes[x] * size // own for x in names}
 
         def accepts(size: int) -> bool:
-            batch = at(split.held_out, grown(size)).sample()
-            return not broken(graph.conditions, sizes_of(batch)) and agrees(graph.original, run, batch)
+            batch = self._part(self.trial, at(size)).sample()
+            is_captured = not broken(self.graph.conditions, sizes_of(batch))
+            return is_captured and agrees(self.graph.original, self.run, batch)
 
-        farthest = max(_FARTHEST * set(sequences).issuperset(free), 2 * own)
-        while farthest > own and growth(grown(farthest)) > affordable:
+        farthest = limit or max(_FARTHEST * set(self.sequences).issuperset(names), 2 * own)
+        while farthest > own and not self._is_affordable(at(farthest)):
             farthest = max(farthest // 2, own)
-        if longest := _longest(cache(accepts), own, farthest):
-            sizes = grown(longest)
-        elif groups.keys().isdisjoint(profile):
-            return split
-    if groups.keys() & profile.keys() and not _takes(graph, run, at(split.held_out, sizes).sample()):
-        return split
-    count = int(np.clip(_MOST_FLOPS / max(sample_flops * growth(sizes), 1), 1, _MOST_SAMPLES))
-    parts = {name: getattr(split, name) for name in ("held_out", *("calibration", "search") * is_fitted)}
-    return replace(split, **{name: replace(x, larger=at(x, sizes, count)) for name, x in parts.items() if x})
+        size = _longest(cache(accepts), own, farthest)
+        return None if size is None else at(size)
 
+    def _part(self, part: Part, sizes: _Sizes, count: int = 1) -> LongPart:
+        firsts = part.indices[:: max(len(part) // count, 1)][:count]
+        sequences = [self.groups[name] for name in self.sequences]
+        return LongPart(part.samples, firsts, 1, self._by_axis(sizes), pool=part.indices, sequences=sequences)
 
-def _takes(graph: Graph, run: Runner, batch: Batch) -> bool:
-    """Whether the model takes this sample. If so the export has to, since the profile promises that size."""
-    if broken(graph.conditions, sizes_of(batch)) or graph.original.attempt(batch) is None:
-        return False
-    try:
-        run(batch)
-    except Exception as error:  # the runtimes' errors share no base class
-        shapes = ", ".join(f"{name} {x.shape}" for name, x in batch.items())
-        message = f"The export does not run on {shapes}: {first_line(error)}\nGive a smaller --shape-range."
-        raise InputError(message) from error
-    return True
+    def _by_axis(self, sizes: _Sizes) -> dict[Axis, int]:
+        return {axis: size for name, size in sizes.items() for axis in self.groups[name]}
+
+    def _is_affordable(self, sizes: _Sizes) -> bool:
+        values = largest_value(self.graph, sizes_of(self.graph.sample) | self._by_axis(sizes))
+        return values <= _MOST_VALUES and self._flops(sizes) <= _MOST_FLOPS
+
+    def _flops(self, sizes: _Sizes) -> float:
+        """Roughly: they follow the input that grows most."""
+        growth = dict.fromkeys(self.graph.sample, 1.0)
+        for (name, axis), size in self._by_axis(sizes).items():
+            growth[name] *= size / max(self.graph.sample[name].shape[axis], 1)
+        return self.sample_flops * max(growth.values())
 
 
 def _longest(accepts: Callable[[int], bool], own: int, farthest: int) -> int | None:

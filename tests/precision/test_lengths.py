@@ -8,6 +8,7 @@ from torch import nn
 import nnexport
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import load_model
+from nnexport.precision import lengths
 from nnexport.precision.lengths import LongPart
 from tests.jobs import ALL_INT8, error, layers, optimize, run_plain
 from tests.support import Net
@@ -32,6 +33,30 @@ def checks(report):
 def test_the_longest_length_is_found_and_checked(positions, tmp_path):
     report = optimize(encoder(positions), torch.randint(100, (64, 12)), tmp_path).report
     assert report.ok and checks(report)[f"sequence of size {positions}"]
+
+
+def test_each_of_two_sequences_goes_to_its_own_end(tmp_path):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.short, self.long = encoder(16), encoder(128)
+
+        def forward(self, a, b):
+            return self.short(a), self.long(b)
+
+    data = {"a": torch.randint(100, (32, 6)), "b": torch.randint(100, (32, 20))}
+    report = optimize(Pair(), data, tmp_path, input=["a=batch,a:int64", "b=batch,b:int64"]).report
+    assert checks(report)["a of size 16 and b of size 128"]
+
+
+def test_a_tensor_for_each_pair_of_positions_limits_the_length(tmp_path, monkeypatch):
+    def forward(m, x):
+        y = m.encoder(x)
+        return (y[:, None] * y[:, :, None]).relu().mean(1)
+
+    monkeypatch.setattr(lengths, "_MOST_VALUES", 40 * 40 * 64)
+    report = optimize(Net(forward, encoder=encoder(256)), torch.randint(100, (32, 12)), tmp_path).report
+    assert "sequence of size 32" in checks(report)
 
 
 def fragile_when_long():
