@@ -50,7 +50,7 @@ def suggestion(
     if mix is None:
         return None
     time, shipped = mix.speeds.costs.time, _forms(mix, chosen)
-    if time(shipped) < _WORTH_SAYING * time(mix.speeds.fastest()):
+    if time(shipped) <= _WORTH_SAYING * time(mix.speeds.fastest()):
         return None
     announce("Looking for what holds speed back")
     for change, forms in _changes(chooser, mix, purposes, shipped, doubt):

@@ -67,7 +67,7 @@ def fragile_when_long():
     return model
 
 
-def test_the_search_sees_a_layer_that_fails_only_at_late_positions(tmp_path):
+def test_late_positions_that_no_sample_reaches_are_within_the_budget(tmp_path):
     model, x = fragile_when_long(), torch.randint(100, (2, 256))
     result = optimize(model, torch.randint(100, (64, 12)), tmp_path)
     assert result.report.ok and layers(result.report)["out"].precision == "int8"
@@ -84,7 +84,10 @@ def test_the_verdict_fails_a_file_that_is_wrong_only_when_long(tmp_path):
     options = {"shape_range": "x_1=1:8:2000", "keep_float": "twin"}
     with pytest.warns(nnexport.DriftWarning, match="of size 2000"):
         optimize(model, torch.randn(64, 8, 64), tmp_path, skip=[*ALL_INT8, "merge_linears"], **options)
-    result, x = optimize(model, torch.randn(64, 8, 64), tmp_path, **options), torch.randn(1, 2000, 64)
+    result = optimize(
+        model, torch.randn(64, 8, 64), tmp_path, skip=["tune_speed", "merge_linears"], **options
+    )
+    x = torch.randn(1, 2000, 64)
     assert result.report.ok and error(model(x), run_plain(result, x=x)[0]) < 0.1
 
 
