@@ -5,7 +5,8 @@ Resize(table, sizes)   becomes   If(sizes are the samples', the stored result, R
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from nnexport.export.exporter import Exported
 from nnexport.graph.outcome import Applied, Outcome
 from nnexport.loading.data.split import Split
 from nnexport.runtimes.scratch import Scratch
+from nnexport.targets.cpu.pools import adaptive_pools
 
 # Times, counted in elements of a simple operation.
 _NODE, _BRANCH = 1500, 15000
@@ -26,6 +28,38 @@ _ROOM_BYTES, _ROOM_SHARE = 1 << 16, 0.01  # for what is stored: this much, and t
 
 
 def store_size_work(exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Outcome]]:
+    exported, pools = _with_plain_pools(exported, split, scratch)
+    exported, stored = _with_stored_values(exported, split, scratch)
+    return exported, pools + stored
+
+
+def _with_plain_pools(exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Outcome]]:
+    """An adaptive pool gathers its windows in dozens of nodes. At many sizes, a plain pool equals it."""
+    result, outcomes = exported.copy(), list[Outcome]()
+    editor, graph = Editor(result.model), result.model.graph
+    shapes = [node for node in graph if node.op_type == "Shape"]
+    work = dict.fromkeys(shapes) | _size_work(graph, {node.outputs[0] for node in shapes})
+    if not (pools := list(adaptive_pools(graph, work))):
+        return exported, []
+    names = {str(x.name) for pool in pools for x in pool.read} | {str(x.outputs[0].name) for x in shapes}
+    seen = scratch.open(standard.lowered(extracted(result.model, sorted(names))))(split.served)
+    for pool in pools:
+        x, *rest = (seen[f"{value.name}{SEEN}"] for value in pool.read)
+        if (kernel := pool.kernel(x.shape, rest)) is not None:
+            own, editor.anchor = {*work, *pool.nodes}, pool.nodes[-1]
+            nodes = _needed_by(pool.nodes[-1].outputs[0], [node for node in graph if node in own])
+            roots = (n.outputs[0] for table in pool.read[1:] for n in _needed_by(table, nodes) if n in shapes)
+            usual = {size: seen[f"{size.name}{SEEN}"] for size in roots}
+            usual[editor.op("Shape", pool.read[0], start=2)] = np.array(x.shape[2:])
+            plain = partial(editor.op, pool.op_type, pool.read[0], kernel_shape=kernel, strides=kernel)
+            layers = [call.name for call in result.owners_of(nodes[-1])]
+            _branch(editor, nodes[-1].outputs[0], nodes, usual, plain)
+            outcomes.append(Applied(layers, "at the samples' size, it is a plain pool"))
+    editor.finish()
+    return result, outcomes
+
+
+def _with_stored_values(exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Outcome]]:
     result, sample = exported.copy(), split.served
     editor, graph = Editor(result.model), result.model.graph
     steady = _steady_axes(graph, split)
@@ -51,7 +85,8 @@ def store_size_work(exported: Exported, split: Split, scratch: Scratch) -> tuple
             made.append(end.name)
             layers = list(dict.fromkeys(call.name for node in nodes for call in result.owners_of(node)))
             roots = dict.fromkeys(x for node in nodes for x in node.inputs if x in sizes)
-            _branch(editor, end, nodes, {x: known[str(x.name)] for x in roots if x is not None}, stored)
+            usual = {x: known[str(x.name)] for x in roots if x is not None}
+            _branch(editor, end, nodes, usual, partial(editor.op, "Constant", value=ir.tensor(stored)))
             outcomes.append(
                 Applied(layers, "it depends on sizes alone, and is stored for those of the samples")
             )
@@ -110,7 +145,11 @@ def _needed_by(end: ir.Value, work: Collection[ir.Node]) -> list[ir.Node]:
 
 
 def _branch(
-    editor: Editor, end: ir.Value, nodes: list[ir.Node], usual: dict[ir.Value, np.ndarray], stored: np.ndarray
+    editor: Editor,
+    end: ir.Value,
+    nodes: list[ir.Node],
+    usual: dict[ir.Value, np.ndarray],
+    shortcut: Callable[[], ir.Value],
 ) -> None:
     """The other branch gets copies of `nodes`, and those that nothing else needs are removed later."""
     editor.anchor, op = nodes[-1], editor.op
@@ -121,14 +160,12 @@ def _branch(
         inputs = [copies.get(x, x) for x in node.inputs]
         body.append(ir.node(node.op_type, inputs, node.attributes, outputs=outputs, name=editor.fresh("n")))
         copies.update(zip(node.outputs, outputs, strict=True))
-    kept = ir.Value(name=editor.fresh("t"), type=end.type)
-    constant = ir.node("Constant", [], {"value": ir.tensor(stored)}, outputs=[kept], name=editor.fresh("n"))
-    sizes = op("Concat", *usual, axis=0) if usual else editor.constant([0])
-    distance = op(
-        "ReduceMax", op("Abs", op("Sub", sizes, np.concatenate([*usual.values()] or [np.array([0])])))
-    )
-    branches = {
-        "then_branch": ir.Graph([], [kept], nodes=[constant], name="usual_sizes"),
-        "else_branch": ir.Graph([], [copies[end]], nodes=body, name="other_sizes"),
-    }
-    editor.replace(end, op("If", op("Equal", distance, [0]), **branches))
+    with editor.branch() as short:
+        short.outputs.append(shortcut())
+        short.outputs[0].type = end.type
+    values = list(usual) or [editor.constant([0])]
+    sizes = op("Concat", *values, axis=0) if values[1:] else values[0]
+    wanted = np.concatenate([*usual.values()] or [np.array([0])])
+    distance = op("ReduceMax", op("Abs", op("Sub", sizes, wanted)))
+    other = ir.Graph([], [copies[end]], nodes=body, name="other_sizes")
+    editor.replace(end, op("If", op("Equal", distance, [0]), then_branch=short, else_branch=other))
