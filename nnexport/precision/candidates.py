@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -10,8 +11,9 @@ from nnexport.export.editing import RECURRENT, array, laid_out, operand, rank, s
 from nnexport.precision import regions
 from nnexport.precision.calibrate import Calibration, Calibrator
 from nnexport.precision.forms import CENTRED, DYNAMIC, STATIC, Form, QParams, QuantizedWeight, feeding_norm
+from nnexport.precision.joining import partner
 from nnexport.precision.plan import Kernels
-from nnexport.precision.rounding import Gptq, round_weight
+from nnexport.precision.rounding import Gptq, round_weight, row_scales, scales_for_bias
 from nnexport.precision.smoothing import Smoothing, choose_smoothing, with_even_columns, with_even_taps
 from nnexport.precision.statistics import Moments
 from nnexport.precision.weights import Weight
@@ -20,6 +22,7 @@ from nnexport.progress import counted
 Candidates = dict[Form, QuantizedWeight]
 
 NO_GUARD = "a fixed range could clip its input, and the file cannot test that for each sample"
+_LEAST_UNIT = 1e-20  # of a product in two joined layers, also in a row that is zero in both
 _PLAIN = Smoothing(None, None, CENTRED)
 
 
@@ -82,7 +85,7 @@ def candidates(
     paired = weight.nodes if weight.op in ("Linear", "Conv") and any(form.integer for form in forms) else []
     pairs = np.unique(np.concatenate([np.zeros((0, 2), int), *map(kernels.neighbours, paired)]), axis=0)
     static = weight.op == "Conv" and any(form.clips for form in forms)
-    bias = _scaled_bias(weight, calibration) if static else None
+    least = _least_scales(weight, calibration, kernels) if static else None
 
     found: Candidates = {}
     smoothings: dict[tuple, Smoothing] = {}
@@ -97,7 +100,7 @@ def candidates(
         key = form.weight_format, b"" if smoothing.scale is None else smoothing.scale.tobytes()
         if key not in rounded:
             columns = None if smoothing.scale is None else smoothing.scale.ravel()
-            values, scale = round_weight(matrix, pairs, gptq, columns, bias, form.weight_format)
+            values, scale = round_weight(matrix, pairs, gptq, columns, least, form.weight_format)
             # These are written transposed, in every candidate's file.
             by_column = weight.op == "Linear" and form in (STATIC, DYNAMIC) and not weight.lookups
             rounded[key] = values if by_column else laid_out(values), scale
@@ -164,14 +167,24 @@ def _for_pixels(weight: Weight, calibration: Calibration) -> Smoothing:
     return Smoothing(scale, shift, QParams(entry.scale, zero))
 
 
-def _scaled_bias(weight: Weight, calibration: Calibration) -> np.ndarray:
-    """A convolution's bias joins the 32-bit sum, so a large one forces a coarser scale on tiny weights."""
-    largest = np.zeros(len(weight.array))
-    for node in weight.nodes:
-        if (bias := array(operand(node, 2))) is not None:
-            scale = calibration.activations[str(source(node).name)].scale
-            largest = np.maximum(largest, np.abs(bias.astype(np.float64)) / scale)
-    return largest
+def _least_scales(weight: Weight, calibration: Calibration, kernels: Kernels) -> np.ndarray:
+    """Whatever joins a convolution's 32-bit sum may force a coarser scale on its weights: a large bias, or
+    the products of another convolution that runs as one with it.
+    """
+
+    def step(node: ir.Node) -> float:
+        return calibration.activations[str(source(node).name)].scale
+
+    def for_bias(node: ir.Node) -> np.ndarray:
+        bias = array(operand(node, 2))
+        return scales_for_bias(np.zeros(len(weight.array)) if bias is None else bias / np.float64(step(node)))
+
+    least, own = np.max([for_bias(node) for node in weight.nodes], 0), weight.nodes[0]
+    if not kernels.joins_addends or (other := partner(own, calibration.activations)) is None:
+        return least
+    matrix = np.reshape(cast(np.ndarray, array(source(other, 1))), (len(least), -1))
+    units = row_scales(matrix, kernels.neighbours(other), for_bias(other)) * step(other)
+    return np.maximum(least, units.clip(_LEAST_UNIT) / step(own))
 
 
 def _correction(

@@ -60,6 +60,7 @@ class Kernels:
     timed: bool  # timings on this machine say something about the target
     tests_rows: bool = False  # its static linear layers rescale each row that their range would clip
     keeps_pixels: bool = False  # its convolutions can read an 8-bit picture's own integers
+    joins_addends: bool = False  # it runs two summed pointwise convolutions as one
     rates: Rates | None = None  # for the cost model; without them, each form takes its nominal time
     transposed: bool = False  # it runs transposed convolutions in int8 too
     recurrences: bool = True  # it has forms for the layers inside a loop

@@ -67,20 +67,22 @@ def _dealt(columns: int) -> np.ndarray:
     return np.lexsort((ranks % _DEALT_TO, ranks // (_DEALT_TO * _turns(columns)[0].stop)))
 
 
-def _row_scales(weight: np.ndarray, pairs: np.ndarray, bias: np.ndarray | None, largest: int) -> np.ndarray:
-    """The finest scales at which every weight, every sum of a pair, and the accumulator stay in range.
+def scales_for_bias(bias: np.ndarray) -> np.ndarray:
+    """The finest at which a bias fits the accumulator. It has been divided by the input's scale."""
+    return np.abs(bias) / (_SUM_LIMIT / 2)
 
-    `bias` is the largest bias of each row, divided by the input's scale.
-    """
+
+def row_scales(
+    weight: np.ndarray, pairs: np.ndarray, least: np.ndarray | None = None, largest: int = INT8.largest
+) -> np.ndarray:
+    """The finest scales, from `least` on, at which every weight, pair and sum of products stays in range."""
     size, columns = np.abs(weight), weight.T
     scale = size.max(1) / np.float32(largest)
     for start in range(0, len(pairs), _MOST_AT_ONCE):
         first, second = pairs[start : start + _MOST_AT_ONCE].T
         scale = np.maximum(scale, np.abs(columns[first] + columns[second]).max(0) / PAIR_LIMIT)
     scale = np.maximum(scale, size.sum(1) * 255.0 / _SUM_LIMIT)
-    if bias is not None:
-        scale = np.maximum(scale, np.abs(bias) / (_SUM_LIMIT / 2))
-    return np.where(scale > 0, np.maximum(scale, 1e-30), max(scale.max(), 1e-12)).astype(np.float32)
+    return scale if least is None else np.maximum(scale, least)
 
 
 def round_weight(
@@ -88,12 +90,13 @@ def round_weight(
     pairs: np.ndarray,
     gptq: Sequence[Gptq] = (),
     smoothing: np.ndarray | None = None,
-    bias: np.ndarray | None = None,
+    least: np.ndarray | None = None,
     weight_format: WeightFormat = INT8,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Integer values and row scales for `weight * smoothing`. Kernels add the columns in `pairs` first.
 
     `gptq` has one entry for each of several equal runs of columns. No pair lies across two of them.
+    No row gets a finer scale than its `least`.
     """
     factor = np.ones(weight.shape[1], np.float32) if smoothing is None else smoothing
     if weight_format.group_size:
@@ -109,7 +112,8 @@ def round_weight(
         rows = slice(start, start + _ROWS_AT_ONCE)
         steps = laid_out(weight[rows].T).T  # all that follows goes column by column
         steps *= factor
-        scale[rows] = _row_scales(steps, pairs, None if bias is None else bias[rows], largest)
+        finest = row_scales(steps, pairs, None if least is None else least[rows], largest)
+        scale[rows] = np.where(finest > 0, np.maximum(finest, 1e-30), max(finest.max(), 1e-12))
         steps /= scale[rows, None]
         values[rows] = (
             _round_gptq(steps, pairs, (-largest, largest), gptq, factor)

@@ -20,7 +20,9 @@ from nnexport.export.exporter import Exported, origin
 from nnexport.graph.graph import Graph
 from nnexport.precision import regions
 from nnexport.precision.candidates import Candidates
-from nnexport.precision.forms import Form, QParams, QuantizedWeight
+from nnexport.precision.forms import STATIC, Form, QParams, QuantizedWeight
+from nnexport.precision.joining import is_joined
+from nnexport.precision.plan import Plan
 from nnexport.precision.weights import Weight
 from nnexport.tensors import Batch
 from nnexport.verdict.budget import Budget
@@ -76,6 +78,7 @@ def predict_sensitivity(
 ) -> Sensitivity:
     plain = (weight for weight in candidates if not weight.recurrent)
     uses = {origin(node): (weight, node) for weight in plain for node in (*weight.nodes, *weight.lookups)}
+    static = Plan({w.name: own[STATIC] for w, own in candidates.items() if STATIC in own}, dict(activations))
     totals: Sensitivity = defaultdict(float)
     random = torch.Generator().manual_seed(0)
     count = 0
@@ -89,7 +92,7 @@ def predict_sensitivity(
                 args = (x, *args[1:])
             for form, quantized in candidates[weight].items():
                 with torch.no_grad():
-                    error = _simulate(node, args, quantized, activations, exported) - y
+                    error = _simulate(node, args, quantized, static, exported) - y
                 share = _WITHOUT_GRADIENT * error.square().sum() / y.square().sum().clamp(min=1e-30)
                 if gradient is not None:
                     moved = (gradient * error).sum(1 if node.op_type.startswith("Conv") else -1)
@@ -176,10 +179,13 @@ def _simulate(
     node: ir.Node,
     args: tuple,
     weight: QuantizedWeight,
-    activations: Mapping[str, QParams],
+    static: Plan,
     exported: Exported,
 ) -> torch.Tensor:
-    """What the node would give with `weight`, from the arguments of its torch original."""
+    """What the node would give with `weight`, from the arguments of its torch original.
+
+    In the plan `static`, every layer that can has a fixed range.
+    """
     values, scale = torch.from_numpy(weight.values), torch.from_numpy(weight.row_scale())
     smoothing = 1 if weight.smoothing is None else torch.from_numpy(weight.smoothing)
     if node.op_type == "Gather":
@@ -193,11 +199,11 @@ def _simulate(
     if weight.shift is not None:  # an 8-bit picture, which rounding leaves as it is
         bias = bias - (values * scale / smoothing * torch.from_numpy(weight.shift)).flatten(1).sum(1)
     elif weight.form.clips:
-        x = activations[str(source(node).name)].fake_quantize(x)
+        x = static.activations[str(source(node).name)].fake_quantize(x)
     y = torch.ops.aten.convolution(x, values * scale / smoothing, bias, *args[3:])
-    if weight.form.clips:
+    if weight.form.clips and not is_joined(node, static):
         result, clip = regions.result_of(node)
-        rounded = (qparams := activations[str(result.name)]).fake_quantize(y)
+        rounded = (qparams := static.activations[str(result.name)]).fake_quantize(y)
         clip = (qparams.low, None) if qparams.floored else clip
         y = rounded if clip is None else y + rounded.clamp(*clip) - y.clamp(*clip)
     return y * _channel_scale(node.outputs[0], exported)

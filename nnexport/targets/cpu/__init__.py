@@ -65,6 +65,7 @@ class Cpu(Target):
             layouts.neighbours,
             signed=False,
             keeps_pixels=True,
+            joins_addends=True,
             timed=True,
             tests_rows=tests_rows,
             rates=RATES,

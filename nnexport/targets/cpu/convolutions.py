@@ -10,13 +10,15 @@ from nnexport.export.editing import Editor, attribute, rank, source
 from nnexport.export.layer_map import Moved
 from nnexport.export.probes import Encoding
 from nnexport.precision import regions
-from nnexport.precision.forms import STATIC, QParams
+from nnexport.precision.forms import STATIC, QParams, QuantizedWeight
+from nnexport.precision.joining import is_joined
 from nnexport.precision.pixels import Pixels
 from nnexport.precision.plan import Plan
 from nnexport.targets.cpu import layouts
 from nnexport.targets.guard import guarded
 
 _MS = "com.microsoft."
+_END = np.iinfo(np.int32).max
 _NEAR_A_TIE = 0.48  # of a step: from here on, float32 noise could decide which way a pixel is rounded
 
 
@@ -46,6 +48,8 @@ def _lower_regions(
     results = []
     nodes = dict(regions.integer_nodes(graph, static))
     for node, inputs in nodes.items():
+        if is_joined(node, plan):  # the sum computes it
+            continue
         editor.anchor = node
         ends = regions.results_of(node)
         qparams = plan.activations[str(ends[0].value.name)]
@@ -92,6 +96,9 @@ class _IntegerRegions:
         op, out, attributes = self.op, qparams.operands(), dict(node.attributes)
         if node.op_type == "Conv":
             return self.convolution(node, qparams)
+        addends = [maker for x in inputs if (maker := x.producer()) and is_joined(maker, self.plan)]
+        if addends:
+            return self.joined(addends, qparams)
         given = [part for value in inputs for part in self.operands(value)]
         match node.op_type:
             case "Mul" if regions.silu_input(node):  # one float kernel beats a table and an integer product
@@ -143,10 +150,9 @@ class _IntegerRegions:
         return self.op(_MS + "QLinearAdd", x, np.float32(scale * slope), zero, *constant, *qparams.operands())
 
     def convolution(self, node: ir.Node, qparams: QParams) -> ir.Value:
-        quantized = self.plan.weights[str(source(node, 1).name)]
-        x, weight = source(node), quantized.values
+        quantized, given = self.weight_and_input(node)
+        x, weight, pads = source(node), quantized.values, list(attribute(node, "pads"))
         attributes: dict[str, Any] = dict(node.attributes)
-        given, pads = self.plan.activations[str(x.name)], list(attribute(node, "pads"))
         if given.pixels and quantized.shift is not None:
             (integers, fills), given = self.pixels(x, given.pixels), quantized.input
         else:
@@ -176,6 +182,33 @@ class _IntegerRegions:
             *qparams.operands(),
             bias,
             **attributes | {"pads": pads},
+        )
+
+    def weight_and_input(self, node: ir.Node) -> tuple[QuantizedWeight, QParams]:
+        return self.plan.weights[str(source(node, 1).name)], self.plan.activations[str(source(node).name)]
+
+    def joined(self, addends: list[ir.Node], qparams: QParams) -> ir.Value:
+        """conv(a, A) + conv(b, B)   becomes   conv(concat(a, b), concat(A, B))"""
+        weight, given = self.weight_and_input(addends[0])
+        inputs, weights, bias = [], [], np.zeros(len(weight.scale))
+        for node in addends:
+            x, strides = self.operands(source(node))[0], list(attribute(node, "strides"))
+            if max(strides) > 1:
+                axes = list(range(2, 2 + len(strides)))
+                x = self.op("Slice", x, [0] * len(axes), [_END] * len(axes), axes, strides)
+            own, _ = self.weight_and_input(node)
+            inputs.append(x)
+            weights.append(own.values)
+            bias += 0 if (offset := own.bias(node)) is None else offset
+        return self.op(
+            "QLinearConv",
+            self.op("Concat", *inputs, axis=1),
+            *given.operands(),
+            self.op("Concat", *weights, axis=1),  # on loading, since the float branch reads the parts
+            weight.scale,
+            np.int8(0),
+            *qparams.operands(),
+            np.rint(bias / (weight.scale.astype(np.float64) * given.scale)).astype(np.int32),
         )
 
     def pixels(self, x: ir.Value, pixels: Pixels) -> tuple[ir.Value, list[int]]:
