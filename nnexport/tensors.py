@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,3 +68,23 @@ def digest(batch: Batch) -> str:
 def is_ascending(x: np.ndarray) -> bool:
     """A list of integers in order, such as the offsets of bags. Out of order it would be invalid."""
     return x.ndim == 1 and x.dtype.kind == "i" and bool((x[:-1] <= x[1:]).all())
+
+
+@dataclass(frozen=True)
+class Padding:
+    """An input that hides positions from the model: a mask, or each row's length."""
+
+    name: str
+    value: float | None  # what the mask holds at a padded position; None for lengths
+    batch_axis: int = 0  # of the mask
+    outputs: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the batch's axis, the positions'
+
+    def where(self, inputs: Mapping[str, Any], output: str, shape: Sequence[int]) -> Any:
+        """True at the padded positions, ready to broadcast to `shape`. A mask may be a torch tensor."""
+        (batch, time), given = self.outputs[output], inputs[self.name]
+        if self.value is None:
+            padded = np.arange(shape[time]) >= given.reshape(-1, 1)
+        else:
+            padded = (given == self.value).swapaxes(0, self.batch_axis).reshape(-1, shape[time])
+        index = tuple(slice(None) if axis in (batch, time) else None for axis in range(len(shape)))
+        return (padded if batch < time else padded.T)[index]

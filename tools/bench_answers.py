@@ -186,7 +186,9 @@ def measured(job: Job, data: Path, folder: Path, threads: int, flags: list[str])
         ["optimize", job.model, "--data", given, "-o", result, *flags],
         ["run", result, "--data", unseen, "-o", answers],
     ):
-        subprocess.run([sys.executable, "-m", "nnexport", *command, "--threads", str(threads)], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "nnexport", *map(str, [*command, "--threads", threads])], check=True
+        )
     csv.field_size_limit(sys.maxsize)
     with answers.open(encoding="utf-8-sig", newline="") as stream:
         agreement = job.agreement(job.model, items[job.given :], list(csv.DictReader(stream)))

@@ -70,7 +70,8 @@ def _embedder() -> Trial:
     """Rows whose targets point the same way are to lie close together."""
 
     def loss(y: Tensor, target: Tensor) -> Tensor:
-        return F.mse_loss(*(x @ x.T for x in (F.normalize(y), F.normalize(target[:, :12]))))
+        found, wanted = F.normalize(y), F.normalize(target[:, :12])
+        return F.mse_loss(found @ found.T, wanted @ wanted.T)
 
     return _table(int(_pick(32, 96)), classifies=False)._replace(task="embed", loss=loss, steps=150)
 

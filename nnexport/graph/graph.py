@@ -227,6 +227,11 @@ def layers_of(*nodes: fx.Node) -> list[str]:
     return list(dict.fromkeys(call.name for call in owners(*nodes)))
 
 
+def kind_of(node: fx.Node) -> str:
+    """The name of its operator, without the overload."""
+    return getattr(node.target, "__name__", "").split(".")[0]
+
+
 def shape(node: Any) -> tuple[Any, ...]:
     """A node's sizes: an `int` where fixed, else a `SymInt`. Compare them with `same`, never `==`."""
     is_fixed = torch.fx.experimental.symbolic_shapes.is_concrete_int  # also where tracing has fixed a symbol

@@ -5,7 +5,7 @@ whether a position reaches the outputs at other positions. Where that cannot be 
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,29 +20,9 @@ from nnexport.graph.reference import checked_original
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import listed
 from nnexport.loading.model import Source
-from nnexport.tensors import Axis, Batch
+from nnexport.tensors import Axis, Batch, Padding
 
 _SEARCHED = 64  # samples, for the values that a mask takes
-
-
-@dataclass(frozen=True)
-class Padding:
-    """An input that hides positions from the model: a mask, or each row's length."""
-
-    name: str
-    value: float | None  # what the mask holds at a padded position; None for lengths
-    batch_axis: int = 0  # of the mask
-    outputs: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the batch's axis, the positions'
-
-    def where(self, inputs: Mapping[str, Any], output: str, shape: Sequence[int]) -> Any:
-        """True at the padded positions, ready to broadcast to `shape`. A mask may be a torch tensor."""
-        (batch, time), given = self.outputs[output], inputs[self.name]
-        if self.value is None:
-            padded = np.arange(shape[time]) >= given.reshape(-1, 1)
-        else:
-            padded = (given == self.value).swapaxes(0, self.batch_axis).reshape(-1, shape[time])
-        index = tuple(slice(None) if axis in (batch, time) else None for axis in range(len(shape)))
-        return (padded if batch < time else padded.T)[index]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nnexport.tensors import Range, TensorSpec, named_ranges
+from nnexport.tensors import Padding, Range, TensorSpec, named_ranges
 
 FORMAT = 1
 
@@ -12,7 +12,20 @@ TargetName = Literal["cpu", "openvino", "tensorrt", "torch-tensorrt"]
 Precision = Literal["int4", "int8", "bf16", "fp16", "fp32"]
 Metric = Literal["error", "KL", "mismatch", "gap"]
 # The last operation of an output. A mixture is a sum of softmaxes, and a layer is a linear one.
-Ending = Literal["softmax", "log_softmax", "mixture", "sigmoid", "layer", "norm", "integers", "other"]
+# Otherwise, that it lies between 0 and 1, that it has one sign, or that a reshape hid the layer's features.
+Ending = Literal[
+    "softmax",
+    "log_softmax",
+    "mixture",
+    "sigmoid",
+    "layer",
+    "norm",
+    "integers",
+    "probability",
+    "one_sign",
+    "reshaped",
+    "other",
+]
 
 
 class Record(BaseModel):
@@ -132,6 +145,7 @@ class Purpose(Record):
     axis: int | None = None  # of the first output, where its classes are or would be
     ending: Ending = "other"
     activation: str | None = None  # that the model's configuration asks for
+    padding: Padding | None = None  # the input or output that marks it, in the first output
 
 
 class Change(Record):

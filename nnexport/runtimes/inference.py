@@ -60,7 +60,9 @@ def rows_to_write(
         )
     tasks, batches = session.predictor.tasks(options), batches_to_run(session, data, None)
     items = (
-        x for batch in batches for x in session.predictor.split(batch, batch_size(batch, session.inputs))
+        x
+        for batch in batches
+        for x in session.predictor.split(batch, batch_size(batch, session.inputs), tasks)
     )
     yield from ({"item": number} | finished(tasks, [item]) for number, item in enumerate(items))
 

@@ -23,7 +23,7 @@ from nnexport.runtimes.decoding.generator import Generator
 from nnexport.runtimes.decoding.options import NAMES, make_options
 from nnexport.tasks.answering import answering_tasks, finished
 from nnexport.tasks.items import ItemOutputs, split_batch
-from nnexport.tasks.task import Answer, Task
+from nnexport.tasks.task import Answer, Task, padded_positions
 from nnexport.tensors import BATCH, Batch, TensorSpec
 
 _BATCH_SIZE = 32
@@ -70,7 +70,7 @@ class Predictor:
             yield from self._generated(self._generator, preparer, dict(options))
             return
         tasks, windows = self.tasks(options), list[ItemOutputs]()
-        for single, window in self._in_windows(self._inputs(preparer, tasks), preparer):
+        for single, window in self._in_windows(self._inputs(preparer, tasks), preparer, tasks):
             window.source, window.picture_size = single.source, _picture_size(preparer, single.item)
             windows.append(window)
             if single.is_last:
@@ -92,7 +92,7 @@ class Predictor:
         return answering_tasks(self.report, self.own, self.session.inputs, self.session.outputs)
 
     def _in_windows(
-        self, singles: Iterator[_Single], preparer: Preparer
+        self, singles: Iterator[_Single], preparer: Preparer, tasks: Sequence[Task]
     ) -> Iterator[tuple[_Single, ItemOutputs]]:
         """Each with its outputs. So many are sorted into batches at a time as take little memory."""
         count = _BATCH_SIZE
@@ -102,7 +102,7 @@ class Predictor:
                 alike[tuple(x.shape for x in batch.values())].append(number)
             found = dict[int, ItemOutputs]()
             for numbers in alike.values():
-                found.update(zip(numbers, self._run([batches[n] for n in numbers]), strict=True))
+                found.update(zip(numbers, self._run([batches[n] for n in numbers], tasks), strict=True))
             size = sum(x.nbytes for n in found for x in (*batches[n].values(), *found[n].outputs.values()))
             count = min(_WINDOW, 1 + _WINDOW_BYTES * len(window) // max(size, 1))
             yield from ((single, found[number]) for number, single in enumerate(window))
@@ -150,7 +150,7 @@ class Predictor:
                     "wrong. Optimize again, with texts as --data."
                 )
 
-    def _run(self, singles: Sequence[Batch]) -> Iterator[ItemOutputs]:
+    def _run(self, singles: Sequence[Batch], tasks: Sequence[Task]) -> Iterator[ItemOutputs]:
         """A model whose batch size is fixed gets its last batch filled up with copies."""
         axes = {x.name: x.shape.index(BATCH) for x in self.inputs if BATCH in x.shape}
         least, _, most = self.report.ranges.get(BATCH, (1, 1, _BATCH_SIZE))
@@ -168,11 +168,12 @@ class Predictor:
             batch = group[0] | {
                 x: np.concatenate([one[x] for one in filled], axis) for x, axis in axes.items()
             }
-            yield from islice(self.split(batch, len(filled)), len(group))
+            yield from islice(self.split(batch, len(filled), tasks), len(group))
 
-    def split(self, batch: Batch, rows: int) -> Iterator[ItemOutputs]:
+    def split(self, batch: Batch, rows: int, tasks: Sequence[Task]) -> Iterator[ItemOutputs]:
         """Run a batch of `rows` items, and give each its part of the outputs, without padding."""
-        for item in split_batch(batch, self.session(**batch), self._shapes, rows):
+        outputs = self.session(**batch)
+        for item in split_batch(batch, outputs, self._shapes, rows, padded_positions(tasks, batch, outputs)):
             if item.shared:
                 raise InputError(f"{item.shared[0]} has no batch axis, so it has no rows. Use -o OUT.npz.")
             yield item

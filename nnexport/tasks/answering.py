@@ -36,6 +36,8 @@ def answering_tasks(
                 f"'{other.outputs[0]}' was judged as {other.task}, which does not show that it is right for "
                 f"{purpose.task}. Optimize again, with --task {purpose.task}."
             )
+    paddings = {x.outputs[0]: x.padding for x in judged}
+    purposes = [x.model_copy(update={"padding": paddings.get(x.outputs[0])}) for x in purposes]
     return make_tasks(purposes, own, specs, given.function)
 
 

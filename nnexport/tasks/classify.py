@@ -94,7 +94,7 @@ class Classify(Task):
 
     @classmethod
     def suits(cls, output: OutputFacts) -> bool:
-        return output.is_float or not output.rank
+        return output.has_decisions and (output.is_float or not output.rank)
 
     @classmethod
     def is_likely(cls, output: OutputFacts) -> bool:
@@ -109,7 +109,7 @@ class Classify(Task):
 
     def readings(self, name: str) -> list[Reading]:
         if (axis := self.purpose.axis) is None or self.classes == 1:
-            return [Spread(), YesOrNo(None, self.is_bounded)]
+            return [Spread(), YesOrNo(None, self.gives_probabilities)]
         return [kind(axis, self.has_softmax) for kind in (Differences, BestTwo, Divergence)]
 
     def answer(self, item: ItemOutputs) -> Answer:
@@ -119,6 +119,12 @@ class Classify(Task):
         if item.outputs[self.output].dtype.kind != "f":
             return label
         return label | {"score": float(self.probabilities(item).ravel()[best.item()])}
+
+    def label(self, number: int) -> int | str:
+        """A configuration with a single class names the yes."""
+        if len(self._configured) == 1 and self.purpose.activation is None:
+            return "not " * (not number) + str(super().label(0))
+        return super().label(number)
 
     def described(self, item: ItemOutputs) -> str:
         if answer := self.answer(item):
@@ -153,12 +159,12 @@ class Classify(Task):
 
     def winners(self, scores: np.ndarray) -> np.ndarray:
         if scores.shape[-1] == 1 and self.purpose.activation is None:
-            return (scores[..., 0] > 0.5 * self.is_bounded).astype(int)
+            return (scores[..., 0] > 0.5 * self.gives_probabilities).astype(int)
         return scores.argmax(-1)
 
     def probabilities(self, item: ItemOutputs) -> np.ndarray:
         """With the classes along the last axis."""
-        scores, is_ready = self.classes_last(item).astype(np.float64), self.is_bounded or self.has_softmax
+        scores, is_ready = self.classes_last(item).astype(np.float64), self.gives_probabilities
         if scores.shape[-1] == 1 and self.purpose.activation is None:
             scores = np.concatenate([1 - scores if is_ready else np.zeros_like(scores), scores], -1)
         return self.activation("Identity" if is_ready else "Softmax")(scores)

@@ -87,7 +87,7 @@ def _checked(found: Any) -> Any:
     if isinstance(found, Mapping) and set(Detections._fields) <= found.keys():
         _detections(found)
         return dict(found)
-    if found is None or isinstance(found, str):
+    if isinstance(found, str):
         return found
     if (array := np.asarray(found)).dtype.kind not in "biufU":
         raise InputError(f"--task returns a {type(found).__name__}. It has to return {_RETURNS}.")

@@ -30,11 +30,11 @@ class Multilabel(Task):
 
     @classmethod
     def suits(cls, output: OutputFacts) -> bool:
-        return output.is_float and not output.positions
+        return output.is_float and not output.positions and output.ending != "one_sign"
 
     @classmethod
     def is_likely(cls, output: OutputFacts) -> bool:
-        return output.ending == "sigmoid" and cls.suits(output)
+        return output.ending in ("sigmoid", "probability") and cls.suits(output)
 
     @classmethod
     def of_model(cls, model: Pretrained, outputs: Mapping[str, OutputFacts]) -> Purpose | None:
@@ -44,7 +44,7 @@ class Multilabel(Task):
     def readings(self, name: str) -> list[Reading]:
         return [
             Spread(),
-            YesOrNo(self.purpose.axis if isinstance(self.classes, int) else None, self.is_bounded),
+            YesOrNo(self.purpose.axis if isinstance(self.classes, int) else None, self.gives_probabilities),
         ]
 
     def answer(self, item: ItemOutputs) -> Answer:
@@ -61,7 +61,7 @@ class Multilabel(Task):
 
     def scores(self, item: ItemOutputs) -> np.ndarray:
         y = item.outputs[self.output].astype(np.float64).ravel()
-        return y if self.is_bounded else ACTIVATIONS["Sigmoid"](y)
+        return y if self.gives_probabilities else ACTIVATIONS["Sigmoid"](y)
 
     def decided(self, item: ItemOutputs) -> np.ndarray:
         return self.scores(item) > 0.5

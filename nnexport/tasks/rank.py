@@ -19,7 +19,7 @@ Scores = Sequence[np.ndarray]  # for each item, the original's and ours
 
 
 def _accuracy(task: "Rank", item: ItemOutputs) -> Counts:
-    return same(np.ravel(item.label), item.outputs[task.output].ravel() > 0.5 * task.is_bounded)
+    return same(np.ravel(item.label), item.outputs[task.output].ravel() > 0.5 * task.gives_probabilities)
 
 
 class Rank(Task):

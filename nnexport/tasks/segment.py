@@ -25,11 +25,11 @@ class Segment(Classify):
 
     @classmethod
     def suits(cls, output: OutputFacts) -> bool:
-        return output.with_fixed_classes().positions > 0
+        return (output := output.with_fixed_classes()).has_decisions and output.positions > 0
 
     @classmethod
     def is_likely(cls, output: OutputFacts) -> bool:
-        return output.is_float and output.positions > 1
+        return output.is_float and output.positions > 1 and cls.suits(output)
 
     @classmethod
     def reading(cls, outputs: Sequence[OutputFacts], reason: str) -> Purpose:

@@ -25,10 +25,13 @@ _ARTICLES = {"a", "an", "the"}
 
 
 def _exact_match(task: "Span", item: ItemOutputs) -> Counts:
-    accepted = [item.label] if isinstance(item.label, str) else item.label
-    return {
-        None: (_normalized(task.answer(item)["answer"]) in map(_normalized, accepted), bool(any(accepted)))
-    }
+    """A sample is a long context's first window, and counts only if that holds an answer."""
+    accepted = list(
+        map(_normalized, filter(None, [item.label] if isinstance(item.label, str) else item.label))
+    )
+    if task.own.has_tokenizer and len(ids := item.inputs.get(IDS, np.zeros(0, int))) >= task.own.longest:
+        accepted = [x for x in accepted if x in _normalized(task.own.tokenizer.decode(ids.tolist()))]
+    return {None: (_normalized(task.answer(item)["answer"]) in accepted, bool(accepted))}
 
 
 def _normalized(text: str) -> str:

@@ -22,10 +22,11 @@ class _Entity(NamedTuple):
 class Tag(Classify):
     name, takes = "tag", "class scores for each token"
     metric, phrase = "f1", "F1 of the entities {} on"
+    reads_positions = True
 
     @classmethod
     def suits(cls, output: OutputFacts) -> bool:
-        return output.with_fixed_classes().positions == 1
+        return (output := output.with_fixed_classes()).has_decisions and output.positions == 1
 
     @classmethod
     def is_likely(cls, output: OutputFacts) -> bool:

@@ -1,7 +1,7 @@
 """What every task says: how outputs become an answer, how two answers agree, and what the budget must see."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,6 +18,11 @@ from nnexport.tasks.shares import Counts, Share, mean_share, share_of
 from nnexport.tensors import BATCH, Batch, Dims, TensorSpec
 
 Answer = dict[str, Any]
+
+_OBSTACLES = {
+    "one_sign": " A score for yes must be a logit or a probability, and this output never changes its sign.",
+    "reshaped": " A reshape hides which axis holds the classes. End the model in a log_softmax along it.",
+}
 
 
 class OutputFacts(NamedTuple):
@@ -38,6 +43,11 @@ class OutputFacts(NamedTuple):
     def with_fixed_classes(self) -> "OutputFacts":
         """For a task whose classes cannot vary in number: a dynamic axis then counts positions."""
         return self._replace(axis=None, classes=1) if isinstance(self.classes, str) else self
+
+    @property
+    def has_decisions(self) -> bool:
+        """It is known where its classes are, or if it has only one, where yes begins."""
+        return self.ending != "reshaped" and (self.ending != "one_sign" or self.classes != 1)
 
     @property
     def positions(self) -> int:
@@ -85,6 +95,7 @@ class Task:
     most_items: ClassVar[float] = math.inf  # that `agreement` is given
     scorers: ClassVar[Mapping[str, Scorer]] = {}  # the first that the labels fit is the default
     has_windows: ClassVar[bool] = False  # it goes through a long text piece by piece
+    reads_positions: ClassVar[bool] = False  # its answer must leave out the padded ones
     derives: ClassVar[bool] = False  # it has arrays in `derived`
     ignored: ClassVar[tuple[int, ...]] = ()  # labels that name no class
     padding_fill: ClassVar[float | None] = None  # what the file may give at padded positions
@@ -121,7 +132,10 @@ class Task:
         suited = list(filter(cls.suits, outputs))
         if len(suited) < count:
             shapes = listed(f"{y.name} ({', '.join(map(str, y.sizes)) or 'one value'})" for y in outputs)
-            raise InputError(f"--task {cls.name} needs {cls.takes}. For one item, the model gives {shapes}.")
+            hint = next((_OBSTACLES[y.ending] for y in outputs if y.ending in _OBSTACLES), "")
+            raise InputError(
+                f"--task {cls.name} needs {cls.takes}. For one item, the model gives {shapes}.{hint}"
+            )
         if len(suited) > count:
             raise InputError(
                 f"--task {cls.name} could mean {listed(y.name for y in suited)}. Say which, as in "
@@ -211,7 +225,13 @@ class Task:
 
     @property
     def is_bounded(self) -> bool:
+        """A value near 0 is then a clear no."""
         return self.purpose.ending in ("softmax", "sigmoid")
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """And not logits, if it is read as a yes or no."""
+        return self.is_bounded or self.purpose.ending in ("mixture", "probability")
 
     @property
     def has_softmax(self) -> bool:
@@ -259,6 +279,15 @@ class Task:
     @cached_property
     def _listed(self) -> list[str]:
         return self.own.files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
+
+
+def padded_positions(tasks: Iterable[Task], inputs: Batch, outputs: Batch) -> dict[str, np.ndarray]:
+    """For `split_batch`: the padding that the tasks' answers must not read."""
+    return {
+        task.output: padding.where(outputs | inputs, task.output, outputs[task.output].shape)
+        for task in tasks
+        if task.reads_positions and (padding := task.purpose.padding)
+    }
 
 
 def same(before: Any, after: Any) -> Counts:

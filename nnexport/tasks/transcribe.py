@@ -23,10 +23,11 @@ class Transcribe(Classify):
     name, takes = "transcribe", "a score for each letter at each frame"
     metric, phrase = "words", "{} of the words stay, in"
     scorers: ClassVar[Mapping[str, Scorer]] = {"wer": Scorer("text", _word_errors, kind="rate")}
+    reads_positions = True
 
     @classmethod
     def suits(cls, output: OutputFacts) -> bool:
-        return output.is_float and output.rank == 2
+        return output.is_float and output.rank == 2 and output.has_decisions
 
     @classmethod
     def is_likely(cls, output: OutputFacts) -> bool:

@@ -25,5 +25,5 @@ class Unknown(Features):
         if axis is not None and classes != 1:
             readings += [kind(axis, self.has_softmax) for kind in (Differences, BestTwo, Divergence)]
         if isinstance(classes, int) and classes <= FEW_CHANNELS:
-            readings.append(YesOrNo(axis, self.is_bounded))
+            readings.append(YesOrNo(axis, self.gives_probabilities))
         return readings

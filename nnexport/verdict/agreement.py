@@ -16,7 +16,7 @@ from nnexport.loading.raw.media import kind_of_file
 from nnexport.results.records import Agreement, Change, Figure
 from nnexport.tasks.items import IDS, ItemOutputs, split_batch
 from nnexport.tasks.shares import mean_share
-from nnexport.tasks.task import Task
+from nnexport.tasks.task import Task, padded_positions
 from nnexport.tensors import BATCH, Batch, Dims
 from nnexport.verdict.outputs import LISTED, ArrayTally, Limits
 from nnexport.verdict.ties import Aligned
@@ -45,6 +45,7 @@ def compared_items(
         x: y.reshape(result[x].shape) if y.size == result[x].size else y for x, y in reference.items()
     }
     padded = {name: limits.padding(batch, name, y.shape) for name, y in result.items()}
+    padded |= padded_positions(limits.tasks.values(), batch, reference)
     sides = (split_batch(batch, outputs, limits.shapes, rows, padded) for outputs in (reference, result))
     each = rows // len(group)
     return [Compared(group[n // each], n % each, *pair) for n, pair in enumerate(zip(*sides, strict=True))]
@@ -114,7 +115,9 @@ class AgreementTally:
             **share._asdict(),
             samples=len(self.kept),
             outputs=task.purpose.outputs,
-            summary=f"{task.phrase.format(figure)} {items}",
+            summary=f"{task.phrase.format(figure)} {items}"
+            if share.low or share.value < 1
+            else f"neither model found anything in {items}",
             examples=[
                 Change(item=self._name(n), text=self._text(n), reference=_cut(before), result=_cut(after))
                 for n, before, after in changes

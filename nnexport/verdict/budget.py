@@ -46,6 +46,7 @@ class Drift(NamedTuple):
     looks: int = 1  # at these samples so far, this one included
     answers: Answers | None = None
     agreements: tuple[Agreement, ...] = ()  # the lowest first
+    unlabelled: tuple[Agreement, ...] = ()  # those of them that no labels score
 
     @property
     def figures(self) -> list[Figure]:
@@ -53,11 +54,11 @@ class Drift(NamedTuple):
 
     @property
     def loss(self) -> Loss:
-        """That of the task's score. Without labels, the original's answers stand for them."""
-        if self.task:
-            return Loss(*map(rule.severity, (self.task.loss, self.task.low, self.task.high)))
-        shares = [(x.value, x.high, x.low) for x in self.agreements] or [(1.0, 1.0, 0.0)]
-        return Loss(*(100 * (1 - min(column)) for column in zip(*shares, strict=True)))
+        """The worst of all tasks. Where one has no labels, the original's answers stand for them."""
+        losses = [[100 * (1 - share) for share in (x.value, x.high, x.low)] for x in self.unlabelled]
+        if score := self.task:
+            losses.append([rule.severity(x) for x in (score.loss, score.low, score.high)])
+        return Loss(*map(max, zip(*losses or [[0.0, 0.0, 100.0]], strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,8 +150,10 @@ class Budget(Limits):
         if not (limit := self.max_loss):
             return None
         drift = self.at_best(first := held_out.first(held_out.first_draw or len(held_out)))
-        high = min(drift.loss.high, math.inf if drift.task else 100 - _ROUNDING)
-        times = high / limit if drift.task else math.log1p(-high / 100) / math.log1p(-min(limit, 99) / 100)
+        if any(not x.low for x in drift.unlabelled):
+            return None  # there was nothing to compare, so no number can be worked out
+        lows = (math.log(x.low) / math.log1p(-min(limit, 99) / 100) for x in drift.unlabelled)
+        times = max([*lows, rule.severity(drift.task.high) / limit if drift.task else 0])
         needed = math.ceil(len(first) * times - _ROUNDING) if math.isfinite(times) else 0
         return needed if needed > len(held_out) else None
 
@@ -200,8 +203,9 @@ class Budget(Limits):
             yield "No output could be compared with the original's, so nothing is verified."
         too_few = f"Too few samples ({drift.samples:,} held out) to show that the budget holds: "
         if not self.allows(drift.loss.value):
-            change = rule.task_change(drift.task) if drift.task else drift.agreements[0].summary
-            what = "The task's score fell too far" if drift.task else "Too many answers changed"
+            score = drift.task if drift.task and not self.allows(rule.severity(drift.task.loss)) else None
+            change = rule.task_change(score) if score else drift.unlabelled[0].summary
+            what = "The task's score fell too far" if score else "Too many answers changed"
             yield f"{what}: {change}; --max-loss is {self.max_loss:g}."
         elif self.rounded and not self.allows(drift.loss.high):
             most = formatting.figure(drift.loss.high)
@@ -258,7 +262,9 @@ class _AnswerTally:
     def added_to(self, drift: Drift, interval: bool = True) -> Drift:
         agreements = sorted(filter(None, (x.record() for x in self.agreements)), key=lambda x: x.value)
         score = self.score.record(interval) if self.score and self.score.rows[0] else None
-        return drift._replace(task=score, agreements=tuple(agreements))
+        labelled = self.score.scoring.task.output if self.score and score else None
+        unlabelled = tuple(x for x in agreements if labelled not in x.outputs)
+        return drift._replace(task=score, agreements=tuple(agreements), unlabelled=unlabelled)
 
 
 def _late_steps(late: list[Output]) -> Iterator[tuple[str, Figure]]:

@@ -88,9 +88,9 @@ class GivenLabels:
             if labels := self._of_kind(task, scorer):
                 return Scoring(task, name, scorer, labels)
         if not metric:
-            if self.written:
+            if self.found and (self.written or any(task.scorers for task in tasks[:1])):
                 self.samples.notes.append(
-                    "The labels were not used: no output has an answer for each of them."
+                    "The labels were not used: they fit no output's answers. Classes count from 0."
                 )
             return None
         owner = next(task for task in TASKS.values() if metric in task.scorers)

@@ -32,6 +32,7 @@ _PADDING_ALLOWANCE = 2  # known padding is seldom read, but the file must not gi
 _CLEAR_ALLOWANCE = 1 / 3
 _FLOAT_TIES = 1e-4
 _PIECE = 1 << 18  # values
+_LIKE_SCORES = ("layer", "softmax", "log_softmax", "mixture", "sigmoid")  # endings
 LISTED = "the listed items"
 REAL = "the real positions"
 
@@ -117,7 +118,7 @@ class _Output:
         self.kl_axis = next((x.axis for x in self.task.readings(name) if isinstance(x, Divergence)), None)
         self.is_known = self.task.name in TASKS
         self.scored = None
-        if self.kl_axis is not None and (self.is_known or self.task.purpose.ending != "other"):
+        if self.kl_axis is not None and (self.is_known or self.task.purpose.ending in _LIKE_SCORES):
             self.scored = ScoreTally(self.kl_axis, self.task.has_softmax)
 
     def add(

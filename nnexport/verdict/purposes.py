@@ -19,6 +19,7 @@ from nnexport.tasks.task import OutputFacts, Pretrained, Task, output_facts
 from nnexport.tasks.unknown import Unknown
 from nnexport.tensors import BATCH, TensorSpec
 from nnexport.verdict.labels import GivenLabels
+from nnexport.verdict.padding import padding_of
 
 
 @dataclass(frozen=True)
@@ -65,14 +66,18 @@ def find_purposes(
     picks_tokens = settings.generate or settings.metric == "perplexity"
     inferred += choice.of_graph(free, picks_tokens=picks_tokens, kl_given=settings.kl_forced)
     # Any output can be scored as numbers. With the user's function, nothing else loosens the verdict.
-    scored = [*choice.unclaimed([*found, *inferred]), *(Regress.reading([y], "") for y in outputs.values())]
+    scored = choice.unclaimed([*found, *inferred])
+    taken = {name for x in scored if x.task in TASKS and settings.metric is None for name in x.outputs}
+    scored += [Regress.reading([y], "") for y in outputs.values() if y.name not in taken]
     scoring = labels.scoring([made(x) for x in scored], settings, intent.metric)
     found = choice.completed([*found, *([] if intent.tasks.function else inferred)], outputs, intent.tasks)
+    found = [x.model_copy(update={"padding": padding_of(made(x), program, samples)}) for x in found]
     purposes = Purposes(found, outputs, specs, own, intent.tasks.function, scoring)
     if settings.max_loss is not None and not scoring and not any(task.metric for task in purposes.tasks()):
         raise InputError(
-            "--max-loss needs labels, or a task whose answers can be compared with the original's. Give "
-            "--task, or add subfolders, a `label` column (or --label NAME) or a `labels` array."
+            "--max-loss needs labels that fit an output, or a task whose answers can be compared with the "
+            "original's, which a regression's cannot. Give such a --task, or subfolders, a `label` column "
+            "(or --label NAME) or a `labels` array."
         )
     return purposes
 

@@ -1,6 +1,7 @@
 """`--task` on users' own modules, from the flag to the summary and the answers."""
 
 import io
+import itertools
 import json
 
 import numpy as np
@@ -227,3 +228,63 @@ def test_the_manuals_new_task_needs_only_its_entry_in_the_list(tmp_path, monkeyp
     answers = nnexport.load(result.path).predict(X[:20].tolist())
     assert [x["count"] for x in answers] == [round(x["output"].item()) for x in answers]
     assert len({x["count"] for x in answers}) > 2
+
+
+def test_channels_last_and_a_probability_that_is_no_lone_sigmoid(tmp_path):
+    def forward(m, x):
+        y = m.conv(x)
+        return {"parts": y.permute(0, 2, 3, 1), "yes": (9 * y[:, :1].amax((2, 3)) - 12).sigmoid().clamp(1e-6)}
+
+    model, x = Net(forward, conv=nn.Conv2d(3, 5, 1)), torch.randn(40, 3, 6, 6)
+    tasks = {"parts": "segment", "yes": "classify"}
+    result = optimize(model, x, tmp_path, task=tasks, input="x=batch,3,6,6", precision="fp32")
+    answers, expected = nnexport.load(result.path).predict([{"x": row} for row in x.numpy()]), model(x)
+    assert np.array_equal([x["mask"] for x in answers], expected["parts"].argmax(-1))
+    assert [x["label"] for x in answers] == (expected["yes"][:, 0] > 0.5).tolist()
+    assert len({x["label"] for x in answers}) == 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "task", "cause"),
+    [(lambda y: y[:, :1].abs(), "classify", "never changes"), (lambda y: y.view(-1, 2, 3), "tag", "reshape")],
+)
+def test_an_output_whose_decision_cannot_be_read_is_refused(tmp_path, ending, task, cause):
+    with pytest.raises(InputError, match=cause):
+        optimize(Net(lambda m, x: ending(m.fc(x)), fc=nn.Linear(16, 6)), X, tmp_path, task=task)
+
+
+@pytest.mark.parametrize(("stride", "context"), [(1, 0), (1, 1), (2, 1)])
+def test_a_transcript_ends_with_its_length(tmp_path, stride, context):
+    def forward(m, x, lengths):
+        x = x * (torch.arange(x.shape[1]) < lengths[:, None])[..., None]
+        y = m.fc(x[:, ::stride] + context * x.mean(1, True))
+        return (y, (lengths + 1) // 2) if m.tells else y
+
+    model = type("Speech", (nn.Module,), {"forward": forward})()
+    model.fc, x, lengths = nn.Linear(4, 6), torch.randn(40, 20, 4), torch.randint(4, 21, (40,))
+    model.fc.bias.data[3], model.tells, data = 0.9, False, {"x": x, "lengths": lengths}
+    if stride == 2:
+        with pytest.raises(InputError, match="return each item's number of positions"):
+            optimize(model, data, tmp_path, task="transcribe")
+    best, model.tells = model(x, lengths).argmax(-1).tolist(), stride == 2
+    result = optimize(model, data, tmp_path, task="transcribe", precision="fp32")
+    np.savez(file := tmp_path / "data.npz", **data)
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["run", str(result.path), "--data", str(file), "-o", str(out := tmp_path / "texts.jsonl")])
+    kept = (row[: -(-length // stride)] for row, length in zip(best, lengths.tolist(), strict=True))
+    expected = [" ".join(str(n) for n, _ in itertools.groupby(row) if n) for row in kept]
+    assert [json.loads(line)["text"] for line in out.read_text().splitlines()] == expected
+
+
+@pytest.mark.filterwarnings("ignore::nnexport.DriftWarning")
+def test_labels_for_one_output_leave_max_loss_on_the_other(tmp_path):
+    model = Net(lambda m, x: {"a": 50 * x[:, :2], "b": m.close(x)}, close=close_values())
+    options = {"task": {"a": "classify", "b": "classify"}, "max_drift": 100, "max_loss": 5, "skip": ALL_INT8}
+    report = optimize(model, {"x": X, "labels": X[:, :2].argmax(1)}, tmp_path, **options).report
+    assert report.task.loss == 0 and "Too many answers changed" in report.problems[0]
+
+
+def test_labels_that_name_no_class_give_a_note_and_no_other_metric(tmp_path):
+    data = {"input": X[:60], "labels": X[:60, 0].sign().long()}
+    report = optimize(mlp(16, 8, 1), data, tmp_path, task="classify", precision="fp32").report
+    assert report.task is None and any("Classes count from 0" in note for note in report.notes)

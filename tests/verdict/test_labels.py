@@ -193,7 +193,7 @@ def test_without_class_labels_there_is_no_score_unless_one_is_asked_for(labels):
     assert scored({"input": X} | labels)[0] is None
     with pytest.raises(InputError, match="The task's score, which --max-loss and --metric ask for, needs"):
         scored({"input": X} | labels, metric="accuracy")
-    with pytest.raises(InputError, match="--max-loss needs labels, or a task"):
+    with pytest.raises(InputError, match="--max-loss needs labels that fit an output, or a task"):
         scored({"input": X} | labels, max_loss=1)
 
 
