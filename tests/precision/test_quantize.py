@@ -267,6 +267,7 @@ def test_a_mean_that_no_integer_layer_reads_is_not_rounded(tmp_path):
     result = optimize(model, torch.randn(48, 8, 32, 32), tmp_path, skip=ALL_INT8)
     x = torch.randn(8, 8, 32, 32)
     assert error(model(x)[:, 1:], run_plain(result, x=x)[0][:, 1:]) < 0.01
+    assert run_plain(result, x=x[:0])[0].shape == (0, 8)
 
 
 def weight_only(monkeypatch):
