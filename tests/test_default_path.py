@@ -131,3 +131,13 @@ def test_without_samples_the_summary_says_what_they_would_buy(tmp_path):
     assert report.arithmetic.int8 == 0 and report.arithmetic.samples > 0.9
     assert report.suggestion.cause == "samples" and np.isclose(report.suggestion.speedup, 2.4, rtol=0.4)
     assert wording.faster(report)[0].endswith("as fast with 100 real samples")
+
+
+def test_the_samples_that_the_summary_asks_for_settle_the_doubt(tmp_path):
+    model, data = mlp(256, 1024, 4), torch.randn(4000, 256)
+    job = partial(optimize, model, folder=tmp_path, skip=[], task="classify", max_loss=2.5)
+    hopeless = job(data[:100]).report.suggestion
+    assert hopeless.cause == "samples" and hopeless.at_most
+    doubtful = job(data[: hopeless.samples]).report
+    assert doubtful.arithmetic.int8 == 0 and doubtful.suggestion.cause == "samples"
+    assert job(data[: doubtful.suggestion.samples]).report.arithmetic.int8 > 0.9

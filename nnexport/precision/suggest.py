@@ -82,7 +82,7 @@ def _changes(
         flags = [word for name in names for word in ("--task", name)]
         budget = chooser.budget.for_purposes(replace(purposes, found=found))
         yield partial(Suggestion, cause="task", flags=flags), _searched_again(chooser, mix, budget)
-    if doubt and (count := _samples_to_settle(doubt, chooser.split)):
+    if doubt and (count := _samples_to_settle(doubt, chooser.split, chooser.budget)):
         yield partial(Suggestion, cause="samples", samples=count), _forms(mix, doubt.chosen)
     # A number for --max-kl says that a softmax follows, so it is offered only where the task is known.
     known = all(x.task != Unknown.name for x in purposes.found)
@@ -112,13 +112,17 @@ def _searched_again(chooser: Chooser, mix: Mix, budget: Budget) -> Forms:
     return mix.forms
 
 
-def _samples_to_settle(doubt: Doubt, split: Split) -> int | None:
+def _samples_to_settle(doubt: Doubt, split: Split, budget: Budget) -> int | None:
     """An interval narrows with the root of the samples' number. None if no more of them would be drawn."""
     if len(split.calibration) + len(split.search) + len(split.held_out) < split.distinct:
         return None
     gaps = [
         (x.high - x.value, x.limit - x.value) for x in doubt.drift.figures if x.high and x.value is not None
     ]
+    if budget.max_loss is not None:
+        gaps.append(
+            (doubt.drift.loss.high - doubt.drift.loss.value, budget.max_loss - doubt.drift.loss.value)
+        )
     more = max([_LEAST_MORE, *((width / max(room, 1e-30)) ** 2 for width, room in gaps)])
     count = samples_for(math.ceil(doubt.drift.samples * more))
     step = 10 ** (len(str(count)) - 1)
