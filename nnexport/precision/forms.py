@@ -213,7 +213,11 @@ class Static(Form):
     clips = smoothed = True
 
     def round_input(self, x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
-        return weight.input.fake_quantize(x)
+        """A row that reaches either end of the range gets a scale of its own."""
+        steps = (x / weight.input.scale).round() + weight.input.zero_point
+        inside = ((steps > 0) & (steps < 255)).all(-1, keepdim=True)
+        own = rounded_to(x, x.abs().amax(-1, keepdim=True) / INT8.largest)
+        return torch.where(inside, weight.input.fake_quantize(x), own)
 
 
 class Dynamic(Form):
