@@ -19,12 +19,17 @@ def filled(reference: np.ndarray, result: np.ndarray) -> np.ndarray:
     return found
 
 
-def masked(values: np.ndarray) -> np.ndarray:
-    """Values that lie far below all others, with a gap between, as after adding a mask of -1e4."""
+def masked(values: np.ndarray, classes: int | None = None) -> np.ndarray:
+    """Values that lie far below all others, with a gap between, as after adding a mask of -1e4.
+
+    All scores along the axis of the `classes` may lie a hundred below those of another position, as GPT-2's.
+    """
     lowest = np.fmin.reduce(values, axis=None, initial=0)
     for cut in _MASK_CUTS:
         if lowest < cut:
             below = values < cut
+            if classes is not None and cut == _MASK_CUTS[0] and below.all(classes).any():
+                continue
             if not below.all() and (below | (values > cut / 2)).all():
                 return below
     return np.zeros(values.shape, bool)

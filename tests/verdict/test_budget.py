@@ -265,6 +265,13 @@ def test_a_class_with_a_small_area_has_its_own_kl(normal, name, channels, part, 
     assert value(output, part, "KL") > 0.08 and part in problems
 
 
+def test_a_position_whose_scores_all_lie_low_is_not_masked(normal):
+    logits = normal(40, 4, 300) + np.float32([-20, -100, -100, -100])[:, None]
+    moved = logits + normal(40, 4, 1) + 0.01 * normal(40, 4, 300)
+    output, problems, _ = judge(logits, moved, ("classify", 2), ("batch", "time", 300))
+    assert not problems and value(output, "the standard deviation between classes") < 0.012
+
+
 def test_each_label_has_its_own_kl(normal):
     logits = 6 * normal(300, 50) + np.float32([0] + [-30] * 49)
     moved = logits + np.float32([2] + [0] * 49) * normal(300, 50)
