@@ -21,7 +21,7 @@ from nnexport.graph.capture import size_tests, source_line
 from nnexport.graph.conditions import Condition, Operation, broken, sizes_of
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis, traced_size
-from nnexport.graph.rolling.limits import TracedJoins, compared_numbers
+from nnexport.graph.rolling.limits import TracedJoins, telling_steps
 from nnexport.tensors import Batch, resized
 from nnexport.torch_private import python_kernels
 
@@ -152,7 +152,7 @@ def name_axes(graph: Graph, times: Sequence[TimeAxis]) -> None:
 
 
 def _limit(graph: Graph, time: TimeAxis, fake_mode: Any) -> list[Condition]:
-    """Try a length just past each number that the code may compare its counter with, as in `if t > 500`."""
+    """The file ends before the first length at which the model takes another path, as with `if t == 500`."""
 
     def batch(length: int) -> Batch:
         return resized(graph.example, time.axes, length)
@@ -175,20 +175,26 @@ def _limit(graph: Graph, time: TimeAxis, fake_mode: Any) -> list[Condition]:
             return max(map(math.prod, sizes)) <= _MOST_ELEMENTS
         return False
 
-    right, branches = _CHECKED_STEPS[-1] * time.stride, [x for x in graph.conditions if x.is_branch]
-    for number in sorted(compared_numbers(graph.original, graph.example)):
-        if (length := (number + 2) * time.stride) <= right:
-            continue
+    right, branches = 0, [x for x in graph.conditions if x.is_branch and x.is_computable]
+    for steps in telling_steps(graph.original, graph.example):
+        length = steps * time.stride
         sizes = sizes_of(graph.example) | dict.fromkeys(time.axes, length)
-        if number > _MOST_STEPS or broken((x for x in branches if x.is_computable), sizes):
+        if steps > _MOST_STEPS or broken(branches, sizes):
             continue
-        if not fits_memory(length):
+        if steps > _CHECKED_STEPS[-1] and not fits_memory(length):
             break
-        if differs(length):
+        if steps not in _CHECKED_STEPS and differs(length):
             right += bisect.bisect_left(range(right + 1, length), True, key=differs)
+            name, axis = time.axes[0]
+            if any(right < x[name].shape[axis] for x in (graph.example, graph.sample or graph.example)):
+                raise _unforeseen(f"length {right + 1}")
             return [Condition(Operation("<=", (time.axes[0], right)), is_branch=True)]
         right = length
     return []
+
+
+def _unforeseen(label: str) -> FixedLengthError:
+    return FixedLengthError(f"at {label} the model computes something that its first steps did not show")
 
 
 def _after_rolling(condition: Condition, example: Batch, times: Sequence[TimeAxis]) -> Condition:
@@ -226,6 +232,4 @@ def verify(graph: Graph, times: Sequence[TimeAxis]) -> None:
         except Exception as error:
             raise FixedLengthError(f"the rolled loop fails at {label} ({first_line(error, 120)})") from error
         if not same(list(expected.values()), actual):
-            raise FixedLengthError(
-                f"at {label} the model computes something that its first steps did not show"
-            )
+            raise _unforeseen(label)

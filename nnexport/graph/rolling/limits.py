@@ -20,7 +20,10 @@ from nnexport.graph.original import Original
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, resized
 
-_LIMITING = {"COMPARE_OP", "BUILD_SLICE", "BINARY_SLICE", "%", "min", "max", "deque"}
+_REPEATING = {"%", "%=", "divmod"}
+_LIMITING = {"COMPARE_OP", "CONTAINS_OP", "BUILD_SLICE", "BINARY_SLICE", "min", "max", "deque", *_REPEATING}
+_NEAR = range(-1, 3)  # a counter starts at 0 or 1, and a loop may leave out a step or add one
+_MOST_LISTED = 16  # a longer list of numbers holds no steps that someone chose
 
 _Site = tuple[Any, int]  # a code object, and the place of an instruction in it
 
@@ -88,16 +91,26 @@ def _joined_shapes(original: Original, batch: Batch) -> dict[_Site, torch.Size]:
     return joins.shapes
 
 
-def compared_numbers(original: Original, batch: Batch) -> set[int]:
-    """The numbers that the model's code reads in a line that compares, slices or bounds something."""
+def telling_steps(original: Original, batch: Batch) -> list[int]:
+    """The numbers of steps at which a branch may show, as in `t > 500`, `len(out) == 30` or `t % 16 == 0`.
+
+    They lie around each number in a line that compares, slices or bounds something, and around the next
+    multiple of each number in a line that takes a remainder.
+    """
     numbers: set[int] = set()
+    periods: set[int] = set()
     seen: set[tuple[Any, int]] = set()
 
     def trace(frame: FrameType, event: str, _value: Any) -> Any:
         if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in seen:
             seen.add(place)
-            values = (x for x in _read_in_line(frame) if isinstance(x, int | float) and abs(x) < sys.maxsize)
-            numbers.update(int(abs(x)) for x in values)
+            code = dis.get_instructions(frame.f_code)
+            line = [x for x in code if x.positions and x.positions.lineno == frame.f_lineno]
+            words = {word for x in line for word in (x.opname, x.argrepr.rpartition(" ")[2])}
+            if words & _LIMITING:
+                read = {number for value in _read_in(line, frame) for number in _numbers_in(value)}
+                numbers.update(read)
+                periods.update(read - {0} if words & _REPEATING else ())
         return trace if _is_models(frame) else None
 
     debugger = sys.gettrace()
@@ -107,18 +120,20 @@ def compared_numbers(original: Original, batch: Batch) -> set[int]:
             original.run(batch)
         finally:
             sys.settrace(debugger)
-    return numbers
+    numbers |= {(number // period + 1) * period for number in numbers for period in periods}
+    return sorted({number + offset for number in numbers for offset in _NEAR if number + offset > 0})
 
 
-def _read_in_line(frame: FrameType) -> Iterator[Any]:
-    """The constants, variables and attributes of the line that is about to run, if it may set a limit."""
-    steps = [
-        x for x in dis.get_instructions(frame.f_code) if x.positions and x.positions.lineno == frame.f_lineno
-    ]
-    if _LIMITING.isdisjoint(word for x in steps for word in (x.opname, x.argrepr.rpartition(" ")[2])):
-        return
+def _numbers_in(value: Any) -> list[int]:
+    is_listed = type(value) in (list, tuple, set, frozenset, dict) and len(value) <= _MOST_LISTED
+    values = value if is_listed else [value.start, value.stop] if isinstance(value, range) else [value]
+    return [int(abs(x)) for x in values if isinstance(x, int | float) and abs(x) < sys.maxsize]
+
+
+def _read_in(line: Sequence[dis.Instruction], frame: FrameType) -> Iterator[Any]:
+    """The constants, variables and attributes of the line that is about to run."""
     variables, value = frame.f_globals | dict(frame.f_locals), None
-    for step in (step for step in steps if "LOAD" in step.opname):
+    for step in (step for step in line if "LOAD" in step.opname):
         for operand in step.argval if type(step.argval) is tuple else [step.argval]:
             if not isinstance(operand, str):
                 value = operand

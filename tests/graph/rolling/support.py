@@ -40,6 +40,7 @@ def packed(model, **inputs):
     original = Original(shaken(model), Binding({name: (name,) for name in inputs}, {}))
     wanted = axes.requested(example, {})
     graph = capture(original, loops.shortened(original, example, wanted), wanted)
+    graph.sample = example
     graph, outcomes = roll_loops(graph)
     outcomes += pack_gates(graph)
     graph.tidy()

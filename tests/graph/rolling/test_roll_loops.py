@@ -250,11 +250,16 @@ LATE_BRANCHES = {
     "a slice of the list": (_after_the_loop(lambda m, states: torch.stack(states[-m.window :]).mean(0)), 90),
     "the list's length": (_after_the_loop(lambda _, states: states[-1] * (1 + (len(states) > 300))), 300),
     "the counter": (_with_loop(lambda h, t: h if t < 150 else -h), 150),
+    "one length": (_after_the_loop(lambda _, states: states[-1] * (1 + (len(states) == 30))), 29),
+    "each sixteenth": (_after_the_loop(lambda _, states: states[-1] * (1 + (len(states) % 16 == 0))), 15),
+    "listed lengths": (_after_the_loop(lambda _, states: states[-1] * (1 + (len(states) in {40, 90}))), 39),
+    "a span": (_after_the_loop(lambda _, states: states[-1] * (1 + (20 < len(states) < 25))), 20),
+    "late multiples": (_after_the_loop(lambda _, s: s[-1] * (1 + (len(s) > 70 and len(s) % 16 == 0))), 79),
 }
 
 
 @pytest.mark.parametrize(
-    "name", mostly_slow(list(LATE_BRANCHES), ["beyond any trial", "a slice of the list"])
+    "name", mostly_slow(list(LATE_BRANCHES), ["beyond any trial", "a slice of the list", "each sixteenth"])
 )
 def test_a_branch_beyond_the_lengths_that_are_always_tried_becomes_a_condition(name):
     model, last = LATE_BRANCHES[name]
@@ -262,6 +267,12 @@ def test_a_branch_beyond_the_lengths_that_are_always_tried_becomes_a_condition(n
     branches = [condition for condition in graph.conditions if condition.is_branch]
     assert isinstance(graph.inputs[0].shape[1], str)
     assert [bool(broken(branches, {("x", 0): 2, ("x", 1): n})) for n in (last, last + 1)] == [False, True]
+
+
+def test_a_branch_below_the_samples_length_fixes_the_length():
+    model = _after_the_loop(lambda _, states: states[-1] * (1 + (len(states) == 30)))
+    graph, outcomes = packed(model, x=torch.randn(2, 33, 3))
+    assert isinstance(graph.inputs[0].shape[1], int) and "at length 30" in outcomes[-1].reason
 
 
 def test_a_number_that_changes_nothing_sets_no_limit():
