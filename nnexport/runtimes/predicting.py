@@ -17,7 +17,7 @@ from nnexport.loading.raw.items import Item
 from nnexport.loading.raw.media import read_picture
 from nnexport.loading.raw.preparing import Preparer
 from nnexport.loading.raw.processors import Processors
-from nnexport.loading.raw.running import python_preparer, set_up, warn_of
+from nnexport.loading.raw.running import frame_rows, python_preparer, set_up, warn_of
 from nnexport.loading.raw.saved import SavedFiles
 from nnexport.runtimes.decoding.generator import Generator
 from nnexport.runtimes.decoding.options import NAMES, make_options
@@ -55,7 +55,7 @@ class Predictor:
     def predict(self, items: Iterable[Any], preprocess: Any, options: Mapping[str, Any]) -> list[Answer]:
         if isinstance(items, str | bytes | PathLike | Mapping) or not isinstance(items, Iterable):
             raise InputError("predict takes a list of items. For one, call session.predict([item])[0].")
-        values = list(cast(Any, items).to_dict("records") if hasattr(items, "columns") else items)
+        values = frame_rows(items) if hasattr(items, "columns") else list(items)
         if not values:
             return []
         preparer = python_preparer(values, preprocess, self.own, self.report)

@@ -47,6 +47,7 @@ class ColumnChoice(NamedTuple):
     fed: list[int]
     label: int | None
     kind: Kind
+    is_assumed: bool  # whether anything but the user or the result named these columns
 
 
 def given_columns(
@@ -75,17 +76,20 @@ def choose_columns(path: Path, table: Table, given: Columns, takes_text: bool | 
     free = [n for n, x in enumerate(names) if table.columns[n] and not _INDEX.fullmatch(x)]
     free = [n for n in free if n != label and n not in fed]
     kind = chooser.kind(fed, free, takes_text)
-    fed = fed or chooser.recalled(stored.columns, needed=kind == "row") or chooser.by_usual_name(kind, free)
+    fed = fed or chooser.recalled(stored.columns, needed=kind == "row")
+    is_assumed = not fed
+    fed = fed or chooser.by_usual_name(kind, free)
     free = [n for n in free if n not in fed]
     if label is None:
         label = chooser.label(kind, fed, free)
+        is_assumed |= label is not None and not stored.columns  # else `optimize` has said so
     if not fed and kind == "text" and label is None:
         _require_header(path, table.header)
     fed = fed or chooser.left(kind, [n for n in free if n != label])
     if kind != "row" and len(fed) > (2 if kind == "text" else 1):
         takes = "one text or a pair" if kind == "text" else f"one {kind}"
         raise InputError(f"The model takes {takes}, and not {len(fed)} columns. {REMEDY}")
-    return ColumnChoice(names, fed, label, kind)
+    return ColumnChoice(names, fed, label, kind, is_assumed)
 
 
 def _require_header(path: Path, header: list[str] | None) -> None:

@@ -62,7 +62,7 @@ def _in_table(path: Path, columns: Columns, takes_text: bool | None) -> Items:
     notes = [f"Left out {_lines(table.title)} of {path}, above the header."] if table.title else []
     is_usual = tuple(map(plain, fed)) in (("text",), *PAIRS)
     others = [plain(name) for n, name in enumerate(chosen.names) if n not in chosen.fed]
-    if not is_usual or others not in ([], ["label"], ["answer"]):
+    if chosen.is_assumed and (not is_usual or others not in ([], ["label"], ["answer"])):
         label = "no column" if chosen.label is None else shown(chosen.names[chosen.label])
         how = "by its header" if table.header else "by number"
         notes.append(

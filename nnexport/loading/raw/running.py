@@ -55,6 +55,17 @@ def python_preparer(values: list[Any], preprocess: Any, own: Processors, report:
     return Preparer(found, function, None if function else own)
 
 
+def frame_rows(frame: Any) -> list[dict[Any, Any]]:
+    """The rows of a pandas DataFrame, as dicts."""
+    _require_distinct(list(frame.columns), "the table")
+    return list(frame.to_dict("records"))
+
+
+def _require_distinct(names: Sequence[Any], origin: str) -> None:
+    if len(set(names)) < len(names):
+        raise InputError(f"Two values of {origin} have the same name: it holds {listed(names)}. Rename one.")
+
+
 def _named(value: Any, origin: str) -> Any:
     """A named tuple, a NumPy record, a pandas Series or a database's row, as a dict."""
     if hasattr(value, "_fields"):
@@ -65,8 +76,7 @@ def _named(value: Any, origin: str) -> Any:
         names, values = list(value.keys()), list(value)
     else:
         return value
-    if len(set(names)) < len(names):
-        raise InputError(f"Two values of {origin} have the same name: it holds {listed(names)}. Rename one.")
+    _require_distinct(names, origin)
     return dict(zip(names, values, strict=True))
 
 

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, dropwhile, islice, pairwise
@@ -23,6 +23,8 @@ Row = tuple[int, list[str]]  # its line's number, and its cells; a blank line ha
 _HEAD = 1000  # the lines that decide how a file is read
 _NO_SEPARATOR = "\0"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?|nan|n/?a|[-+]?inf|true|false", re.IGNORECASE)
+_WHOLE = re.compile(r"-?\d{1,18}")
+_FRACTION = re.compile(r"[-+]?\d*([.,]\d+|([.,]\d+)?e[-+]?\d+)", re.IGNORECASE)
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
 
 
@@ -83,8 +85,8 @@ def _table(header: list[str] | None, rows: Iterator[Row], separator: str | None 
 
 def _lines(path: Path) -> Iterator[Line]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            for number, line in enumerate(_with_plain_ends(file), 1):
                 if "\0" in line:
                     raise InputError(f"{path} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
                 yield number, line.removeprefix("\ufeff")
@@ -92,6 +94,13 @@ def _lines(path: Path) -> Iterator[Line]:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _with_plain_ends(lines: Iterable[str]) -> Iterator[str]:
+    """On Windows, the `csv` module and pandas end a line in CR CR LF if they write to a file in text mode."""
+    for before, line in pairwise(chain([""], lines)):
+        if not (before.endswith("\r") and line == "\r\n"):
+            yield line.rstrip("\r\n") + "\n" * line.endswith(("\r", "\n"))
 
 
 def _json_table(path: Path, first: list[Line], lines: Iterator[Line]) -> Table:
@@ -224,9 +233,15 @@ def _is_header(path: Path, top: Row, below: list[list[str]], clues: HeaderClues)
     if set(clues.fed) <= set(names) and set(clues.fed) - set(map(str, range(1, len(cells) + 1))):
         return True  # a name may be a number that no column has, such as a year
     has_name, has_number = clues.count_in(names) > 0, any(map(is_number, names))
+    columns = list(zip(cells, *(row for row in below if any(row)), strict=False))
     if not numbers:
+        if _could_be_names(names, columns):
+            raise InputError(
+                f"Line {line} of {path} ({listed(names)}) could be data, or a header of numbers. If it is "
+                "the header, name the model's columns with --columns, or put names in its place. "
+                "Otherwise begin the file with a row of names."
+            )
         return has_name or not has_number
-    columns = zip(cells, *(row for row in below if any(row)), strict=False)
     above_numbers = any(x and rest and all(map(is_number, rest)) for x, *rest in columns)
     if not has_number and (has_name or above_numbers):
         raise InputError(
@@ -234,6 +249,16 @@ def _is_header(path: Path, top: Row, below: list[list[str]], clues: HeaderClues)
             f"Choose among {listed(names)}, with --columns and --label."
         )
     return False
+
+
+def _could_be_names(first: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+    """Distinct whole numbers: a run of places or of years in any order, or above a column of fractions."""
+    if not all(map(_WHOLE.fullmatch, first)) or len(numbers := set(map(int, first))) < len(first):
+        return False
+    start = min(numbers, default=0)
+    is_run = len(numbers) > 2 and max(numbers) - start < len(numbers) and (start == 0 or start >= 1000)
+    filled = ([cell for cell in rest if cell] for name, *rest in columns if name)
+    return is_run or any(cells and all(map(_FRACTION.fullmatch, cells)) for cells in filled)
 
 
 def _counted(cells: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from nnexport import InputError
 from nnexport.loading.raw.columns import given_columns
 from nnexport.loading.raw.items import find_items
+from nnexport.loading.raw.running import frame_rows
 from nnexport.results.records import Settings
 
 ROWS = [("a fine, warm film", "1"), ('he said "dull"', "0"), ("très bien; oui", "1"), ("not for me", "0")]
@@ -283,3 +285,47 @@ def test_a_table_names_files_from_its_own_folder(tmp_path, header, file, options
     assert found == [(tmp_path / "clips" / file, label) for label in ("1990", "two words")]
     with pytest.raises(InputError, match=f"no file .*{file}, which line 4 of"):
         read(tmp_path, f"{table}{file},x\n", **options, takes_text=takes_text)
+
+
+NAMED = Settings(columns=["age", "bmi", "dose"])
+
+
+@pytest.mark.parametrize("header", ["2,0,1", "2020,2021,2022", "1990,2005,2020", "1,2,3"])
+@pytest.mark.parametrize("stored", [None, NAMED])
+def test_a_header_of_numbers_is_never_fed(tmp_path, header, stored):
+    with pytest.raises(InputError, match="could be data, or a header of numbers"):
+        read(tmp_path, f"{header}\n0.1,0.2,3.0\n0.4,0.5,6.0\n", stored=stored, takes_text=False)
+
+
+def test_a_header_of_numbers_is_read_once_it_is_named(tmp_path):
+    assert read(tmp_path, "2,0,1\n7,8,9\n", columns="0,1,2", takes_text=False) == [([8, 9, 7], None)]
+
+
+def test_whole_numbers_among_their_like_are_data(tmp_path):
+    assert len(read(tmp_path, "63,1,2\n67,0,1.5\n41,1,3\n", takes_text=False)) == 3
+
+
+def test_a_doubled_carriage_return_ends_one_line(tmp_path):
+    (file := tmp_path / "data.csv").write_bytes(b"text\r\r\ngood\r\r\n\r\r\nlate\r\r\nbad\r\r\n")
+    assert [(x.row, x.source) for x in find_items(file).items] == [(0, "good"), (2, "late"), (3, "bad")]
+
+
+@pytest.mark.parametrize(
+    ("header", "columns", "stored", "is_noted"),
+    [
+        ("dose,age,bmi\n", None, NAMED, False),
+        ("dose,age,bmi\n", "age,bmi", None, False),
+        ("dose,age,target\n", "dose,age", None, True),
+        ("dose,age,bmi\n", None, None, True),
+        ("", None, NAMED, True),
+    ],
+)
+def test_the_columns_get_a_note_only_if_they_were_assumed(tmp_path, header, columns, stored, is_noted):
+    (file := tmp_path / "data.csv").write_text(f"{header}0.1,0.2,0.3\n")
+    assert bool(find_items(file, given_columns(columns, None, stored), lambda: False).notes) == is_noted
+
+
+def test_a_data_frame_with_a_name_twice_is_refused():
+    frame = SimpleNamespace(columns=["age", "bmi", "age"], to_dict=lambda _: [{"age": 3, "bmi": 2}])
+    with pytest.raises(InputError, match="same name"):
+        frame_rows(frame)
