@@ -18,6 +18,7 @@ from nnexport.errors import InputError, first_line
 from nnexport.export import loops, portable, stable, translations
 from nnexport.export.doubles import narrow_doubles, widen_sizes
 from nnexport.export.editing import clean_up
+from nnexport.export.negative_ids import refuse_negative_ids
 from nnexport.export.probes import Encoding
 from nnexport.graph import axes, conditions, markers
 from nnexport.graph.capture import plain_capture, source_line
@@ -96,6 +97,7 @@ def _export(graph: Graph, table: dict) -> Exported:
     _record_origins(model, result.exported_program)
     widen_sizes(model)
     outputs = _detach_marks(model)
+    refuse_negative_ids(model)
     clean_up(model)
     for node in model.graph:
         if (node.domain, node.op_type) in translations.SHIELDED:

@@ -9,7 +9,9 @@ from onnxscript import opset20 as op
 from onnxscript import values
 
 from nnexport.export import loops
+from nnexport.export.arithmetic import ARITHMETIC
 from nnexport.export.editing import DOMAIN
+from nnexport.export.negative_ids import one_hot
 from nnexport.graph import markers
 from nnexport.graph.recurrent.standard import RECURRENCE
 
@@ -97,7 +99,9 @@ BOTH: dict[Any, Callable[..., Any]] = {RECURRENCE: loops.recurrence}
 
 OURS = {
     **BOTH,
+    **ARITHMETIC,
     markers.MARK: _mark,
+    aten.one_hot.default: one_hot,
     aten.linear.default: _linear,
     aten.convolution.default: _convolution,
     aten.scaled_dot_product_attention.default: _attention,

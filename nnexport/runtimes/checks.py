@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from nnexport.errors import InputError, first_line
-from nnexport.runtimes.refusals import refused_conditions
+from nnexport.runtimes.refusals import NEGATIVE_ID, refused_conditions
 from nnexport.tensors import Batch, TensorSpec
 
 
@@ -50,6 +50,8 @@ def failures_explained(batch: Batch) -> Iterator[None]:
         message = f"The model failed on {shapes or 'the prompt'}: {first_line(error, 500)}"
         if "out of data bounds" in str(error):
             message += " An id or a position lies outside its table: check the tokenizer and the length."
+        if str(NEGATIVE_ID) in str(error):
+            message += f" The file puts {NEGATIVE_ID} in place of a negative id, which torch refuses too."
         raise InputError(message) from error
 
 

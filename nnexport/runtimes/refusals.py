@@ -1,7 +1,9 @@
-"""How a file says that it refuses an input's size: through the name of the node that fails."""
+"""How a file says that it refuses an input: a size by the name of the node that fails, an id by its value."""
 
 import re
 from collections.abc import Sequence
+
+NEGATIVE_ID = -(2**31)  # what a negative id becomes: outside every table, and exact in int32 and float32
 
 
 def check_name(kind: str, input_name: str, conditions: Sequence[str]) -> str:

@@ -1,5 +1,7 @@
 """Operations that OpenVINO 2026.5 reads otherwise than ONNX defines them: respelled, or else refused."""
 
+import itertools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,7 +19,30 @@ def respelled(exported: Exported) -> Exported:
     for node in editor.each("MaxPool", "AveragePool"):
         if attribute(node, "ceil_mode", 0):
             _without_ceil_mode(editor, node, result)
+    for node in editor.each("Mod"):
+        if node.outputs[0].dtype == ir.DataType.FLOAT:
+            _exact_fmod(editor, node)
     return result
+
+
+def _exact_fmod(editor: Editor, node: ir.Node) -> None:
+    """OpenVINO rounds the product in `a - trunc(a / b) * b`. Products of halves, 12 bits each, are exact."""
+    op, a, zero = editor.op, source(node), np.float32(0)
+
+    def halves(x: ir.Value) -> tuple[ir.Value, ir.Value]:
+        scaled = op("Mul", x, np.float32(2**12 + 1))
+        high = op("Sub", scaled, op("Sub", scaled, x))
+        return high, op("Sub", x, high)
+
+    b, rest = op("Abs", source(node, 1)), op("Abs", a)
+    parts = halves(b)
+    for _ in range(2):  # a quotient beyond 2^23 is not the nearest integer yet
+        for x, y in itertools.product(halves(op("Round", op("Div", rest, b))), parts):
+            rest = op("Sub", rest, op("Mul", x, y))
+    rest = op("Where", op("Less", rest, zero), op("Add", rest, b), rest)
+    editor.replace(node.outputs[0], op("Mul", rest, op("Sign", a)))
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
 
 
 def _without_ceil_mode(editor: Editor, node: ir.Node, exported: Exported) -> None:
