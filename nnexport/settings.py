@@ -168,6 +168,17 @@ def check_patterns(patterns: Sequence[str], modules: Iterable[str]) -> None:
             raise InputError(f"--keep-float {pattern} matches no module. {hint}")
 
 
+def idle_patterns(patterns: Sequence[str], called: Iterable[str]) -> list[str]:
+    """Warnings. A module may only hold weights for another's forward, as an attention's `out_proj` does."""
+    names = {name for module in called for name in lineage(module)}
+    return [
+        f"--keep-float {pattern} keeps nothing in float, because no such module is called. Name the module "
+        "that uses its weights."
+        for pattern in patterns
+        if not any(matches(name, pattern) for name in names)
+    ]
+
+
 def as_list(flag: str, value: Any) -> list[str]:
     """A repeatable option, which in Python may also be one string."""
     if value is None:

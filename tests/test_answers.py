@@ -55,21 +55,28 @@ def decisions(result, items):
     return [{"label": x["label"], "score": x["score"]} for x in loaded_and_deleted(result).predict(items)]
 
 
-def single_label(folder, build, **settings):
-    bert(folder, transformers.BertForSequenceClassification, 24, id2label=NAMES, **settings)
+def single_label(folder, build):
+    bert(folder, transformers.BertForSequenceClassification, 24, id2label=NAMES)
     expected = same_as_pipeline("text-classification", folder, result := build(), TEXTS, truncation=True)
     assert decisions(result, TEXTS) == approximately(expected)
 
 
 def multi_label(folder, build):
-    single_label(folder, build, problem_type="multi_label_classification")
+    settings = {"id2label": NAMES, "problem_type": "multi_label_classification"}
+    bert(folder, transformers.BertForSequenceClassification, 24, **settings)
+    options = {"truncation": True, "top_k": None}
+    scored = same_as_pipeline("text-classification", folder, result := build(), TEXTS, **options)
+    expected = [{key + "s": [x[key] for x in row if x["score"] > 0.5] for key in row[0]} for row in scored]
+    answers = loaded_and_deleted(result).predict(TEXTS)
+    assert [{key: x[key] for key in ("labels", "scores")} for x in answers] == approximately(expected)
+    assert any(x["labels"] for x in answers)
 
 
 def reranker(folder, build):
     bert(folder, transformers.BertForSequenceClassification, num_labels=1)
     model = sentence_transformers.CrossEncoder(str(folder), activation_fn=torch.nn.Tanh())
     model.save_pretrained(str(folder), create_model_card=False)
-    scores = [x["score"] for x in decisions(build(), PAIRS)]
+    scores = [x["score"] for x in loaded_and_deleted(build()).predict(PAIRS)]
     assert scores == pytest.approx(model.predict(PAIRS), abs=1e-4)
 
 

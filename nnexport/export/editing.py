@@ -152,12 +152,24 @@ class Editor:
 
     def finish(self) -> None:
         """Remove what is no longer used."""
-        common.RemoveUnusedNodesPass()(self.model)
+        remove_unused(self.model)
         if not any(node.domain == DOMAIN for node in self.model.graph):
             self.model.opset_imports.pop(DOMAIN, None)
 
     def fresh(self, stem: str) -> str:
         return next(name for n in self._numbers if (name := f"{stem}{n}") not in self._names)
+
+
+def remove_unused(model: ir.Model) -> None:
+    """The library's pass alone keeps whatever the branches of a removed `If` have read."""
+    for node in reversed(model.graph):
+        if not any(y.uses() or y.is_graph_output() for y in node.outputs):
+            bodies = (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
+            for inner in (x for body in bodies for x in ir.traversal.RecursiveGraphIterator(body)):
+                for index in range(len(inner.inputs)):
+                    inner.replace_input_with(index, None)
+            model.graph.remove(node, safe=True)
+    common.RemoveUnusedNodesPass()(model)
 
 
 def _tensor(data: np.ndarray) -> ir.TensorProtocol:
@@ -213,7 +225,7 @@ def extracted(model: ir.Model, tensors: Collection[str], given: Collection[str] 
     for name in given:
         copy.graph.inputs.append(ir.Value(name=name + FED, type=values[name].type, shape=values[name].shape))
         values[name].replace_all_uses_with(copy.graph.inputs[-1])
-    common.RemoveUnusedNodesPass()(copy)
+    remove_unused(copy)
     return copy
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
+from nnexport.export.editing import remove_unused
 from nnexport.generation.lowering import descendants
 from nnexport.results.folder import ENCODER_FILE, MODEL_FILE
 from nnexport.runtimes.decoder import TARGET, Names
@@ -56,7 +56,7 @@ def _cut(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value], file:
     for held, wanted in ((model.graph.inputs, inputs), (model.graph.outputs, outputs)):
         held.clear()
         held.extend(wanted)
-    common.RemoveUnusedNodesPass()(model)
+    remove_unused(model)
     ir.save(model, file)
 
 

@@ -247,9 +247,9 @@ def _last(holds: Callable[[int], bool], good: int, bad: int) -> int:
 
 
 def counterexamples(
-    condition: Condition, sizes: Sizes, groups: Iterable[Sequence[Axis]]
+    condition: Condition, sizes: Sizes, groups: Iterable[Sequence[Axis]], kept: Sequence[Condition] = ()
 ) -> Iterator[dict[Axis, int]]:
-    """Sizes that break `condition`: `sizes` with one group of axes changed, or with all its axes changed.
+    """Sizes that break `condition` and none of `kept`: `sizes` with a group of axes changed, or all.
 
     On each side: the nearest, and the nearest multiple or fraction, which a model with strides accepts too.
     """
@@ -259,7 +259,8 @@ def counterexamples(
         own = sizes[axes[0]]
 
         def holds(size: int, axes: Sequence[Axis] = axes) -> bool:
-            return condition.holds({**sizes, **dict.fromkeys(axes, size)})
+            changed = {**sizes, **dict.fromkeys(axes, size)}
+            return condition.holds(changed) or bool(broken(kept, changed))
 
         numbers = (abs(x) for x in _parts(condition.term) if isinstance(x, int) and abs(x) < LARGEST)
         near = sorted({*range(own - 32, own + 33), *range(1, 33), *itertools.chain(numbers)})

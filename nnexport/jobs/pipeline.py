@@ -44,7 +44,7 @@ from nnexport.results.folder import check_destination, staged
 from nnexport.results.records import Report, Settings
 from nnexport.runtimes.decoding.options import unapplied_settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
-from nnexport.settings import as_list, check_patterns, command, make_settings, with_task
+from nnexport.settings import as_list, check_patterns, command, idle_patterns, make_settings, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Profile, Shipped, Target
 from nnexport.tasks.choice import Intent
@@ -148,6 +148,7 @@ def optimize(
         runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
+        prepared.warnings += idle_patterns(settings.keep_float, (x.name for x in prepared.exported.layers))
 
         with staged(path) as folder:
             purposes = _purposes(runtime.settings, intent, program, prepared, samples, own)

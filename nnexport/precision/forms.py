@@ -49,6 +49,7 @@ class RangeTest(NamedTuple):
     stride: int = 1  # only every so many positions along each axis are read
     frames: Frames | None = None  # a part of a sample may not be too quiet either
     pixels: Pixels | None = None  # the value is an 8-bit picture, and each channel has its own ends
+    steepest: float | None = None  # the most by which neighbouring positions may differ
 
 
 class QParams(NamedTuple):

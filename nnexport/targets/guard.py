@@ -142,6 +142,9 @@ class _Guard:
         for name in self.inputs if self.has_positions else ():
             if name in known and (test := known[name].test) and test.frames:
                 figures.append(_quietest_frame(editor, values[name], test.frames))
+        for name in self.inputs:
+            if name in known and (test := known[name].test) and test.steepest:
+                figures.append((_steepest(editor, values[name]), test.steepest, 1))
         limits, signs = np.array([x[1:] for x in figures], np.float32).T
         failed = op(
             "Greater", op("Mul", op("Concat", *(x[0] for x in figures), axis=1), signs), limits * signs
@@ -193,6 +196,8 @@ def _figures(
         above, below = op("Sub", greatest, lows + 255.5 * steps), op("Sub", lows - 0.5 * steps, least)
         yield op("ReduceMax", op("Max", above, below), [1]), 0, 1
         yield op("Sub", op("ReduceMax", greatest, [1]), op("ReduceMin", least, [1])), spread, -1
+        total = op("ReduceSum", op("Flatten", x), [1])  # a maximum passes over NaN
+        yield op("Cast", op("IsNaN", total), to=_FLOAT), 0, 1
         return
     if not test.most_clipped:
         x = op("Flatten", x)
@@ -222,6 +227,12 @@ def _quietest_frame(editor: Editor, x: ir.Value, frames: Frames) -> tuple[ir.Val
     spreads = op("Flatten", op("ReduceMax", spreads, [1]))
     spreads = op("Where", op("Greater", spreads, _ZERO), spreads, np.float32(2 * frames.least_spread))
     return op("ReduceMin", spreads, [1]), frames.least_spread, -1
+
+
+def _steepest(editor: Editor, x: ir.Value) -> ir.Value:
+    """For each row, the most by which a value lies below one of its next neighbours."""
+    highest = editor.op("MaxPool", x, kernel_shape=[2] * ((rank(x) or 0) - 2), auto_pad="SAME_UPPER")
+    return editor.op("ReduceMax", editor.op("Flatten", editor.op("Sub", highest, x)), [1])
 
 
 def _has_positions(value: ir.Value) -> bool:

@@ -229,7 +229,7 @@ class ArrayTally:
             if not np.isfinite(error).all():
                 self.sound = False
                 return
-            low = informative.masked(values, None if None in classes else min(classes, default=None)) & live
+            low = informative.masked(values, next(iter(classes)) if len(classes) == 1 else None) & live
             live &= ~low
             self.whole.add(folds, values, error, live & counted[at])
             self.masked.add(folds, values, error, low)

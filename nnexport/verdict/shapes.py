@@ -60,7 +60,7 @@ class _BreakingTrial:
         for condition in recorded:
             if condition in kept:
                 continue
-            if self._is_wrong(condition, self._cases(condition), kept):
+            if self._is_wrong(condition, self._cases(condition, kept), kept):
                 kept.append(condition)
                 continue
             shortcuts = self._shortcuts(condition)
@@ -141,8 +141,8 @@ class _BreakingTrial:
                 if self._elements(other := {**sizes, **dict.fromkeys(group, size)}) <= _FEW_ELEMENTS:
                     yield other
 
-    def _cases(self, condition: Condition) -> list[Sizes]:
-        cases = counterexamples(condition, self._own, self._groups)
+    def _cases(self, condition: Condition, kept: Sequence[Condition] = ()) -> list[Sizes]:
+        cases = counterexamples(condition, self._own, self._groups, kept)
         return [sizes for sizes in cases if condition.is_branch or self._elements(sizes) < _INDEX_LIMIT]
 
     def _elements(self, sizes: Sizes) -> int:

@@ -236,3 +236,11 @@ def test_tensorrt_builds_the_check_and_its_profile_stays_inside(tmp_path):
         run_plain(result, x=torch.randn(1, 6, 2, 4))
     with pytest.raises(nnexport.InputError, match="go beyond that"):
         optimize(model, torch.randn(2, 6, 6, 4), tmp_path, target="tensorrt", shape_range="x_1=3:6:99")
+
+
+def test_a_bound_is_tried_at_a_size_that_the_other_conditions_let_in(tmp_path):
+    """The stride of 3 holds from 24 on, and neither 23 nor 12 is a multiple of 8."""
+    model = Net(lambda m, x: F.interpolate(m.conv(x), (8, 8), mode="area"), conv=nn.Conv2d(3, 4, 1))
+    result = optimize(model, torch.randn(8, 3, 24, 24), tmp_path, precision="fp32")
+    with pytest.raises(Exception, match="captured only for"):
+        run_plain(result, x=torch.randn(1, 3, 16, 16))

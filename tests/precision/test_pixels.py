@@ -64,3 +64,5 @@ def test_each_channel_is_padded_with_its_own_zero_and_tested_against_its_own_end
     assert error(model(x), run_plain(result, input=x)[0]) < 0.03
     x[:, 0, 2:] = 2.6  # beyond the first channel's white, and within that of the last
     assert error(model(x), run_plain(result, input=x)[0]) < 0.03
+    x[0, 1, 2, 3] = torch.nan
+    assert np.isnan(run_plain(result, input=x)[0][0]).any()

@@ -189,6 +189,12 @@ def test_without_the_search_that_model_is_over_budget_and_says_so(tmp_path):
         assert not optimize(sensitive_model(), torch.randn(128, 32), tmp_path, skip=ALL_INT8).report.ok
 
 
+def test_keep_float_warns_of_a_module_that_is_never_called(tmp_path):
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), torch.randn(12, 5, 8)
+    report = optimize(model, x, tmp_path, keep_float=["*.out_proj", "linear1"], precision="fp32").report
+    assert ["*.out_proj" in text for text in report.warnings if "keeps nothing" in text] == [True]
+
+
 def test_keep_float_covers_a_container_and_what_is_fused(tmp_path):
     result = optimize(Residual(), torch.randn(32, 3, 16, 16), tmp_path, keep_float=["stem", "*.bn2"])
     found = layers(result.report)

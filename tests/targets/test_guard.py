@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 import nnexport
+from nnexport.loading.data.samples import load_samples
+from nnexport.loading.data.split import split_samples
+from nnexport.loading.model import load_model
 from nnexport.runtimes.openvino import openvino_obstacle
 from nnexport.runtimes.scratch import Scratch
 from nnexport.targets.guard import open_range_test
@@ -62,6 +65,28 @@ def test_a_quiet_half_of_a_sample_is_computed_in_float(guarded):
 
 def run_loaded(result, x):
     return nnexport.load(result.path, provider="cpu" if result.report.gpu else None)(x.numpy())["output"]
+
+
+def test_a_speck_on_a_smooth_picture_is_computed_in_float(tmp_path):
+    def smooth(count):
+        pictures = nn.functional.interpolate(torch.rand(count, 1, 3, 3), 48, mode="bilinear")
+        return pictures + 0.01 * torch.randn_like(pictures)
+
+    edges = nn.Conv2d(1, 8, 3, bias=False)
+    edges.weight.data -= edges.weight.data.mean((2, 3), True)
+    model = nn.Sequential(edges, nn.ReLU(), nn.Conv2d(8, 8, 3), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    result, x = optimize(model, smooth(60), tmp_path, skip=ALL_INT8, max_drift=9, max_kl=9), smooth(8)
+    x[:, 0, 20, 21] = x[:, 0, 20, 21] < 0.5
+    assert result.report.data.float_branch < 0.1
+    assert error(model(x), run_plain(result, input=x)[0]) < 0.03
+
+
+def test_one_loud_sample_is_not_the_one_that_is_timed():
+    x = noise(30)
+    for loud in range(0, 30, 3):
+        data = torch.cat([x[:loud], 3 * x[[loud]], x[loud + 1 :]])
+        split = split_samples(load_samples(load_model(filters()), data), 1, batched=True, lossy=True)
+        assert np.abs(split.served["input"]).max() <= 1
 
 
 def test_frames_are_held_to_those_of_the_samples(tmp_path):

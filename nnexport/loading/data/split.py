@@ -31,6 +31,7 @@ _LAYER_SAMPLES = 16
 _USUAL_SHARE = 0.1  # real data may hold so many copies or blank samples without a warning
 _NONE_HELD_OUT = "With a single distinct sample, nothing could be held out. Give --data more of them."
 _MOST_MEASURED = 256  # samples of which the median size is taken
+_MOST_STACKED = 9  # and the median peak
 _MOST_COMPARED = 8192  # far more than a split uses, so copies among the rest do no harm
 
 
@@ -106,7 +107,10 @@ class Split:
         return batch
 
     def _usual_batch(self) -> Batch:
-        """The data's own batch of median size; of a single table, one sample."""
+        """The data's own batch of median size; of a single table, one sample.
+
+        Its values have the median peak too, since an unusual sample may take a file's slow branch.
+        """
         samples, starts = self.held_out.samples, self.held_out.samples.starts
         batches: list[Sequence[int]] = [
             range(start, min(stop, start + self.most_served)) for start, stop in pairwise(starts)
@@ -114,7 +118,9 @@ class Split:
         if samples.synthetic or len(batches) == 1 or max(map(len, batches)) == 1:
             batches = [[index] for index in self.held_out.indices[:_MOST_MEASURED]]
         sizes = [len(rows) * sum(map(math.prod, samples.shapes(rows[0]).values())) for rows in batches]
-        return samples.stack(batches[sizes.index(statistics.median_high(sizes))])
+        usual = statistics.median_high(sizes)
+        alike = [rows for rows, size in zip(batches, sizes, strict=True) if size == usual][:_MOST_STACKED]
+        return sorted(map(samples.stack, alike), key=_peak)[(len(alike) - 1) // 2]
 
     def for_gradients(self) -> Part:
         """A few samples that the verdict does not see."""
@@ -133,6 +139,11 @@ class Split:
             sample_rate=samples.sample_rate,
             **counts | {"held_out": judged},
         )
+
+
+def _peak(batch: Batch) -> float:
+    floats = (x for x in batch.values() if x.dtype.kind == "f")
+    return sum(float(np.abs(x).max(initial=0, where=np.isfinite(x))) for x in floats)
 
 
 def split_samples(
