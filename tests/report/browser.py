@@ -63,7 +63,7 @@ class Browser:
 
     def back(self):
         self.events.clear()
-        self.evaluate("history.back()")
+        self.evaluate("setTimeout(() => history.back())")  # the answer must come before the page is left
         while not (
             self.seen("Page.frameNavigated") and self.events[-1]["method"] == "Page.frameStoppedLoading"
         ):
