@@ -167,7 +167,9 @@ def test_boxes(tmp_path, kind):
     config = getattr(transformers, f"{kind}Config")(
         backbone_config=backbone, num_queries=12, num_labels=3, init_std=0.3, **sizes
     )
-    getattr(transformers, f"{kind}ForObjectDetection")(config).save_pretrained(folder := tmp_path / "model")
+    model = getattr(transformers, f"{kind}ForObjectDetection")(config)
+    model.class_labels_classifier.bias.data[1] = 5  # or it may be sure of nothing
+    model.save_pretrained(folder := tmp_path / "model")
     getattr(transformers, f"{kind}ImageProcessorPil")(size={"height": 32, "width": 32}).save_pretrained(
         folder
     )
