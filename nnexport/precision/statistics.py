@@ -22,7 +22,7 @@ _MARGIN = 1.1  # the range that enters a stretch of convolutions is this much wi
 # A sample takes the float branch if it spreads over less than this share of what the calibration's did: where
 # it enters a stretch, and inside, where the greatest values are rare.
 _LEAST_SPREAD, _LEAST_INNER_SPREAD = 1 / 5, 1 / 16
-_STEEPER = 1.5  # or if two neighbours differ by this many times what any did in the samples
+_STEEPER, _ORDINARY = 1.5, 0.97  # or if it is this many times as steep as that share of the samples were
 _MOST_CLIPPED = 1 / 400  # or if more of an inner value is clipped, beyond three times the calibration's share
 _TESTED_VALUES, _FEWEST_VALUES = 2048, 8  # about so many are read of an inner value; fewer have no spread
 
@@ -161,7 +161,7 @@ class EntryRange:
 
     def __init__(self, may_be_pixels: bool = False) -> None:
         self.ends = torch.empty(0, 2)  # of each sample
-        self.size, self.quietest, self.steepest = 0, QuietestFrames(), 0.0
+        self.size, self.quietest, self.steepest = 0, QuietestFrames(), list[float]()
         self.may_be_pixels, self.levels = may_be_pixels, Levels()
 
     def add(self, x: torch.Tensor) -> None:
@@ -173,7 +173,7 @@ class EntryRange:
             if 3 <= x.ndim <= 5:
                 pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.ndim - 3]
                 highest = pool(F.pad(x, [0, 1] * (x.ndim - 2), value=-math.inf), 2, 1)
-                self.steepest = max(self.steepest, float((highest - x).max()))
+                self.steepest += (highest - x).flatten(1).amax(1).tolist()
             if self.may_be_pixels:
                 self.levels.add(x)
 
@@ -206,8 +206,8 @@ class EntryRange:
         frames = self.quietest.test(inside, found.scale, self.least_spread)
         test = RangeTest(low * found.scale, high * found.scale, self.least_spread, frames=frames)
         # If the samples are smooth, one speck excites the layers far beyond their ranges, at few positions.
-        is_smooth = 0 < _STEEPER * self.steepest < ends[1] - ends[0]
-        steepest = _STEEPER * self.steepest if is_smooth else None
+        limit = _STEEPER * float(np.quantile(self.steepest or [0], _ORDINARY, method="lower"))
+        steepest = limit if 0 < limit < ends[1] - ends[0] else None
         return found._replace(test=test._replace(pixels=self.levels.pixels(), steepest=steepest))
 
 

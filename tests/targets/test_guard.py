@@ -67,7 +67,8 @@ def run_loaded(result, x):
     return nnexport.load(result.path, provider="cpu" if result.report.gpu else None)(x.numpy())["output"]
 
 
-def test_a_speck_on_a_smooth_picture_is_computed_in_float(tmp_path):
+@pytest.mark.parametrize("seen", [0, 5])
+def test_a_speck_on_a_smooth_picture_is_computed_in_float(tmp_path, seen):
     def smooth(count):
         pictures = nn.functional.interpolate(torch.rand(count, 1, 3, 3), 48, mode="bilinear")
         return pictures + 0.01 * torch.randn_like(pictures)
@@ -75,9 +76,13 @@ def test_a_speck_on_a_smooth_picture_is_computed_in_float(tmp_path):
     edges = nn.Conv2d(1, 8, 3, bias=False)
     edges.weight.data -= edges.weight.data.mean((2, 3), True)
     model = nn.Sequential(edges, nn.ReLU(), nn.Conv2d(8, 8, 3), nn.AdaptiveMaxPool2d(1), nn.Flatten())
-    result, x = optimize(model, smooth(60), tmp_path, skip=ALL_INT8, max_drift=9, max_kl=9), smooth(8)
+    samples = smooth(300)
+    samples[:seen, 0, 9, 9] = samples[:seen, 0, 9, 9] < 0.5
+    result, x = optimize(model, samples, tmp_path, skip=ALL_INT8, max_drift=9, max_kl=9), smooth(8)
     x[:, 0, 20, 21] = x[:, 0, 20, 21] < 0.5
     assert result.report.data.float_branch < 0.1
+    in_float = open_range_test(result.path / "model.onnx", Scratch(tmp_path, 1))
+    assert all(in_float({"input": row.numpy()}) for row in x.split(1))
     assert error(model(x), run_plain(result, input=x)[0]) < 0.03
 
 
