@@ -68,6 +68,11 @@ def worked_axes(node: ir.Node) -> list[int]:
     return sorted(int(axis) % count for axis in axes.ravel())
 
 
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The branches of an `If`, or the body of a loop."""
+    return [x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH]
+
+
 def is_lookup(node: ir.Node) -> bool:
     """An embedding: rows gathered from a constant table."""
     if node.op_type != "Gather" or attribute(node, "axis", 0) != 0:
@@ -164,8 +169,7 @@ def remove_unused(model: ir.Model) -> None:
     """The library's pass alone keeps whatever the branches of a removed `If` have read."""
     for node in reversed(model.graph):
         if not any(y.uses() or y.is_graph_output() for y in node.outputs):
-            bodies = (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
-            for inner in (x for body in bodies for x in ir.traversal.RecursiveGraphIterator(body)):
+            for inner in (x for body in subgraphs(node) for x in ir.traversal.RecursiveGraphIterator(body)):
                 for index in range(len(inner.inputs)):
                     inner.replace_input_with(index, None)
             model.graph.remove(node, safe=True)

@@ -28,7 +28,7 @@ from nnexport.progress import Progress, announce, stage_seconds
 from nnexport.report import wording
 from nnexport.report.advice import advise, worst_layers
 from nnexport.report.html import write_report
-from nnexport.results.folder import LABELS_FILE, check_destination, staged
+from nnexport.results.folder import check_destination, staged
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Layer, Report
 from nnexport.runtimes.session import open_result
@@ -104,8 +104,7 @@ def drift(
                 for name, y in program.first_outputs.items()
             ]
         facts, specs = stored_facts(stored, inputs, outputs), [*inputs, *outputs]
-        classes = own.files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
-        purposes = find_purposes(settings, intent, program, samples, facts, specs, own, known, classes)
+        purposes = find_purposes(settings, intent, program, samples, facts, specs, own, known, own.classes)
         budget = make_budget(settings, program, purposes, split.layers)
         budget = _as_it_was_made(budget, stored)
         shipped = Shipped(folder, [x.spec for x in stored.inputs], stored.gpu, provider, trust_pickle)

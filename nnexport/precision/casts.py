@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from nnexport.export.editing import MOVING, Editor, array, attribute, source
+from nnexport.export.editing import MOVING, Editor, array, attribute, source, subgraphs
 from nnexport.export.exporter import OPSET
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
@@ -177,5 +177,5 @@ class _Conversion:
 
 def _body(node: ir.Node) -> list[ir.Node]:
     """The nodes inside a loop or a branch."""
-    graphs = [entry.as_graph() for entry in node.attributes.values() if entry.type == ir.AttributeType.GRAPH]
+    graphs = subgraphs(node)
     return [inner for graph in graphs for inner in ir.traversal.RecursiveGraphIterator(graph)]

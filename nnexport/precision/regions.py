@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import array, attribute, operand, rank, source
+from nnexport.export.editing import array, attribute, operand, rank, source, subgraphs
 
 Clip = tuple[float | None, float | None]
 
@@ -217,7 +217,7 @@ def mark_stretches(graph: ir.Graph, convolutions: set[ir.Node]) -> set[ir.Node]:
     covered: set[ir.Node] = set()
     for number, (rows, members) in enumerate(by_rows.items()):
         stretch = Stretch(_between(graph, members), rows)
-        has_body = any(x.type == ir.AttributeType.GRAPH for n in stretch.nodes for x in n.attributes.values())
+        has_body = any(map(subgraphs, stretch.nodes))
         overlaps = any(n in covered or (n in convolutions and n not in members) for n in stretch.nodes)
         if rows is not None and not has_body and not overlaps and None not in stretch.results.values():
             covered.update(stretch.nodes)
@@ -248,6 +248,6 @@ def _between(graph: ir.Graph, members: set[ir.Node]) -> list[ir.Node]:
 
 def _makers(node: ir.Node) -> Iterable[ir.Node]:
     """The nodes whose results it reads, also inside its body."""
-    bodies = (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
+    bodies = subgraphs(node)
     readers = [node, *(inner for body in bodies for inner in ir.traversal.RecursiveGraphIterator(body))]
     return [maker for reader in readers for maker in reader.predecessors()]

@@ -139,11 +139,11 @@ class _Guard:
         figures = [
             x for name, value in tested for x in _figures(editor, value, known[name], rank(values[name]) or 0)
         ]
-        for name in self.inputs if self.has_positions else ():
-            if name in known and (test := known[name].test) and test.frames:
-                figures.append(_quietest_frame(editor, values[name], test.frames))
         for name in self.inputs:
-            if name in known and (test := known[name].test) and test.steepest:
+            test = known[name].test if name in known else None
+            if test and test.frames and self.has_positions:
+                figures.append(_quietest_frame(editor, values[name], test.frames))
+            if test and test.steepest:
                 figures.append((_steepest(editor, values[name]), test.steepest, 1))
         limits, signs = np.array([x[1:] for x in figures], np.float32).T
         failed = op(

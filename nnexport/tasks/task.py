@@ -11,7 +11,6 @@ from nnexport.compare.readings import Reading
 from nnexport.errors import InputError
 from nnexport.loading.messages import listed, shown
 from nnexport.loading.raw.processors import ACTIVATIONS, Processors
-from nnexport.results.folder import LABELS_FILE
 from nnexport.results.records import Ending, Purpose
 from nnexport.tasks.items import ItemOutputs
 from nnexport.tasks.shares import Counts, Share, mean_share, share_of
@@ -255,7 +254,7 @@ class Task:
         """A class's name in the configuration or in labels.txt, or else its number."""
         own = self._configured.get(str(number), f"LABEL_{number}") if self.config else number
         is_placeholder = own in (number, f"LABEL_{number}")
-        return self._listed[number] if is_placeholder and 0 <= number < len(self._listed) else own
+        return self.own.classes[number] if is_placeholder and 0 <= number < len(self.own.classes) else own
 
     def activation(self, usual: str) -> Callable[[np.ndarray], np.ndarray]:
         if (name := self.purpose.activation or usual) not in ACTIVATIONS:
@@ -275,10 +274,6 @@ class Task:
     @cached_property
     def _configured(self) -> dict[str, str]:
         return self.config.get("id2label") or {}
-
-    @cached_property
-    def _listed(self) -> list[str]:
-        return self.own.files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
 
 
 def padded_positions(tasks: Iterable[Task], inputs: Batch, outputs: Batch) -> dict[str, np.ndarray]:

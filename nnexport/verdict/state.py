@@ -18,6 +18,7 @@ import onnx_ir as ir
 from nnexport.compare.closeness import difference
 from nnexport.compare.metrics import finite
 from nnexport.errors import InputError
+from nnexport.export.editing import subgraphs
 from nnexport.graph.original import Original
 from nnexport.graph.program import Program
 from nnexport.loading.data.split import Part
@@ -196,7 +197,7 @@ def kept_exact(graph: ir.Graph, state: State | None) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(graph):
         if needed.intersection(node.outputs):
-            bodies = (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH)
+            bodies = subgraphs(node)
             members = [node, *(inner for body in bodies for inner in body.all_nodes())]
             found.update(members)
             needed.update(x for member in members for x in member.inputs if x is not None)

@@ -14,6 +14,7 @@ from nnexport.loading.raw import media
 from nnexport.loading.raw.items import Kind
 from nnexport.loading.raw.saved import RECOPY, SENTENCE_SETTINGS, TOKENIZER_FILE, SavedFiles
 from nnexport.loading.raw.tokens import check_size, no_tokenizer, open_tokenizer, truncated
+from nnexport.results.folder import LABELS_FILE
 from nnexport.tensors import Batch
 
 NO_LIMIT = 1 << 20  # transformers writes 1e30 for a tokenizer without a longest length
@@ -64,6 +65,11 @@ class Processors:
         self.kinds: list[Kind] = ["recording" if self.sample_rate else "picture"] if self.media else []
         self.kinds += ["text"] if self.text else []
         self._longest_whole = 0  # of the recordings that the feature extractor did not cut
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """Their names in labels.txt."""
+        return self.files.contents.get(LABELS_FILE, b"").decode("utf-8", "replace").splitlines()
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 import sympy
 
-from nnexport.export.editing import array, attribute, operand, rank, source
+from nnexport.export.editing import array, attribute, operand, rank, source, subgraphs
 from nnexport.graph import positions
 from nnexport.graph.layers import TokenOrder
 from nnexport.graph.positions import Formula, dependents
@@ -322,7 +322,7 @@ class Proof:
 def _reads(node: ir.Node) -> Iterator[ir.Value | None]:
     """Its inputs, and what its subgraphs read."""
     yield from node.inputs
-    for body in (x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH):
+    for body in subgraphs(node):
         yield from (x for inner in body for x in _reads(inner))
         yield from body.outputs
 

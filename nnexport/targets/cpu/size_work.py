@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.export import standard
-from nnexport.export.editing import SEEN, Editor, attribute, extracted, is_lookup, source
+from nnexport.export.editing import SEEN, Editor, attribute, extracted, is_lookup, source, subgraphs
 from nnexport.export.exporter import Exported
 from nnexport.graph.outcome import Applied, Outcome
 from nnexport.loading.data.split import Split
@@ -121,7 +121,7 @@ def _size_work(graph: ir.Graph, sizes: set[ir.Value]) -> dict[ir.Node, None]:
     """The nodes that read nothing but `sizes` and constants, in order."""
     work: dict[ir.Node, None] = {}
     for node in graph:
-        has_body = any(x.type == ir.AttributeType.GRAPH for x in node.attributes.values())
+        has_body = bool(subgraphs(node))
         is_large = is_lookup(node) and math.prod((source(node).shape or ir.Shape([])).numpy()) > _LARGE_TABLE
         inputs = [x for x in node.inputs if x is not None and x not in sizes and not x.is_initializer()]
         is_plain = not (node.domain or has_body or is_large or node.op_type in ("Conv", "ConvTranspose"))
