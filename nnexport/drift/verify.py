@@ -51,7 +51,7 @@ def _failure(check: Check) -> str:
 
 
 def _on_long_samples(name: str, drift: Drift, budget: Budget) -> Check:
-    worst = max(drift.figures, key=rule.limit_used, default=None)
+    worst = max(drift.figures, key=rule.urgency, default=None)
     detail = f"{rule.part_drift(worst)} (limit {worst.limit:.3g})" if worst else "nothing was compared"
     return Check(name=name, passed=budget.passes(drift), detail=detail)
 

@@ -65,7 +65,7 @@ class Mix:
 
         self.taken = first + (0 if fits(0) else fewest_steps(len(stops) - 1 - first, fits))
         self.forms = stops[self.taken].forms
-        self.search = trade_off(stops, self.taken, trials, self._sensitivity, self.speeds.costs)
+        self.search = trade_off(stops, self.taken, trials, self._sensitivity, self.speeds.costs, self.budget)
 
     def afresh(self, budget: Budget) -> "Mix":
         """As it would be before the search, had the run been given this budget."""

@@ -26,6 +26,7 @@ class Spent(NamedTuple):
 
     worst: Figure | None
     over: dict[str, float]  # the limits that it broke, each with how many times as wide it would have to be
+    needs: dict[str, float]  # the same for every limit, to pass both the search and the verdict
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Validation:
     budget: Budget
     samples: Part
     scratch: Scratch
-    latest: Spent = field(default_factory=lambda: Spent(None, {}))
+    latest: Spent = field(default_factory=lambda: Spent(None, {}, {}))
 
     def fits(self, model: ir.Model) -> bool:
         return self.holds(self.scratch.open(model))
@@ -48,7 +49,9 @@ class Validation:
             over["max_loss"] = math.inf
         if not over and self.samples.larger:
             over = _over(self.budget.on_long_samples(run, self.samples.larger), _LARGER_SHARE, _LARGER_SHARE)
-        self.latest = Spent(max(drift.figures, key=rule.limit_used, default=None), over)
+        self.latest = Spent(
+            max(drift.figures, key=rule.limit_used, default=None), over, _needs(drift, budget)
+        )
         return not over
 
 
@@ -61,11 +64,24 @@ class HeldOutValidation(Validation):
         max_kl = self.budget.max_kl and self.budget.max_kl * kl_share
         budget = replace(self.budget, max_drift=self.budget.max_drift * drift_share, max_kl=max_kl)
         drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
-        worst = max(drift.figures, key=rule.limit_used, default=None)
+        worst, needs = max(drift.figures, key=rule.limit_used, default=None), _needs(drift, budget)
         if budget.passes(drift) and self.samples.larger:
             drift = budget.on_long_samples(run, self.samples.larger)
-        self.latest = Spent(worst, _over(drift, used=rule.bound_used))
+        self.latest = Spent(worst, _over(drift, used=rule.bound_used), needs)
         return budget.passes(drift)
+
+
+def _needs(drift: Drift, budget: Budget) -> dict[str, float]:
+    needs: dict[str, float] = {}
+    for figure in drift.figures:
+        name, share = ("max_kl", _KL_SHARE) if figure.metric in ("KL", "gap") else ("max_drift", _DRIFT_SHARE)
+        need = max(rule.limit_used(figure) / share, rule.bound_used(figure))
+        needs[name] = max(needs.get(name, 0), need * need if figure.metric == "gap" else need)
+    if budget.max_loss is not None:
+        needs["max_loss"] = rule.share_of(
+            max(drift.loss.value / _LOSS_SHARE, drift.loss.high), budget.max_loss
+        )
+    return needs
 
 
 def _over(

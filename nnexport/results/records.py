@@ -312,6 +312,7 @@ class Choice(Record):
     layers: list[str]
     drift_share: float  # of the squared drift
     time_share: float  # of the time that int8 saves
+    time_added: float | None = None  # by running it in float, as a share of the result's time
 
 
 class TradeOff(Record):
@@ -321,6 +322,8 @@ class TradeOff(Record):
     budget_used: float | None  # by the worst figure, on the search's samples
     measured: bool = False  # otherwise `budget_used` is an estimate
     chosen: bool = False
+    time: float | None = None  # by the cost model, as a multiple of the result's
+    limits: dict[str, float] = {}  # if it was measured: the least of each limit that lets it through
 
 
 class Search(Record):

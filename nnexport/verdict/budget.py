@@ -211,7 +211,7 @@ class Budget(Limits):
             most = formatting.figure(drift.loss.high)
             yield f"{too_few}the task's loss could be up to {most}; --max-loss is {self.max_loss:g}."
         for output in drift.outputs:
-            failing = sorted((x for x in output.parts if not rule.is_within(x)), key=rule.limit_used)
+            failing = sorted((x for x in output.parts if not rule.is_within(x)), key=rule.urgency)
             for worst in {figure.metric: figure for figure in failing}.values():
                 yield too_few * (rule.limit_used(worst) <= 1) + self._problem(output.name, worst)
 
@@ -277,7 +277,7 @@ def _late_steps(late: list[Output]) -> Iterator[tuple[str, Figure]]:
 def _with_parts(outputs: list[Output], further: list[tuple[str, Figure]]) -> list[Output]:
     for output in outputs:
         output.parts += [figure for name, figure in further if name == output.name]
-        output.worst_part = max(output.parts, key=rule.limit_used).part if output.parts else None
+        output.worst_part = max(output.parts, key=rule.urgency).part if output.parts else None
     return outputs
 
 

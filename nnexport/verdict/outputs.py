@@ -24,7 +24,7 @@ from nnexport.tasks import TASKS
 from nnexport.tasks.task import Task
 from nnexport.tensors import BATCH, Batch, Dims
 from nnexport.verdict.expected import Expected, Reference
-from nnexport.verdict.rule import limit_used
+from nnexport.verdict.rule import urgency
 from nnexport.verdict.ties import Aligned, align
 
 _PADDING_ALLOWANCE = 2  # known padding is seldom read, but the file must not give nonsense there
@@ -162,7 +162,7 @@ class _Output:
             bounded=self.task.is_bounded,
             scores_reason=self.task.purpose.reason,
             parts=parts,
-            worst_part=max(parts, key=limit_used).part if parts else None,
+            worst_part=max(parts, key=urgency).part if parts else None,
             tied=self.tied / max(self.values, 1),
         )
         if self.scored and self.dtype.kind == "f":

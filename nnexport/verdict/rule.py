@@ -19,6 +19,14 @@ def is_over(item: Figure) -> bool:
     return item.value is None or item.low > item.limit
 
 
+def urgency(item: Figure) -> tuple[bool, float]:
+    """A sort key by which the part that decides the verdict is the greatest.
+
+    That is the one whose interval ends highest, unless another is over its limit by its very value.
+    """
+    return limit_used(item) > 1, limit_used(item) if item.high is None else bound_used(item)
+
+
 def bound_used(item: Figure) -> float:
     return share_of(item.high, item.limit)
 
