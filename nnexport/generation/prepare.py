@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.attempts import Faults
 from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
@@ -22,7 +23,7 @@ from nnexport.graph import conditions
 from nnexport.graph.graph import Graph, same, shape
 from nnexport.graph.original import Original
 from nnexport.loading.data.samples import Samples
-from nnexport.prepare import Faults, Prepared, rewrite, varying_axes
+from nnexport.prepare import Prepared, rewrite, varying_axes
 from nnexport.progress import announce
 from nnexport.results.records import Generation, Settings
 from nnexport.runtimes.decoder import LOGITS, METADATA_KEY, TARGET, Decoder

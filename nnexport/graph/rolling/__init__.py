@@ -174,7 +174,7 @@ def _captured(graph: Graph, example: Batch, times: Sequence[TimeAxis]) -> Graph:
         for spec in graph.inputs
     ]
     other = capture(graph.original, example, specs)
-    other.wanted, other.sample = graph.wanted, graph.sample
+    other.wanted, other.sample, other.fixings = graph.wanted, graph.sample, graph.fixings
     other.conditions = graph.conditions + other.conditions
     list(_store_builtin_weights(other))
     return other
