@@ -81,7 +81,7 @@ def measure_layers(
     finder = scratch.open(extracted(model, [layer_map.kept])) if layer_map.kept in present else None
     exact = {name for name in tensors if _only_moves(present[name], tensors)}
     # One copy of the file is open at a time, and the original's values wait on disk in between.
-    cut, folder = scratch.open(instrumented(model, tensors, cut=True)), scratch.path("layers").parent
+    cut, folder = scratch.open(instrumented(model, tensors, cut=True)), scratch.new_folder()
     for number, batch in enumerate(batches):
         tokens = finder(batch)[f"{layer_map.kept}{SEEN}"] if finder else None
         references = _References(original, layer_map, batch, tokens)

@@ -193,8 +193,9 @@ def _optimized(
     profile = target.profile(graph, exported, samples)
     sample_flops = sample_ratio(graph) * sum(map(flops, graph.nodes()))
     split = _split(samples, sample_flops, graph, settings, profile)
-    kept = scratch.path("reference").parent  # a new folder, for the original's outputs
-    budget = make_budget(settings, program, purposes, split.calibration or split.held_out, keep_in=kept)
+    budget = make_budget(
+        settings, program, purposes, split.calibration or split.held_out, scratch.new_folder()
+    )
     needed, too_few = _too_few_samples(budget, split, settings)
     if needed:
         settings = settings.model_copy(update={"precision": "fp32", "prune": False})

@@ -99,7 +99,10 @@ def _converted(
     validation = replace(validation, scratch=Simulator.inside(validation.scratch))
     nodes, groups = activation_nodes(model), int8_groups(model)
     announce("Finding what would overflow in fp16")
-    ranges = _Ranges(model, nodes, split.calibration or split.search, validation.scratch)
+    batches = replace(
+        split.calibration or split.search, batch_size=split.layers.batch_size
+    )  # all values are kept
+    ranges = _Ranges(model, nodes, batches, validation.scratch)
     kept = dict.fromkeys(kept_exact(model.graph, validation.budget.state), IN_THE_LOOP)
     for node in nodes:
         pattern = kept_float(exported, exported.owners_of(node), settings.keep_float)

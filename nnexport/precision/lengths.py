@@ -81,7 +81,7 @@ def with_long_samples(
     normalized = normalized_values(exported.model.graph)
     linears = (node for node in exported.model.graph if node.op_type == "Linear")
     is_fitted = bool(split.calibration) and any(source(node) in normalized for node in linears)
-    left_out = {*split.held_out.samples.batch_axes.items(), *split.layers.longest}  # a decoder's tokens too
+    left_out = {*split.held_out.samples.batch_axes.items(), *([(split.tokens, 1)] if split.tokens else [])}
     groups = {name: x for name, x in axes.named_axes(graph.inputs).items() if left_out.isdisjoint(x)}
     given = {name: profile[name][2] for name in groups if name in profile}
     if not (groups if is_fitted else given):

@@ -1,7 +1,7 @@
 """Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nnexport.export.exporter import Exported
 from nnexport.graph.graph import Graph
@@ -38,8 +38,9 @@ def quantize(
     """Does the long work once."""
     equalized, calibrated = exported.copy(), bool(split.calibration)
     speeds, refused = considered(graph, equalized, split.served, budget, settings, kernels, calibrated)
-    samples = replace(split.calibration, batch_size=split.held_out.batch_size)
-    rounded, activations = round_weights(speeds.forms, Calibrator(equalized, samples, kernels, scratch))
+    rounded, activations = round_weights(
+        speeds.forms, Calibrator(equalized, split.calibration, kernels, scratch)
+    )
     speeds.keep_only(rounded)
     mix = Mix(graph, equalized, kernels, rounded, activations, speeds, split.for_gradients(), budget)
     return Rounded(mix, exported, refused, calibrated)

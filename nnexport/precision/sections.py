@@ -23,7 +23,7 @@ class Sections:
     def __init__(self, model: ir.Model, samples: Part, scratch: Scratch) -> None:
         self._model, self._scratch = standard.lowered(model), scratch
         self._parts = [samples, *([samples.larger] if samples.larger else [])]
-        self._folder = scratch.path("crossing").parent
+        self._folder = scratch.new_folder()
         self._given: list[str] = []
         self._batch_size = 0
 

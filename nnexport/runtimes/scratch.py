@@ -66,8 +66,11 @@ class Scratch:
     folder: Path
     threads: int
 
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
     def path(self, name: str) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.folder), name)
+        return self.new_folder() / name
 
     def open(self, model: ir.Model) -> Opened:
         path = self.path("model.onnx")

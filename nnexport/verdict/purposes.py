@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from nnexport.errors import InputError
@@ -113,12 +114,17 @@ def _pretrained(own: Processors) -> Pretrained | None:
     config = own.files.settings("config.json")
     if not (name := (config.get("architectures") or [None])[0]):
         return None
+    return Pretrained(name, _heads(name), config, own)
+
+
+@cache
+def _heads(name: str) -> set[str]:
+    """The kinds of model that transformers lists this class under, such as SEQUENCE_CLASSIFICATION."""
     from transformers.models.auto import modeling_auto
 
-    heads = {
+    return {
         title.removeprefix("MODEL_FOR_").removesuffix("_MAPPING_NAMES").replace("MODEL", "BASE")
         for title, classes in vars(modeling_auto).items()
         if title.endswith("_MAPPING_NAMES") and title.startswith("MODEL_")
         if any(name == x or (isinstance(x, tuple) and name in x) for x in classes.values())
     }
-    return Pretrained(name, heads, config, own)

@@ -97,6 +97,7 @@ class Split:
     warnings: list[str]
     most_served: int = 1  # samples in a call that is timed
     ranges: Mapping[Axis, Range] = field(default_factory=dict)  # of --shape-range
+    tokens: str | None = None  # of a decoder, the input that grows as it generates
 
     @cached_property
     def served(self) -> Batch:
@@ -182,7 +183,7 @@ def split_samples(
     )
     search = order[calibration:end] or (order if lossy else [])  # a single sample has to serve both
     return Split(
-        Part(samples, order[:calibration], small),
+        Part(samples, order[:calibration], size),
         Part(samples, search, size),
         held_out,
         replace(held_out.first(judged(*_LAYERS), small), longest=_cut(tokens)),
@@ -190,6 +191,7 @@ def split_samples(
         warnings + [_NONE_HELD_OUT] * (lossy and len(order) == 1),
         cap(*_SERVED) if batched else 1,
         ranges,
+        tokens,
     )
 
 
@@ -210,7 +212,8 @@ def all_held_out(
     some = [order[n] for n in np.unique(np.linspace(0, len(order) - 1, _LAYER_SAMPLES).astype(int))]
     nothing = Part(samples, [])
     layers = Part(samples, some, longest=_cut(tokens))
-    return Split(nothing, nothing, Part(samples, order), layers, len(order), warnings, ranges=ranges or {})
+    held_out = Part(samples, order)
+    return Split(nothing, nothing, held_out, layers, len(order), warnings, ranges=ranges or {}, tokens=tokens)
 
 
 def _usable(

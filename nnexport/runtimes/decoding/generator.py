@@ -18,7 +18,6 @@ from nnexport.runtimes.decoding.inputs import (
     source_rows,
     split_inputs,
     text_inputs,
-    with_inferred_mask,
 )
 from nnexport.runtimes.decoding.options import CONFIG_FILE, NAMES, Options, make_options, stop_tokens
 from nnexport.runtimes.decoding.search import decode
@@ -52,7 +51,7 @@ class Generator:
                 if options.pad_token_id in (*options.stop, *self.config["stop"])
                 else options.pad_token_id
             )
-            rows = self.answers(with_inferred_mask(self.decoder, inputs, pad), options)
+            rows = self.answers(inputs, options, pad=pad)
             width = max(map(len, rows))
             return np.array([row + row[-1:] * (width - len(row)) for row in rows], np.int64)
         prompts, is_single = self._prompts(prompt, messages)
@@ -76,14 +75,18 @@ class Generator:
         return texts[0] if is_single else texts
 
     def answers(
-        self, inputs: Mapping[str, Any], options: Options, on_token: Callable[[int], object] = lambda _: None
+        self,
+        inputs: Mapping[str, Any],
+        options: Options,
+        on_token: Callable[[int], object] = lambda _: None,
+        pad: int | None = None,
     ) -> list[list[int]]:
         """Each row's new tokens, with its stop token."""
         decoder = self.decoder
         speech = None if decoder.names.tokens in inputs else self.speech
         if not speech and (options.language or options.task or options.return_timestamps):
             raise InputError("language, task and return_timestamps are for a speech model's own prompt.")
-        prompts, others = split_inputs(decoder, dict(inputs), first_tokens(decoder, options))
+        prompts, others = split_inputs(decoder, dict(inputs), first_tokens(decoder, options), pad)
         batch = checked_batch(others, speech.inputs() if speech else decoder.others)
         rows = self.rows(prompts, batch, options)
         with failures_explained(batch):

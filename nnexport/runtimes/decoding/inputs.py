@@ -19,9 +19,12 @@ def first_tokens(decoder: Decoder, options: Options) -> list[int]:
 
 
 def split_inputs(
-    decoder: Decoder, inputs: dict[str, Any], start: list[int]
+    decoder: Decoder, inputs: dict[str, Any], start: list[int], pad: int | None = None
 ) -> tuple[list[list[int]], dict[str, Any]]:
-    """The prompts without their padding, and the encoder's inputs. `start` stands in for a missing prompt."""
+    """The prompts without their padding, and the encoder's inputs. `start` stands in for a missing prompt.
+
+    As in transformers, a prompt without a mask has its padding where it holds the token `pad`.
+    """
     names, generation, others = decoder.names, decoder.generation, dict(inputs)
     specs = {spec.name: spec for spec in decoder.others}
     name = names.tokens if names.tokens in others or TOKENS in specs else TOKENS
@@ -38,18 +41,12 @@ def split_inputs(
         raise InputError(f"Input {missing[0]!r} is missing. {takes}")
     shapes = ((np.shape(others[name]), spec.shape) for name, spec in specs.items() if BATCH in spec.shape)
     count = next((own[axes.index(BATCH)] for own, axes in shapes if len(own) == len(axes)), None)
+    pad = None if specs or tokens is None else pad
     tokens = [start] * (count or 1) if tokens is None else tokens
-    rows = _prompt_rows(names.tokens, tokens, mask, generation.vocabulary)
+    rows = _prompt_rows(names.tokens, tokens, mask, generation.vocabulary, pad)
     if count not in (None, len(rows)):
         raise InputError(f"{names.tokens} has {len(rows)} rows, and the other inputs have {count}.")
     return [row.tolist() for row in rows], others
-
-
-def with_inferred_mask(decoder: Decoder, inputs: dict[str, Any], pad: int | None) -> dict[str, Any]:
-    """As in transformers, a prompt without a mask has its padding where it holds the pad token."""
-    if decoder.others or pad is None or TOKENS not in inputs or inputs.get("attention_mask") is not None:
-        return inputs
-    return inputs | {"attention_mask": [row != pad for row in _prompt_rows(TOKENS, inputs[TOKENS])]}
 
 
 def _source_inputs(tokens: Any, mask: Any, specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
@@ -63,11 +60,13 @@ def _source_inputs(tokens: Any, mask: Any, specs: Mapping[str, TensorSpec]) -> d
     return {TOKENS: padded, "attention_mask": real.astype(specs.get("attention_mask", specs[TOKENS]).dtype)}
 
 
-def _prompt_rows(name: str, tokens: Any, mask: Any = None, vocabulary: int | None = None) -> list[np.ndarray]:
+def _prompt_rows(
+    name: str, tokens: Any, mask: Any = None, vocabulary: int | None = None, pad: int | None = None
+) -> list[np.ndarray]:
     """Each prompt's ids without its padding, from an array or from lists of any lengths."""
     try:
         rows = [np.asarray(row) for row in tokens]
-        masks = [np.ones(row.shape, bool) for row in rows] if mask is None else list(map(np.asarray, mask))
+        masks = [row != pad for row in rows] if mask is None else list(map(np.asarray, mask))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} and its mask must be arrays of shape (batch, time).") from error
     if any(row.ndim != 1 for row in rows):

@@ -96,12 +96,13 @@ class CpuDecoder(Cpu):
         announce("Timing the decoder")
         generation, scratch = generation_of(chosen.exported.model), stopwatch.scratch
         write(chosen.plan, folder)
-        plain = write(Plan(), scratch.path(MODEL_FILE).parent) if chosen.plan.weights else folder
+        plain = write(Plan(), scratch.new_folder()) if chosen.plan.weights else folder
         places = dict.fromkeys((folder, plain))
         decoders = [open_decoder(place, generation, threads=scratch.threads) for place in places]
         length = min(_PROMPT, max(1, (generation.context or _UNLIMITED) - _STEPS))
         sample = resized(decoders[0].rows_of(stopwatch.sample, [0]), [(generation.tokens, 1)], length)
-        rounds = np.array([[_time(decoder, sample) for decoder in decoders] for _ in range(_ROUNDS)])
+        tuned = None if "tune_speed" in self.settings.skip else decoders[0]
+        rounds = np.array([[_time(x, sample, guesses=x is tuned) for x in decoders] for _ in range(_ROUNDS)])
         (first, step, guessing), (fp32_first, fp32_step, _) = np.median(rounds, 0)[[0, -1]].tolist()
         speed = Speed(
             fp32_ms=fp32_step,
@@ -112,7 +113,7 @@ class CpuDecoder(Cpu):
         size = Size(fp32_bytes=_bytes(plain), result_bytes=_bytes(folder))
         _write_genai_config(decoders[0], folder)
         timings = {"timed_prompt": length, "first_token_ms": first, "tokens_per_second": 1000 / step}
-        if guessing and "tune_speed" not in self.settings.skip:
+        if guessing:
             timings["guess_cost"] = max(guessing / step - 1, 0) / _GUESSES
         comparison = (
             Comparison(size, speed, [_BASELINE.format(duration(fp32_first))])
@@ -156,10 +157,10 @@ class _DecoderScratch(Scratch):
         return Stepwise(Decoder(cast(OrtRunner, super().open(model)), generation_of(model)))
 
 
-def _time(decoder: Decoder, sample: Batch) -> tuple[float, float, float]:
+def _time(decoder: Decoder, sample: Batch, *, guesses: bool) -> tuple[float, float, float]:
     """Milliseconds to the first token, the encoder included; for each later one; and for a step with guesses.
 
-    The last is 0 if the decoder takes no guesses.
+    The last is 0 without `guesses`, or if the decoder takes none.
     """
     tokens = sample[decoder.generation.tokens][:1]
     steps = min(_STEPS, (decoder.generation.context or _UNLIMITED) - tokens.shape[1])
@@ -170,7 +171,7 @@ def _time(decoder: Decoder, sample: Batch) -> tuple[float, float, float]:
         marks.append(time.perf_counter())
     first, *later = 1000 * np.diff(marks)
     guessing = []
-    for _ in range(3 if decoder.can_rewind and steps > _GUESSES else 0):
+    for _ in range(3 if guesses and decoder.can_rewind and steps > _GUESSES else 0):
         decoding.rewind(1 + _GUESSES)
         start = time.perf_counter()
         decoding.feed(tokens[:, -1:].repeat(1 + _GUESSES, 1), keep=1 + _GUESSES)
