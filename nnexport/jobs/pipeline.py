@@ -28,6 +28,7 @@ from nnexport.jobs.assembly import Judged, assembled
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split, samples_for, split_samples
+from nnexport.loading.fingerprints import origin_of
 from nnexport.loading.model import load_model
 from nnexport.loading.raw.columns import given_columns
 from nnexport.loading.raw.processors import Processors
@@ -140,6 +141,7 @@ def optimize(
         else:
             samples = companions.samples(data, as_list("--input", input), preprocess)
         settings.columns = companions.columns or settings.columns
+        origin = origin_of(source, samples)
 
         program = probe(source, samples, () if settings.generate else settings.output, zero_padding)
         own = Processors(companions.folder(needed=False))
@@ -158,7 +160,8 @@ def optimize(
             notes = [*source.notes, *companions.notes, *samples.notes]
             notes += unapplied_settings(folder) if settings.generate else []
             report = assembled(source.name, runtime.settings, notes, prepared, judged)
-            write_report(folder, report := report.model_copy(update={"command": command(model, given)}))
+            report.origin, report.command = origin, command(origin.pinned or model, given)
+            write_report(folder, report)
 
     if not report.ok:
         warnings.warn(" ".join(report.problems), DriftWarning, stacklevel=2)

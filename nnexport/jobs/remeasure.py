@@ -18,6 +18,7 @@ from nnexport.graph.program import keep_outputs, probe
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import all_held_out
+from nnexport.loading.fingerprints import origin_of
 from nnexport.loading.model import Source, load_model
 from nnexport.loading.raw.columns import given_columns
 from nnexport.loading.raw.processors import Processors
@@ -30,7 +31,7 @@ from nnexport.report.advice import advise, worst_layers
 from nnexport.report.html import write_report
 from nnexport.results.folder import check_destination, staged
 from nnexport.results.machine import describe_machine
-from nnexport.results.records import Layer, Report
+from nnexport.results.records import Layer, Origin, Report
 from nnexport.runtimes.session import open_result
 from nnexport.settings import FROM_PYTHON, with_limits, with_task
 from nnexport.targets import target_for
@@ -81,6 +82,7 @@ def drift(
         check_destination(checked_path("-o", out), files_in(model, folder, data, code))
     with workspace(settings.threads, progress) as scratch:
         announce("Loading the model")
+        model, pinning = _at_stored_revision(model, stored.origin)
         source = load_model(model, code=code, args=args, trust_pickle=trust_pickle, weights=weights)
         # The data is held to the file's inputs. `--input` cannot declare a scalar.
         declared = [str(x) for x in inputs if x.shape]
@@ -92,6 +94,7 @@ def drift(
         else:
             samples = companions.samples(data, declared, preprocess, stored.data.sample_rate)
             _keep_shipped(source, samples, outputs)
+        origin = origin_of(source, samples)
         program = probe(source, samples, zero_padding=settings.zero_padding)
         known = judged_purposes(stored)
         program = without_unread_padding(program, samples, intent, own, known)
@@ -122,6 +125,7 @@ def drift(
         for x in stored.layers
         if x.precision_reason
     }
+    notes = [*pinning, *source.notes, *samples.notes, *_reused_samples(stored, origin)]
     report = stored.model_copy(
         update=measured.fields()
         | {
@@ -129,7 +133,7 @@ def drift(
             "problems": problems,
             "doubts": doubts,
             "from_python": FROM_PYTHON.get(),
-            "notes": [*source.notes, *samples.notes, *budget.notes(settings), *measured.notes],
+            "notes": [*notes, *budget.notes(settings), *measured.notes],
             "settings": settings,
             "machine": describe_machine(),
             "tasks": purposes.found,
@@ -141,7 +145,7 @@ def drift(
             "layers": with_precisions(measured.layers, precisions),
         }
     )
-    changed = _changed_layers(stored, report)
+    changed = _changes(stored, report, origin)
     report.warnings, report.advice = report.warnings + lost + changed, [] if changed else advise(report)
     if out is not None:
         with staged(Path(out)) as staging:
@@ -205,18 +209,44 @@ def _title(layer: Layer, report: Report) -> str:
     return wording.title(layer, wording.absorbed_layers(report).get(layer.label, []))
 
 
-def _changed_layers(stored: Report, report: Report) -> list[str]:
-    """A warning if a layer adds far more error than it did when the result was made."""
+def _at_stored_revision(model: Any, origin: Origin | None) -> tuple[Any, list[str]]:
+    """The hub's name alone means the model that the result was made from, wherever its branch is by now."""
+    if not (origin and origin.pinned and isinstance(model, str)):
+        return model, []
+    if model != origin.hub_name or os.path.exists(model):
+        return model, []
+    note = f"Loaded {origin.pinned}, which the result was made from. For the newest, give {model}@main."
+    return origin.pinned, [note]
+
+
+def _reused_samples(stored: Report, now: Origin) -> list[str]:
+    fitted = stored.data.calibration + stored.data.search
+    if not (fitted and stored.origin and stored.origin.samples_sha256 == now.samples_sha256):
+        return []
+    return ["The result was calibrated on some of these very samples, so other data is a harder test."]
+
+
+def _changes(stored: Report, report: Report, now: Origin) -> list[str]:
+    """A warning if the weights are other ones, or if a layer adds far more error than it did at first."""
+    other_weights = stored.origin and stored.origin.weights_sha256 != now.weights_sha256
+    if not (grown := _grown_error(stored, report)):
+        text = "The model's weights or constants are not those that the result was made from."
+        return [f"{text} If it was trained since, optimize again."] if other_weights else []
+    if stored.origin is None:
+        return [f"{grown} Its weights have changed, or this data is unlike that: optimize again."]
+    if other_weights:
+        return [f"{grown} The model's weights have changed: optimize again."]
+    return [f"{grown} The weights are the same, so this data or the model's code differs: optimize again."]
+
+
+def _grown_error(stored: Report, report: Report) -> str | None:
     before = {layer.label: layer.local_error for layer in stored.layers}
     for layer in worst_layers(report, len(report.layers)):
         then, now = before.get(layer.label), rule.severity(layer.local_error)
         if then is not None and now > max(_GROWTH * then, _NOTICEABLE):
             adds = f"{formatting.figure(layer.local_error)}, against {formatting.figure(then)}"
-            return [
-                f"{_title(layer, report)} adds {adds} when the result was made. "
-                "Its weights have changed, or this data is unlike that: optimize again."
-            ]
-    return []
+            return f"{_title(layer, report)} adds {adds} when the result was made."
+    return None
 
 
 def _keep_shipped(source: Source, samples: Samples, specs: list[TensorSpec]) -> None:

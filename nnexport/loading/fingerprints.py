@@ -6,7 +6,7 @@ small pieces, so memory does not grow with them.
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,17 +18,31 @@ from nnexport.loading.data.batches import map_leaves
 from nnexport.loading.data.labels import stored_labels
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.model.attributes import reachable
+from nnexport.loading.model.source import Source
+from nnexport.results.records import Origin
 
 _UNSTABLE_KEY = re.compile(r"\[[^'\"][^\]]*\]")  # such as a hook's number, or an object with its address
 
 
-def weights_fingerprint(module: nn.Module) -> str:
+def origin_of(source: Source, samples: Samples) -> Origin:
+    """Both hashes, as the report has them. A weight that the checkpoint lacks is random, and never read."""
+    hub = source.repository if source.repository and source.repository.commit else None
+    return Origin(
+        weights_sha256=weights_fingerprint(source.module, source.missing.keys if source.missing else ()),
+        samples_sha256=samples_fingerprint(samples),
+        hub_name=hub.name if hub else None,
+        revision=hub.commit if hub else None,
+    )
+
+
+def weights_fingerprint(module: nn.Module, left_out: Container[str] = ()) -> str:
     """Of the parameters, the buffers, and every other tensor or NumPy array that the module holds."""
     named: list[tuple[str, Any]] = [
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
     registered = {id(tensor) for _, tensor in named}
+    named = [(name, tensor) for name, tensor in named if name not in left_out]
     named += [
         (_UNSTABLE_KEY.sub("[]", path), value)
         for path, value in reachable(module)

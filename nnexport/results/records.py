@@ -74,6 +74,19 @@ class Machine(Record):
     versions: dict[str, str]
 
 
+class Origin(Record):
+    """What a result was made from. The hashes are those of `loading/fingerprints.py`."""
+
+    weights_sha256: str
+    samples_sha256: str
+    hub_name: str | None = None
+    revision: str | None = None  # the commit that all of the hub model's files came from
+
+    @property
+    def pinned(self) -> str | None:
+        return f"{self.hub_name}@{self.revision}" if self.hub_name and self.revision else None
+
+
 class Data(Record):
     """How many samples served each purpose. `layers` are the first of `held_out`."""
 
@@ -391,6 +404,7 @@ class Report(Record):
     simulated: bool = False  # drift was measured on the CPU in place of the target
     settings: Settings
     machine: Machine
+    origin: Origin | None = None
     data: Data
     speed: Speed | None = None
     size: Size | None = None

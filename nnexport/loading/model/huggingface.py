@@ -1,7 +1,6 @@
 """Hugging Face folders and hub names, built from transformers' own classes and never from remote code."""
 
 import copy
-import difflib
 import importlib.util
 import inspect
 import re
@@ -16,26 +15,13 @@ import torch
 from nnexport.errors import InputError, first_line
 from nnexport.loading.messages import explained, listed, shown
 from nnexport.loading.model.generation_settings import effective_settings
+from nnexport.loading.model.hub import Repository, open_repository
 from nnexport.loading.model.source import MissingWeights, Source, mark_missing
 from nnexport.loading.raw.processors import NO_LIMIT, read_settings
 from nnexport.paths import checked_path, files_in, unchanged
 from nnexport.tensors import TensorSpec
 
-# A suffix starts with a letter, which tells "model.pt2" from "Qwen2.5-0.5B".
-_FILE_SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]*$")
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _MODEL_FILE = re.compile(r"config\.json|.*model.*\.(safetensors|bin)(\.index\.json)?")
-_LOOKUP_SECONDS = 5
-
-
-def could_be_hub_name(name: str) -> bool:
-    """False for what looks like a mistyped path, which should fail at once and stay off the network."""
-    if not _HUB_NAME.fullmatch(name) or _FILE_SUFFIX.search(name):
-        return False
-    if "/" in name:
-        return not Path(name).parent.is_dir()
-    stems = [entry.stem for entry in Path.cwd().iterdir() if entry.suffix != ".nnexport"]
-    return not difflib.get_close_matches(name, stems, cutoff=0.85)
 
 
 def load_pretrained(name: str) -> Source:
@@ -51,20 +37,25 @@ def load_pretrained(name: str) -> Source:
         raise InputError(
             f"{name} {what}. To open those, add nnexport's hf extra: pip install 'transformers>=5.27,<6'"
         )
-    if not is_folder:
-        _check_on_hub(name)
+    repository = open_repository(name)
     import transformers  # slow, so only now
 
     files = [file for file in files_in(name) if _MODEL_FILE.fullmatch(file.name)]
     remedy = "Check that its files are complete."
-    with _quiet(transformers), explained(f"Cannot load {name}", remedy), unchanged(*files), _not_onnx(name):
-        subfolder = stack.subfolder if (stack := _sentence_stack(name)) else ""
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(name, subfolder=subfolder)
+    with (
+        _quiet(transformers),
+        explained(f"Cannot load {name}", remedy),
+        unchanged(*files),
+        _not_onnx(repository),
+    ):
+        stack = _sentence_stack(repository)
+        place = {"revision": repository.commit, "subfolder": stack.subfolder if stack else ""}
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(repository.name, **place)
         model_class = _model_class(transformers, settings, name, headless=bool(stack and stack.embeds))
         model, info = model_class.from_pretrained(
-            name,
+            repository.name,
+            **place,
             config=model_class.config_class.from_dict(_for_export(settings)),
-            subfolder=subfolder,
             dtype=torch.float32,
             trust_remote_code=False,
             weights_only=True,
@@ -90,60 +81,32 @@ def load_pretrained(name: str) -> Source:
         notes.append(f"Left out what is not part of the model: {listed(unused, 4)}.")
     if stack:
         with explained(f"Cannot load the sentence-transformers layers of {name}", remedy):
-            notes += stack.attach(model, partial(_tokenizer, transformers, name, model, stack))
-    title = Path(name).resolve().name if is_folder else Path(name).name
-    return Source(model, title, notes=notes, pretrained=name)
+            notes += stack.attach(model, partial(_tokenizer, transformers, repository, model, stack))
+    return Source(model, repository.title, notes=notes, repository=repository)
 
 
 @contextmanager
-def _not_onnx(name: str) -> Iterator[None]:
+def _not_onnx(repository: Repository) -> Iterator[None]:
     """Say so if loading finds no weights because the repository holds only an export."""
     try:
         yield
     except OSError as error:
-        files = [Path(file) for file in _file_names(name)]
+        files = [Path(file) for file in repository.file_names()]
         has_weights = any(_MODEL_FILE.fullmatch(x.name) and x.name != "config.json" for x in files)
         if has_weights or not any(x.suffix == ".onnx" for x in files):
             raise
         raise InputError(
-            f"{name} holds only ONNX files, and no PyTorch weights. Give the original model."
+            f"{repository.name} holds only ONNX files, and no PyTorch weights. Give the original model."
         ) from error
 
 
-def _file_names(name: str) -> list[str]:
-    """Empty if the hub does not answer."""
-    if Path(name).is_dir():
-        return [file.name for pattern in ("*", "*/*") for file in Path(name).glob(pattern)]
-    import huggingface_hub as hub
-
-    try:
-        return [file.rfilename for file in hub.model_info(name, timeout=_LOOKUP_SECONDS).siblings or ()]
-    except Exception:  # the errors of the hub and of its HTTP client share no other base
-        return []
-
-
-def repository_file(name: str, file: str) -> Path | None:
-    """None if the model's folder or repository has no such file."""
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
-    import huggingface_hub as hub
-
-    if (cached := hub.try_to_load_from_cache(name, file)) is not None:
-        return Path(cached) if isinstance(cached, str) else None
-    with explained(f"Cannot download {file} of {name}", "Check the connection."):
-        try:
-            return Path(hub.hf_hub_download(name, file))
-        except hub.errors.EntryNotFoundError:
-            return None
-
-
-def _sentence_stack(name: str) -> Any:
+def _sentence_stack(repository: Repository) -> Any:
     """None unless sentence-transformers saved the model."""
-    if not (listing := repository_file(name, "modules.json")):
+    if not (listing := repository.file("modules.json")):
         return None
     from nnexport.loading.model.sentences import SentenceStack
 
-    return SentenceStack(listing, partial(repository_file, name))
+    return SentenceStack(listing, repository.file)
 
 
 def save_processors(source: Source, folder: Path, needed: bool) -> list[str]:
@@ -152,12 +115,12 @@ def save_processors(source: Source, folder: Path, needed: bool) -> list[str]:
     A module that was built in Python names its origin too. The hub is asked only if its files are `needed`.
     """
     model: Any = source.module
-    if not _is_pretrained(model):
+    if not is_pretrained(model):
         return []
     import transformers
 
-    name, notes = source.pretrained or model.name_or_path, []
-    reachable = name and (source.pretrained or needed or Path(name).is_dir())
+    repository, notes = source.repository or Repository(model.name_or_path), []
+    reachable = repository.name and (source.repository or needed or repository.is_folder)
     with _quiet(transformers):
         config = copy.deepcopy(model.config)
         config.architectures = [
@@ -166,24 +129,26 @@ def save_processors(source: Source, folder: Path, needed: bool) -> list[str]:
         config.to_json_file(folder / "config.json")
         if generation := effective_settings(model) or getattr(model, "generation_config", None):
             generation.to_json_file(folder / "generation_config.json")
-        if stack := source.pretrained and _sentence_stack(name):
+        if stack := source.repository and _sentence_stack(repository):
             stack.save(folder)
         place = f"{stack.subfolder}/" if stack and stack.subfolder else ""
         for what, markers, load in _PROCESSORS if reachable else ():
             try:
-                if any(repository_file(name, place + marker) for marker in markers):
-                    load(transformers, name, model, stack).save_pretrained(folder)
+                if any(repository.file(place + marker) for marker in markers):
+                    load(transformers, repository, model, stack).save_pretrained(folder)
             except Exception as error:  # the model can be exported without it
                 notes.append(f"Left out the {what}, which does not load: {first_line(error, 160)}")
     return notes
 
 
-def _tokenizer(transformers: Any, name: str, model: Any, stack: Any) -> Any:
+def _tokenizer(transformers: Any, repository: Repository, model: Any, stack: Any) -> Any:
     """Set up so that its saved files alone cut and pad a text as the model needs."""
     from tokenizers import normalizers
 
     options = {"subfolder": stack.subfolder, **stack.tokenizer_options} if stack else {}
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        repository.name, revision=repository.commit, trust_remote_code=False, **options
+    )
     limits = [tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None)]
     if table := getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None):
         first = getattr(table, "padding_idx", None)  # RoBERTa counts its positions from after the padding
@@ -201,12 +166,12 @@ def _tokenizer(transformers: Any, name: str, model: Any, stack: Any) -> Any:
     return tokenizer
 
 
-def _processor(transformers: Any, name: str, _model: Any, _stack: Any) -> Any:
+def _processor(transformers: Any, repository: Repository, _model: Any, _stack: Any) -> Any:
     files = ("preprocessor_config.json", "processor_config.json")
-    own, joint = (read_settings(repository_file(name, file)) for file in files)
+    own, joint = (read_settings(repository.file(file)) for file in files)
     is_audio = "sampling_rate" in own or "feature_extractor" in joint or "audio_processor" in joint
     loader = transformers.AutoFeatureExtractor if is_audio else transformers.AutoImageProcessor
-    return loader.from_pretrained(name, trust_remote_code=False)
+    return loader.from_pretrained(repository.name, revision=repository.commit, trust_remote_code=False)
 
 
 _PROCESSORS = (
@@ -217,7 +182,7 @@ _PROCESSORS = (
 
 def class_names(model: Any) -> list[str] | None:
     """The names of a transformers classifier's classes, unless they are its placeholders."""
-    names = getattr(model.config, "id2label", None) if _is_pretrained(model) else None
+    names = getattr(model.config, "id2label", None) if is_pretrained(model) else None
     if not names or set(names) != set(range(len(names))) or names[0] == "LABEL_0":
         return None
     return [str(names[n]) for n in range(len(names))]
@@ -226,12 +191,12 @@ def class_names(model: Any) -> list[str] | None:
 def adapt(model: torch.nn.Module) -> list[TensorSpec] | None:
     """If this is a transformers model, turn off its key-value cache and return its likely inputs."""
     for module in model.modules():
-        if _is_pretrained(module) and getattr(module.config, "use_cache", False):
+        if is_pretrained(module) and getattr(module.config, "use_cache", False):
             module.config.use_cache = False  # type: ignore[union-attr]
-    return _likely_inputs(model) if _is_pretrained(model) else None
+    return _likely_inputs(model) if is_pretrained(model) else None
 
 
-def _is_pretrained(module: torch.nn.Module) -> bool:
+def is_pretrained(module: torch.nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
@@ -262,17 +227,6 @@ def _likely_inputs(model: Any) -> list[TensorSpec] | None:
     if specs and getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in accepted:
         specs.append(TensorSpec("decoder_input_ids", ("batch", "target"), "int64"))
     return specs or None
-
-
-def _check_on_hub(name: str) -> None:
-    """One request with a short timeout, where transformers would retry for half a minute."""
-    import huggingface_hub as hub
-
-    if isinstance(hub.try_to_load_from_cache(name, "config.json"), str):
-        return
-    remedy = "Check the spelling, the connection and, for a private model, that you are logged in."
-    with explained(f"{name} is not a file, and the Hugging Face hub gave no model of that name", remedy):
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_LOOKUP_SECONDS)
 
 
 def _model_class(transformers: Any, settings: dict[str, Any], name: str, headless: bool) -> Any:

@@ -17,6 +17,7 @@ from nnexport.loading.messages import DAMAGED, explained, listed
 from nnexport.loading.model import huggingface
 from nnexport.loading.model.checkpoints import Checkpoint
 from nnexport.loading.model.exported import rebuild
+from nnexport.loading.model.hub import could_be_hub_name
 from nnexport.loading.model.private_copy import clear_training_flags, freeze_weights, private_copy, unwrap
 from nnexport.loading.model.pt2_archive import read_program
 from nnexport.loading.model.script_archive import read_script
@@ -48,7 +49,7 @@ def load_model(
     trust_pickle: bool = False,
     weights: str | None = None,
 ) -> Source:
-    """Open a module, an exported program, a file, or a Hugging Face folder or name.
+    """Open a module, an exported program, a file, or a Hugging Face folder, NAME or NAME@REVISION.
 
     The keywords are the flags of the same names. No code from a file runs unless `trust_pickle` is set.
     """
@@ -70,8 +71,13 @@ def load_model(
         source = _pretrained(str(path))
     elif os.path.exists(path):
         source = _from_file(Checkpoint(path, user_code, args or {}, weights), trust_pickle)
-    elif not user_code and huggingface.could_be_hub_name(os.fspath(model)):
+    elif not user_code and could_be_hub_name(os.fspath(model)):
         source = _pretrained(os.fspath(model))
+    elif "@" in path.name and os.path.exists(local := str(path).rpartition("@")[0]):
+        raise InputError(
+            f"There is no file {path}, and only a hub model has revisions. Give {local} alone or, for the "
+            "hub's model of that name, run this in another directory."
+        )
     else:
         raise InputError(f"There is no file {path}. Check the path.")
     return _prepare(source)
@@ -121,7 +127,8 @@ def _prepare(source: Source) -> Source:
     check_values(module)
     sanitize_names(module)
     hints = huggingface.adapt(module) or source.hints
-    given = None if source.pretrained else source.module  # a library's own model has no hooks to lose
+    is_stock = source.repository and huggingface.is_pretrained(module)  # so it has no hooks to lose
+    given = None if is_stock else source.module
     return replace(
         source, module=module, hints=hints, notes=source.notes + notes, given=given, missing=missing
     )

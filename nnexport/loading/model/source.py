@@ -14,6 +14,7 @@ from nnexport import torch_private
 from nnexport.errors import InputError
 from nnexport.loading.messages import listed, shown
 from nnexport.loading.model import qat
+from nnexport.loading.model.hub import Repository
 from nnexport.tensors import TensorSpec
 
 _ORIGIN = "_nnexport_origin"
@@ -47,7 +48,7 @@ class Source:
     declared: list[TensorSpec] | None = None  # the inputs, where the file itself fixes them
     hints: list[TensorSpec] | None = None  # likely inputs, for when the user gives none
     notes: list[str] = field(default_factory=list)  # what was assumed or converted
-    pretrained: str | None = None  # the Hugging Face name or folder that it was loaded from
+    repository: Repository | None = None  # the Hugging Face model or folder that it was loaded from
     given: nn.Module | None = None  # what `module` is a copy of, until the two have been compared
     missing: MissingWeights | None = None  # `probe` refuses those that the model reads
 

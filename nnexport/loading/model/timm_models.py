@@ -9,6 +9,7 @@ from nnexport.errors import InputError
 from nnexport.loading.messages import explained, shown
 from nnexport.loading.model.arguments import plain_settings
 from nnexport.loading.model.checkpoints import Checkpoint
+from nnexport.loading.model.hub import Repository, open_repository
 from nnexport.loading.model.source import Source
 from nnexport.loading.model.user_code import import_code
 from nnexport.tensors import TensorSpec
@@ -31,9 +32,9 @@ def load_timm(name: str) -> Source:
     """The architecture comes from the installed timm, and the weights are read like any other state dict."""
     if importlib.util.find_spec("timm") is None:
         raise InputError(f"{name} is a timm model, and timm is not installed: pip install timm")
-    code = import_code("timm:create_model")
+    code, repository = import_code("timm:create_model"), open_repository(name)
     with explained(f"Cannot load {name}", "Check that its files are complete."):
-        settings = json.loads(_file(name, ("config.json",)).read_bytes())
+        settings = json.loads(_file(repository, ("config.json",)).read_bytes())
         architecture, trained = str(settings["architecture"]), settings.get("pretrained_cfg", settings)
         if ":" in architecture or not code.module.is_model(architecture):
             raise InputError(f"{name} is a {shown(architecture)}, which this timm lacks. Upgrade timm.")
@@ -43,21 +44,13 @@ def load_timm(name: str) -> Source:
         tagged = f"{architecture}.{trained.get('tag')}"  # a tag may change the input's size
         args["model_name"] = tagged if tagged in code.module.list_pretrained() else architecture
         hint = TensorSpec("x", ("batch", *map(int, trained.get("input_size", (3, 224, 224)))), "float32")
-    weights = Checkpoint(_file(name, _WEIGHTS), code, args, None)
+    weights = Checkpoint(_file(repository, _WEIGHTS), code, args, None)
     source = weights.open_safetensors() if weights.path.name == _WEIGHTS[0] else weights.open_pickle(False)
-    return replace(source, name=Path(name).resolve().name, hints=[hint])
+    return replace(source, name=repository.title, hints=[hint], repository=repository)
 
 
-def _file(name: str, choices: tuple[str, ...]) -> Path:
-    if Path(name).is_dir():
-        if found := [Path(name, file) for file in choices if Path(name, file).is_file()]:
-            return found[0]
-        raise InputError(f"{name} holds no {' or '.join(choices)}. Copy the whole folder.")
-    import huggingface_hub as hub  # timm needs it too
-
-    remedy = "Check the spelling and the connection."
-    with explained(f"{name} is not a file, and the Hugging Face hub gave no model of that name", remedy):
-        try:
-            return Path(hub.hf_hub_download(name, choices[0]))
-        except hub.errors.EntryNotFoundError:
-            return Path(hub.hf_hub_download(name, choices[-1]))
+def _file(repository: Repository, choices: tuple[str, ...]) -> Path:
+    if found := next(filter(None, map(repository.file, choices)), None):
+        return found
+    remedy = "Copy the whole folder." if repository.is_folder else "Check the name and the connection."
+    raise InputError(f"{repository.name} holds no {' or '.join(choices)}. {remedy}")

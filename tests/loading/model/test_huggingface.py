@@ -8,6 +8,7 @@ import torch
 
 from nnexport.errors import InputError
 from nnexport.loading.model import huggingface, load_model
+from nnexport.loading.model.hub import could_be_hub_name
 from tests.jobs import optimize
 from tests.loading.files import PAYLOADS, write_zeros_over
 
@@ -113,7 +114,21 @@ def test_without_transformers(saved, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.pt", "out/m.safetensors", "runs/best", "./m", "a/b/c", "resnet18", "m.pt2"]
+    "name",
+    [
+        "model.pt",
+        "out/m.safetensors",
+        "runs/best",
+        "./m",
+        "a/b/c",
+        "resnet18",
+        "m.pt2",
+        "m@v2.pt",
+        "m.pt@v2",
+        "runs/best@3",
+        "runs@main",
+        "m@",
+    ],
 )
 def test_a_mistyped_path_is_not_looked_up(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -125,7 +140,15 @@ def test_a_mistyped_path_is_not_looked_up(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["distilgpt2", "microsoft/resnet-50", "Qwen/Qwen2.5-0.5B", "a/mobilenet_1.0_224"]
+    "name",
+    [
+        "distilgpt2",
+        "microsoft/resnet-50",
+        "Qwen/Qwen2.5-0.5B",
+        "a/mobilenet_1.0_224",
+        "a/b@v1.0",
+        "b@refs/pr/1",
+    ],
 )
 def test_hub_names_are_recognized(name):
-    assert huggingface.could_be_hub_name(name)
+    assert could_be_hub_name(name)
