@@ -87,7 +87,7 @@ def refusal(words, capfd):
 @pytest.mark.parametrize(("line", "word"), [(line, word) for line in COMMANDS for word in COMMANDS[line]])
 def test_each_is_refused(folder, line, word, capfd, monkeypatch):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("nnexport.loading.model.huggingface.could_be_hub_name", lambda _: False)
+    monkeypatch.setattr("nnexport.loading.model.load.could_be_hub_name", lambda _: False)
     before = sorted(os.listdir())
     for value in COMMANDS[line][word]:
         if value.startswith("locked") and not os.geteuid():  # nothing is locked to root
