@@ -78,7 +78,7 @@ def open_repository(given: str) -> Repository:
     what = "that name and revision" if revision else "that name"
     remedy = "Check the spelling, the connection and, for a private model, that you are logged in."
     with explained(f"{given} is not a file, and the Hugging Face hub gave no model of {what}", remedy):
-        revision = revision or hub.constants.DEFAULT_REVISION
+        revision = revision or "main"
         if not isinstance(hub.try_to_load_from_cache(name, "config.json", revision=revision), str):
             # One request with a short timeout, where a download would retry for half a minute.
             url = hub.hf_hub_url(name, "config.json", revision=revision)
