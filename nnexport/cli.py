@@ -27,11 +27,12 @@ from nnexport import formatting
 from nnexport.errors import DriftWarning, InputError, first_line
 from nnexport.formatting import plain, visible
 from nnexport.garbage import few_full_collections
+from nnexport.keywords import FROM_PYTHON
 from nnexport.paths import checked_path, files_in
 from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
 from nnexport.report.terminal import print_benchmark, print_summary
 from nnexport.results.records import Precision, Report, TargetName
-from nnexport.settings import FROM_PYTHON, METRICS, limit
+from nnexport.settings import METRICS, limit
 from nnexport.tasks import TASKS
 from nnexport.tensors import TensorSpec
 

@@ -1,11 +1,20 @@
 """The errors and the warning that users are meant to see."""
 
+from nnexport.keywords import respelled
 
-class InputError(ValueError):
+
+class ForTheUser(Exception):
+    """Its message names options as the user gives them: as flags, or as keyword arguments."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(respelled(x) if isinstance(x, str) else x for x in arguments))
+
+
+class InputError(ForTheUser, ValueError):
     """The model, data or options cannot be used. The message gives the cause and the remedy (exit 2)."""
 
 
-class DriftWarning(UserWarning):
+class DriftWarning(ForTheUser, UserWarning):
     """The result was written, but it is over its budget or failed verification (exit 1)."""
 
 

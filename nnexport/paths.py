@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from nnexport.errors import InputError
+from nnexport.keywords import option
 
 FileVersion = tuple[int, int, int] | None  # inode, size and time of the last write; None if it is gone
 
 
 def checked_path(what: str, value: Any) -> Path:
     """A path that the system can look up. It need not exist."""
+    what = option(what)
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{what} must be a path, not a {type(value).__name__}.")
     if not os.fspath(value):  # pathlib would take it for the working directory

@@ -14,9 +14,10 @@ from typing import TypeVar, cast
 
 from rich.console import Console
 
-from nnexport.errors import InputError
+from nnexport.errors import ForTheUser, InputError
 from nnexport.formatting import plain
 from nnexport.garbage import release_freed_memory
+from nnexport.keywords import respelled
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
@@ -29,7 +30,7 @@ _SECONDS_BETWEEN_LINES = 5
 _BUG = "This is a bug in nnexport"
 
 
-class ShownWarning(UserWarning):
+class ShownWarning(ForTheUser, UserWarning):
     """Unlike the libraries' warnings, the command shows it."""
 
 
@@ -49,7 +50,7 @@ def announce(stage: str) -> None:
 def caution(text: str) -> None:
     """Say at once what the user may want to stop the run for. A command shows warnings only at its end."""
     if _listener.get():
-        _tell(text)
+        _tell(respelled(text))
     else:
         warnings.warn(text, ShownWarning, stacklevel=5)
 

@@ -6,13 +6,13 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any, get_args
 
 from nnexport import passes, tasks
 from nnexport.errors import InputError
 from nnexport.graph.layers import lineage, matches
+from nnexport.keywords import option
 from nnexport.loading.importing import import_function
 from nnexport.loading.raw.columns import BY_NAME, Columns
 from nnexport.results.records import Precision, Settings, TargetName
@@ -22,8 +22,6 @@ from nnexport.tasks.choice import Intent, check_named_again, given_tasks
 from nnexport.tensors import Range
 
 METRICS = (*tasks.METRICS, "off")
-
-FROM_PYTHON = ContextVar("from_python", default=True)  # the command line says otherwise
 
 
 def make_settings(
@@ -186,7 +184,9 @@ def as_list(flag: str, value: Any) -> list[str]:
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for item in items:
         if not isinstance(item, str):
-            raise InputError(f"{flag} takes a string or a list of strings, not a {type(item).__name__}.")
+            raise InputError(
+                f"{option(flag)} takes a string or a list of strings, not a {type(item).__name__}."
+            )
     return items
 
 
@@ -222,7 +222,7 @@ def _states(given: Sequence[str] | Mapping[str, str]) -> dict[str, str] | None:
 
 def _one_of(flag: str, value: str, allowed: Sequence[str]) -> None:
     if value not in allowed:
-        raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
+        raise InputError(f"{option(flag)} must be one of {', '.join(allowed)}, not {value!r}.")
 
 
 def limit(flag: str, value: float | str) -> float:
@@ -232,5 +232,5 @@ def limit(flag: str, value: float | str) -> float:
         number = math.nan
     if not 0 <= number < math.inf:
         words = ", auto or off" if flag == "--max-kl" else ""
-        raise InputError(f"{flag} takes a number from 0 up{words}, not {value}.")
+        raise InputError(f"{option(flag)} takes a number from 0 up{words}, not {value}.")
     return number

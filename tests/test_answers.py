@@ -236,7 +236,7 @@ def test_a_table_of_numbers_from_optimize_to_rows(tmp_path):
     y = model(torch.tensor(x).float()).detach().numpy()[:, 0]
     table = np.column_stack([np.arange(60), x, y + 0.5])
     np.savetxt(data := tmp_path / "rows.csv", table, "%.7f", ",", header="id,a,b,c,d,price", comments="")
-    with pytest.raises(nnexport.InputError, match=r"Each row fed id, a, b, c, d, price\. .*--columns"):
+    with pytest.raises(nnexport.InputError, match=r"Each row fed id, a, b, c, d, price\. .*columns="):
         optimize(model, data, tmp_path)
     result = optimize(model, data, tmp_path, precision="fp32", columns="a,b,c,d", label="price")
     assert (result.report.task.metric, result.report.task.reference) == ("mse", pytest.approx(0.25, 1e-3))

@@ -61,7 +61,7 @@ def test_int8_that_is_clearly_slower_here_gives_way_and_the_summary_names_the_fl
     report = result.report
     assert report.ok and set(lowerings(report).values()) == {"weight-only"}
     assert "QLinearConv" not in op_types(result) and report.suggestion is None
-    assert any("1.30x slower" in text and "--skip tune_speed" in text for text in report.warnings)
+    assert any("1.30x slower" in text and 'skip=["tune_speed"]' in text for text in report.warnings)
     assert wording.arithmetic(report) == ["0% of the arithmetic is int8; 100% is float: int8 was slower here"]
 
 

@@ -156,12 +156,12 @@ def test_a_result_with_external_data_can_be_moved(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ({"precision": "int4"}, "--precision"),
-        ({"target": "tpu"}, "--target"),
+        ({"precision": "int4"}, "precision="),
+        ({"target": "tpu"}, "target="),
         ({"skip": ["fold"]}, "fold_batchnorm"),
-        ({"max_drift": float("nan")}, "--max-drift"),
-        ({"max_kl": "tight"}, "--max-kl"),
-        ({"threads": 0}, "--threads"),
+        ({"max_drift": float("nan")}, "max_drift="),
+        ({"max_kl": "tight"}, "max_kl="),
+        ({"threads": 0}, "threads="),
     ],
 )
 def test_bad_options(tmp_path, option, message):

@@ -204,7 +204,7 @@ def test_quantization_aware_training(saved, tmp_path):
         return optimize(data=data, folder=tmp_path, skip=ALL_INT8, **given)
 
     if saved:
-        with pytest.raises(InputError, match=r"--code name a function.*prepare_qat.*disable_fake_quant"):
+        with pytest.raises(InputError, match=r"`code=` name a function.*prepare_qat.*disable_fake_quant"):
             attempt("convolutions")
     with pytest.raises(InputError, match=r"quantization-aware training.*disable_fake_quant"):
         attempt()

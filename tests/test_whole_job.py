@@ -158,7 +158,7 @@ def test_the_search_holds_max_loss(tmp_path):
     for layer in model[::2]:
         nn.init.normal_(layer.weight, std=0.4)
     data, loose = {"input": x, "labels": model(x).argmax(1)}, {"max_drift": 1, "max_kl": "off"}
-    with pytest.warns(nnexport.DriftWarning, match="--max-loss is 2"):
+    with pytest.warns(nnexport.DriftWarning, match="`max_loss=` is 2"):
         optimize(model, data, tmp_path, max_loss=2, skip=ALL_INT8, **loose)
     report = optimize(model, data, tmp_path, max_loss=2, **loose).report
     assert report.ok and report.task.reference == 100 and report.task.result >= 98
@@ -169,7 +169,9 @@ def test_needs_follows_the_kernels_and_load_explains_an_old_runtime(tmp_path, mo
         def forward(self, x):
             return x + x
 
-    with pytest.warns(nnexport.DriftWarning, match=r"1\.21 for its Add on uint8, and --min-runtime is 1\.20"):
+    with pytest.warns(
+        nnexport.DriftWarning, match=r"1\.21 for its Add on uint8, and `min_runtime=` is 1\.20"
+    ):
         result = optimize(
             Bytes(), torch.randint(9, (8, 4), dtype=torch.uint8), tmp_path, min_runtime="1.20.1"
         )
@@ -178,7 +180,7 @@ def test_needs_follows_the_kernels_and_load_explains_an_old_runtime(tmp_path, mo
     model.ir_version = 99  # so that this runtime refuses it, as an old one would
     onnx.save(model, result.path / "model.onnx")
     monkeypatch.setattr(sessions, "VERSION", (1, 19))
-    with pytest.raises(nnexport.InputError, match=r"needs ONNX Runtime 1\.21 or later.*--min-runtime 1\.19"):
+    with pytest.raises(nnexport.InputError, match=r"needs ONNX Runtime 1\.21 or later.*min_runtime=.1\.19"):
         nnexport.load(result.path)
 
 

@@ -17,10 +17,10 @@ from nnexport.precision.pruning import Pruned
 from nnexport.prepare import Prepared
 from nnexport.progress import stage_seconds
 from nnexport.report.advice import advise
+from nnexport.report.wording import for_the_caller
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Input, Pass, Purpose, Report, Settings, State, Suggestion
 from nnexport.runtimes.ranges import measure_ranges
-from nnexport.settings import FROM_PYTHON
 from nnexport.targets.target import Built
 from nnexport.verdict.budget import Budget
 
@@ -82,9 +82,8 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
         ),
         passes=prepared.passes + cuts + rewrites + chosen.passes + built.passes,
         seconds=stage_seconds(),
-        from_python=FROM_PYTHON.get(),
     )
-    return report.model_copy(update={"advice": advise(report)})
+    return for_the_caller(report.model_copy(update={"advice": advise(report)}))
 
 
 def _inputs(graph: Graph, split: Split, judged: int, state: State | None) -> list[Input]:

@@ -33,7 +33,7 @@ from nnexport.results.folder import check_destination, staged
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Layer, Origin, Report
 from nnexport.runtimes.session import open_result
-from nnexport.settings import FROM_PYTHON, with_limits, with_task
+from nnexport.settings import with_limits, with_task
 from nnexport.targets import target_for
 from nnexport.targets.target import Shipped
 from nnexport.tasks.stored import judged_purposes, stored_facts
@@ -132,7 +132,6 @@ def drift(
             "ok": not problems,
             "problems": problems,
             "doubts": doubts,
-            "from_python": FROM_PYTHON.get(),
             "notes": [*notes, *budget.notes(settings), *measured.notes],
             "settings": settings,
             "machine": describe_machine(),
@@ -147,6 +146,7 @@ def drift(
     )
     changed = _changes(stored, report, origin)
     report.warnings, report.advice = report.warnings + lost + changed, [] if changed else advise(report)
+    report = wording.for_the_caller(report)
     if out is not None:
         with staged(Path(out)) as staging:
             write_report(staging, report)

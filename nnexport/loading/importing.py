@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from nnexport.errors import InputError
+from nnexport.keywords import arguments, option
 from nnexport.loading.messages import failure
 
 
@@ -27,7 +28,7 @@ def import_location(flag: str, location: str) -> tuple[ModuleType, Path]:
     is_file = location.endswith(".py") or os.sep in location
     path = Path(os.path.expanduser(location))
     if is_file and not os.path.isfile(path):
-        raise InputError(f"{flag} {location}: there is no such file.")
+        raise InputError(f"{arguments([flag, location])}: there is no such file.")
     try:
         return _import_file(flag, path.resolve()) if is_file else _import_name(flag, location)
     except InputError:
@@ -52,12 +53,12 @@ def import_function(flag: str, given: Any) -> Callable[..., Any]:
         return given
     location, name = split_name(given) if isinstance(given, str) else ("", "")
     if not name:
-        raise InputError(f"{flag} takes a function as FILE.py:NAME, not {given!r}.")
+        raise InputError(f"{option(flag)} takes a function as FILE.py:NAME, not {given!r}.")
     found: Any = import_location(flag, location)[0]
     for part in name.split("."):
         found = getattr(found, part, None)
     if not callable(found):
-        raise InputError(f"{flag}: {location} has no function named {name}.")
+        raise InputError(f"{option(flag)}: {location} has no function named {name}.")
     return found
 
 
@@ -65,7 +66,7 @@ def _import_name(flag: str, name: str) -> tuple[ModuleType, Path]:
     with _searching(Path.cwd()):
         module = importlib.import_module(name)
     if not module.__file__:
-        raise InputError(f"{flag} {name} is a folder. Give the Python file itself.")
+        raise InputError(f"{arguments([flag, name])} is a folder. Give the Python file itself.")
     file = Path(module.__file__).resolve()
     return module, file.parents[name.count(".") + (file.stem == "__init__")]
 
@@ -81,7 +82,7 @@ def _import_file(flag: str, path: Path) -> tuple[ModuleType, Path]:
         return sys.modules[name], root
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
-        raise InputError(f"{flag} {path}: give a Python file, ending in .py.")
+        raise InputError(f"{arguments([flag, str(path)])}: give a Python file, ending in .py.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         with _searching(root, path.parent, Path.cwd()):

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
+from nnexport import keywords
 from nnexport.compare.bounds import WHOLE
 from nnexport.formatting import count, duration, figure, file_size, share
 from nnexport.results.records import (
@@ -20,6 +21,7 @@ from nnexport.results.records import (
     Layer,
     Metric,
     Output,
+    Record,
     Report,
     Size,
     Speed,
@@ -30,6 +32,8 @@ from nnexport.tasks import METRICS
 from nnexport.verdict.rule import amount, bound_used, limit_used, severity
 
 _LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric", "--task")
+_MESSAGES = {"problems", "doubts", "warnings", "notes", "detail", "fixed"}  # the fields that hold them
+_MESSAGES |= {"reason", "precision_reason", "scores_reason"}
 _MUCH = 0.1
 _KEPT_IN_FLOAT = {
     "budget": "is float to hold the budget",
@@ -41,20 +45,24 @@ _KEPT_IN_FLOAT = {
 
 def arguments(report: Report, flags: Sequence[str]) -> str:
     """Flags, each with its value, as the report's reader can paste them."""
-    if not report.from_python:
-        return shlex.join(flags)
-    given: dict[str, list[str]] = {}
-    for flag, value in zip(flags[::2], flags[1::2], strict=True):
-        given.setdefault(flag[2:].replace("-", "_"), []).append(value)
+    return keywords.arguments(flags, report.from_python)
 
-    def spelled(name: str, values: list[str]) -> str:
-        if name.startswith("max_") and values[0] != "off":
-            return values[0]
-        return json.dumps(
-            values if name in ("keep_float", "skip") or values[1:] else values[0], ensure_ascii=False
-        )
 
-    return ", ".join(f"{name}={spelled(name, values)}" for name, values in given.items())
+def for_the_caller(report: Report) -> Report:
+    """With its messages as whoever called us reads them."""
+
+    def respelled(value: Any, is_message: bool) -> Any:
+        if isinstance(value, Record):
+            return value.model_copy(update={name: respelled(x, name in _MESSAGES) for name, x in value})
+        if isinstance(value, list):
+            return [respelled(x, is_message) for x in value]
+        if is_message and isinstance(value, dict):
+            return {key: respelled(x, is_message) for key, x in value.items()}
+        return keywords.respelled(value) if is_message and isinstance(value, str) else value
+
+    if not keywords.FROM_PYTHON.get():
+        return report.model_copy(update={"from_python": False})
+    return respelled(report, False).model_copy(update={"from_python": True})
 
 
 def gpu_check(report: Report, folder: str | Path | None = None) -> str:

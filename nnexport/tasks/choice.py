@@ -40,8 +40,7 @@ def check_named_again(stored: Sequence[str], given: GivenTasks) -> None:
     """A result folder never makes us run code."""
     if any(name.endswith("()") for name in stored) and not (given.function or given.names):
         raise InputError(
-            f"The result's answers come from your function {stored[0]}. Name it again with --task, or task= "
-            "in Python."
+            f"The result's answers come from your function {stored[0]}. Name it again with --task."
         )
 
 

@@ -10,6 +10,7 @@ from nnexport import formatting
 from nnexport.compare.bounds import WHOLE
 from nnexport.compare.parts import WITHIN
 from nnexport.graph.program import Program
+from nnexport.keywords import arguments, option
 from nnexport.loading.data.split import Part
 from nnexport.progress import announce, counted
 from nnexport.results.records import Agreement, Answers, Figure, Output, Settings, State, TaskScore
@@ -179,12 +180,9 @@ class Budget(Limits):
         notes = [labels.note] if labels and labels.note else []
         if not (state := self.state):
             return notes
-        if inferred := [
-            f"--state {x}={y}" for x, y in state.pairs.items() if x not in (settings.state or ())
-        ]:
-            notes.append(
-                f"Judged as a stream, with {' '.join(inferred)}. If nothing is fed back, give --state off."
-            )
+        if inferred := [f"{x}={y}" for x, y in state.pairs.items() if x not in (settings.state or ())]:
+            flags = arguments([word for pair in inferred for word in ("--state", pair)])
+            notes.append(f"Judged as a stream, with {flags}. If nothing is fed back, give --state off.")
         if state.exact and settings.lowest_precision != "fp32":
             cause = (
                 f"{state.rivals[0]} could be the state too"
@@ -223,7 +221,7 @@ class Budget(Limits):
         )
         interval = f" ({rule.interval_text(figure)})" * (figure.value <= figure.limit)
         limit = "" if figure.limit == budget else f", which allows {figure.limit:.3g} there"
-        return f"'{name}' has {rule.part_drift(figure)}{interval}; {flag} is {budget:g}{limit}."
+        return f"'{name}' has {rule.part_drift(figure)}{interval}; {option(flag)} is {budget:g}{limit}."
 
 
 def label_warnings(score: TaskScore | None) -> list[str]:

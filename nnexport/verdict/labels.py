@@ -99,7 +99,7 @@ class GivenLabels:
         if not self.found:
             remedy = "Add subfolders, a `label` column (or --label NAME) or a `labels` array"
             raise _lacking(f"needs labels. {remedy}; for a language model, --metric perplexity")
-        needs = _NEEDS[kind] if owner in (Classify, Regress) else f"--task {owner.name} and {_NEEDS[kind]}"
+        needs = _NEEDS[kind] if owner in (Classify, Regress) else f"{_NEEDS[kind]}, with --task {owner.name}"
         raise _lacking(f"needs {needs}. Or give --metric FILE.py:NAME")
 
     def _scorers(self, tasks: Sequence[Task], metric: str | None) -> Iterator[tuple[Task, str, Scorer]]:

@@ -244,7 +244,7 @@ def test_a_chat_follows_the_template_and_ends_with_its_turn(made, tmp_path, caps
     with pytest.raises(SystemExit, match="0"):
         cli.main(["generate", str(tmp_path / "copy"), "--chat", "--prompt", "w9 w20"])
     assert capsys.readouterr().out == f"{expected}\n"
-    with pytest.warns(UserWarning, match="add --chat"):
+    with pytest.warns(UserWarning, match="give `messages=`"):
         session.generate("w9", max_new_tokens=1)
     with pytest.raises(nnexport.InputError, match="no such role"):
         session.generate(messages=[{"role": "tool", "content": "w9"}])

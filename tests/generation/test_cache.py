@@ -186,10 +186,10 @@ def test_the_context_ends_where_rotary_scaling_begins(name, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "int4"}, "Add --generate"),
+        ({"precision": "int4"}, "Add generate=True"),
         ({"generate": True, "precision": "fp16"}, "no fp16"),
-        ({"generate": True, "target": "tensorrt"}, "Leave out --target"),
-        ({"generate": True, "min_runtime": "1.20"}, "Raise --min-runtime"),
+        ({"generate": True, "target": "tensorrt"}, "Leave out `target=`"),
+        ({"generate": True, "min_runtime": "1.20"}, "Raise `min_runtime=`"),
         ({"generate": True}, "takes token ids"),
     ],
 )

@@ -162,7 +162,7 @@ def test_a_wrong_request_is_explained(session, arguments, message):
 
 
 def test_a_result_without_a_cache_or_a_tokenizer_says_so(folder, tmp_path):
-    with pytest.raises(nnexport.InputError, match="with --generate"):
+    with pytest.raises(nnexport.InputError, match="with generate=True"):
         nnexport.load("tests/stored/format1/result").generate("a")
     shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json"))
     with pytest.raises(nnexport.InputError, match="takes no text"):

@@ -179,7 +179,7 @@ def test_a_fixed_axis_names_the_line_and_one_that_was_asked_for_is_a_warning(tmp
 def test_a_layers_width_needs_no_reason_and_an_axis_of_one_has_a_remedy(tmp_path):
     model, data = Net(lambda m, x: m.fc(x), fc=nn.Linear(4, 4)), torch.randn(4, 1, 4)
     fixed = exported(model, data, tmp_path).inputs[0].fixed
-    assert list(fixed) == [1] and "--input" in fixed[1]
+    assert list(fixed) == [1] and "input=" in fixed[1]
     assert exported(model, data, tmp_path, (2, 5, 4), input="x=batch,time,4").ok
 
 

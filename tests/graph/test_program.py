@@ -75,7 +75,7 @@ NOT_HIDING = {
 def test_what_only_looks_like_a_mask_is_no_fact(name):
     program, batch = probed(NOT_HIDING[name], REAL)
     assert program.padded(batch, "output", (4, 8, 8)) is None
-    with pytest.raises(InputError, match="--zero-padding needs a mask"):
+    with pytest.raises(InputError, match="zero_padding=True needs a mask"):
         probed(NOT_HIDING[name], REAL, zero_padding=True)
 
 

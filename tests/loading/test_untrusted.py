@@ -45,7 +45,7 @@ def program():
 
 
 def test_as_the_model(payload, write):
-    with pytest.raises(InputError, match="--trust-pickle"):
+    with pytest.raises(InputError, match="trust_pickle=True"):
         inspection.inspect(write(payload))
 
 
@@ -60,7 +60,7 @@ def test_inside_the_model(payload, write, marker):
     model = nn.Linear(2, 2)
     model.extra = inside(payload)
     path = write(saved(model))
-    with pytest.raises(InputError, match="--trust-pickle"):
+    with pytest.raises(InputError, match="trust_pickle=True"):
         load_model(path)
     assert not marker.exists()
     load_model(path, trust_pickle=True)
@@ -72,7 +72,7 @@ def test_among_a_programs_weights(payload, write, program):
         "weights_config.json": lambda text: text.replace(b'"use_pickle": false', b'"use_pickle": true', 1),
         "weight_0": lambda _: payload,
     }
-    with pytest.raises(InputError, match="--trust-pickle"):
+    with pytest.raises(InputError, match="trust_pickle=True"):
         load_model(write(edited(program, edits)))
 
 

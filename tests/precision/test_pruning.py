@@ -57,5 +57,5 @@ def test_nothing_goes_where_every_neuron_counts(tmp_path):
     result = optimize(model, x, tmp_path, prune=True, precision="fp32", max_kl="off")
     assert not reasons(result) and "Nothing was pruned" in result.report.warnings[0]
     assert error(model(x), run_plain(result, input=x)[0]) < 1e-5
-    with pytest.raises(InputError, match="--prune fits the model to real samples"):
+    with pytest.raises(InputError, match="prune=True fits the model to real samples"):
         optimize(model, None, tmp_path, prune=True)

@@ -185,7 +185,7 @@ def test_only_the_layer_that_breaks_the_budget_returns_to_float(tmp_path):
 
 
 def test_without_the_search_that_model_is_over_budget_and_says_so(tmp_path):
-    with pytest.warns(nnexport.DriftWarning, match="--max-drift"):
+    with pytest.warns(nnexport.DriftWarning, match="max_drift="):
         assert not optimize(sensitive_model(), torch.randn(128, 32), tmp_path, skip=ALL_INT8).report.ok
 
 

@@ -158,5 +158,5 @@ def test_the_tensorrt_provider_gets_the_profile_and_a_cache_for_this_file_alone(
 
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
 def test_a_file_for_the_cpu_on_a_gpu_names_the_right_target(options, tmp_path, provider):
-    with pytest.warns(FallbackWarning, match="--target tensorrt"):
+    with pytest.warns(FallbackWarning, match="target=.tensorrt"):
         options(make_result(tmp_path / "r"), provider)

@@ -41,7 +41,7 @@ def test_the_file_takes_the_range_and_nothing_else(ranged):
         assert error(model(x), run_plain(result, input=x)[0]) < 0.05
     session = nnexport.load(result.path, provider="cpu")
     for shape in ((1, 4, 16), (6, 4, 16), (3, 4, 7), (3, 4, 41)):
-        with pytest.raises(nnexport.InputError, match=r"only for batch >= 2 .* --shape-range"):
+        with pytest.raises(nnexport.InputError, match=r"only for batch >= 2 .* `shape_range=`"):
             session(np.zeros(shape, np.float32))
 
 
@@ -73,10 +73,10 @@ def test_lengths_are_cut_with_the_timed_sample(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shape_range": "time=30:30:40"}, "No sample fits --shape-range"),
+        ({"shape_range": "time=30:30:40"}, "No sample fits `shape_range=`"),
         ({"shape_range": "time=1:20:40"}, "size 1, at which the model itself fails"),
         ({"shape_range": "width=1:2:3"}, "The dynamic axes are: batch, time"),
-        ({"shape_range": "time=3:20:40", "generate": True}, "Leave out --shape-range"),
+        ({"shape_range": "time=3:20:40", "generate": True}, "Leave out `shape_range=`"),
     ],
 )
 def test_a_range_that_cannot_work_is_refused(options, message, tmp_path):

@@ -60,13 +60,13 @@ def test_each_output_has_its_task_and_the_lowest_agreement_leads(tmp_path):
 @pytest.mark.parametrize(
     ("task", "cause"),
     [
-        ("cluster", "--task must be one of classify, "),
-        ("classify", "could mean logits, embedding. Say which, as in --task logits=classify"),
+        ("cluster", "`task=` must be one of classify, "),
+        ("classify", "could mean logits, embedding. Say which, as in task=.logits=classify"),
         ("scores=rank", "no such output. It returns logits, embedding"),
         ("logits=segment", r"needs class scores for each pixel. For one item, the model gives logits \(5\)"),
         (["logits=rank", "logits=embed"], "two tasks"),
         ("detect", "a function that returns a dict with boxes"),
-        (lambda outputs: outputs["y"], "--task fails.*KeyError"),
+        (lambda outputs: outputs["y"], "`task=` fails.*KeyError"),
         (lambda outputs: {1, 2}, "returns a set"),
     ],
 )

@@ -41,8 +41,8 @@ def value(output, part, metric="error"):
     [
         (np.ones((1, 2)), np.array([[1, np.nan]]), "NaN"),
         (np.ones((1, 2)), np.ones((1, 3)), "shape"),
-        (np.ones((1, 2)), np.full((1, 2), 1.2), "--max-drift"),
-        (np.full((1, 2), 50.0), np.array([[50.0, 51.0]]), "--max-kl"),
+        (np.ones((1, 2)), np.full((1, 2), 1.2), "max_drift="),
+        (np.full((1, 2), 50.0), np.array([[50.0, 51.0]]), "max_kl="),
         (np.ones((0, 2)), np.ones((0, 2)), "No output could be compared"),
     ],
 )
@@ -65,7 +65,7 @@ def test_a_mask_changes_neither_the_error_nor_kl(normal, fill, added):
     output, problems, _ = judge(*masked, LOGITS)
     assert value(output, "standard deviation") == pytest.approx(0.3, rel=0.1)
     assert value(output, "all values", "KL") == pytest.approx(0.3**2 / 2 * 0.85, rel=0.25)
-    assert "--max-drift" in problems and "--max-kl" in problems
+    assert "max_drift=" in problems and "max_kl=" in problems
 
 
 @pytest.mark.parametrize("offset", [288, -5000, np.float32([0, 20, -1013, 3])])
@@ -212,7 +212,7 @@ def test_padding_has_a_wider_limit_only_where_it_is_known(normal):
     reference = normal(32, 60, 8)
     result = reference + normal(32, 60, 8) * np.where(real, 0.02, 0.14)[..., None]
     given = {"dims": ("batch", "time", 8), "mask": real}
-    assert "--max-drift" in judge(reference, result, **given)[1]
+    assert "max_drift=" in judge(reference, result, **given)[1]
     facts = {"padding": lambda batch, *_: ~batch["mask"][..., None]}
     output, problems, _ = judge(reference, result, facts=facts, **given)
     assert not problems and value(output, "padded") == pytest.approx(0.14, rel=0.1)
@@ -221,10 +221,10 @@ def test_padding_has_a_wider_limit_only_where_it_is_known(normal):
 def test_scores_that_are_only_guessed_are_held_to_both_readings(normal):
     columns = normal(200, 20) + np.float32([9] + [-4] * 19)
     moved = columns + 0.12 * normal(200, 20)
-    assert not judge(columns, moved, LOGITS)[1] and "--max-drift" in judge(columns, moved, GUESSED)[1]
+    assert not judge(columns, moved, LOGITS)[1] and "max_drift=" in judge(columns, moved, GUESSED)[1]
     large = 8 * normal(200, 20)
     moved = large + 0.5 * normal(200, 20)
-    assert not judge(large, moved)[1] and "--max-kl" in judge(large, moved, GUESSED)[1]
+    assert not judge(large, moved)[1] and "max_kl=" in judge(large, moved, GUESSED)[1]
 
 
 def test_a_level_of_each_sample_does_not_hide_the_differences_within_it(normal):
@@ -240,7 +240,7 @@ def test_the_decision_among_a_few_close_values_is_held(normal, scores, offsets):
     """They share a large level, and other values far below them widen the spread."""
     values = 50 + 20 * normal(400, 1) + 0.05 * normal(400, len(offsets)) + np.float32(offsets)
     output, problems, _ = judge(values, values + 0.02 * normal(*values.shape), scores)
-    assert output.error < 0.001 and value(output, "best two") > 0.3 and "--max-drift" in problems
+    assert output.error < 0.001 and value(output, "best two") > 0.3 and "max_drift=" in problems
     assert "best two" not in judge(values, values + 0.002 * normal(*values.shape), scores)[1]
 
 

@@ -191,9 +191,9 @@ def test_max_loss_fails_above_it_and_doubts_where_the_samples_cannot_tell():
 @pytest.mark.parametrize("labels", [{}, {"labels": X[:, 0]}, {"labels": LABELS + 5}, {"labels": LABELS[:9]}])
 def test_without_class_labels_there_is_no_score_unless_one_is_asked_for(labels):
     assert scored({"input": X} | labels)[0] is None
-    with pytest.raises(InputError, match="The task's score, which --max-loss and --metric ask for, needs"):
+    with pytest.raises(InputError, match="The task's score, which `max_loss=` and `metric=` ask for, needs"):
         scored({"input": X} | labels, metric="accuracy")
-    with pytest.raises(InputError, match="--max-loss needs labels that fit an output, or a task"):
+    with pytest.raises(InputError, match="`max_loss=` needs labels that fit an output, or a task"):
         scored({"input": X} | labels, max_loss=1)
 
 

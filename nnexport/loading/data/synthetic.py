@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from nnexport.errors import InputError
+from nnexport.keywords import arguments
 from nnexport.loading.data.arrays import Spool
 from nnexport.loading.data.batches import RawBatch, RawData
 from nnexport.loading.data.binding import Forward
@@ -45,7 +46,9 @@ def synthetic_data(source: Source, declared: Sequence[TensorSpec], typed: Collec
     for index in range(count):
         batch = make_batch(specs, _BATCH, random, table_sizes)
         raws.append(RawBatch(f"synthetic batch {index}", {name: spool.add(a) for name, a in batch.items()}))
-    flags = " ".join(f"--input {spec}" for spec in specs if spec not in _name_batch(declared))
+    flags = arguments(
+        [x for spec in specs if spec not in _name_batch(declared) for x in ("--input", str(spec))]
+    )
     notes = [f"Assumed {flags}. Pass --input to choose otherwise."] if flags else []
     return RawData(raws, notes=notes, dtypes={spec.name: spec.dtype for spec in specs}, synthetic=True)
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from nnexport.errors import InputError
+from nnexport.keywords import FROM_PYTHON, arguments
 from nnexport.loading.devices import on_cpu
 from nnexport.loading.messages import DAMAGED, NeedsTrust, explained, failure, shown
 from nnexport.loading.model import pickles
@@ -138,6 +139,7 @@ class Checkpoint:
         code = f"{self.code.location if self.code else 'model.py'}:{classes[0] if classes else 'MyModel'}"
         line = shlex.join(["nnexport", "optimize", str(self.path), "--code", code])
         line += "\n`drift` and `inspect` take the same flags."
+        line = arguments(["--code", code]) if FROM_PYTHON.get() else line
         if not self.code and (self.path.parent / "config.json").is_file():
             line += f"\nFor a Hugging Face model, give its folder: {shlex.quote(str(self.path.parent))}"
         return InputError(

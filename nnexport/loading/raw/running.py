@@ -28,7 +28,7 @@ def set_up(preparer: Preparer, report: Report, specs: Sequence[TensorSpec]) -> N
     if report.settings.preprocess and preparer.function is None:
         raise InputError(
             f"The result's samples were prepared by {report.settings.preprocess}. Name it again with "
-            "--preprocess, or preprocess= in Python."
+            "--preprocess."
         )
     preparer.sample_rate, preparer.specs = report.data.sample_rate, specs
 

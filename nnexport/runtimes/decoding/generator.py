@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnexport.errors import InputError
+from nnexport.keywords import FROM_PYTHON
 from nnexport.loading.raw.saved import SavedFiles
 from nnexport.progress import ShownWarning
 from nnexport.runtimes.checks import checked_batch, failures_explained
@@ -130,7 +131,7 @@ class Generator:
         if self.vocabulary.has_template and not self.vocabulary.marks(texts[0]):
             warnings.warn(
                 "This model has a chat template, and may answer a bare prompt with nothing. To ask it "
-                "something, add --chat; in Python, give messages=.",
+                f"something, {'give `messages=`' if FROM_PYTHON.get() else 'add --chat'}.",
                 ShownWarning,
                 stacklevel=4,
             )

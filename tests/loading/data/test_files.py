@@ -175,7 +175,7 @@ def test_torch_is_not_imported(tmp_path):
 
 @pytest.mark.parametrize("flag", ["x", "=1,2", "x=1,,2", "x=-1,3", "x=0", "x=3x4", "x=1:complex64"])
 def test_malformed_input_flags(flag):
-    with pytest.raises(InputError, match=f"--input {flag}"):
+    with pytest.raises(InputError, match=f"input=.{flag}"):
         parse_inputs([flag])
 
 

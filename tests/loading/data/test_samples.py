@@ -175,7 +175,7 @@ def test_raw_pixels():
     pixels = torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8)
     for data in (pixels, pixels.float()):
         with pytest.raises(
-            InputError, match=r"raw 0-255 pixels.*--input input=batch,3,input_2,input_3:float32"
+            InputError, match=r"raw 0-255 pixels.*input=.input=batch,3,input_2,input_3:float32"
         ):
             load(cnn(), data)
     assert_holds(load(cnn(), pixels, "input=batch,3,input_2,input_3:float32"), input=pixels.float())

@@ -1,5 +1,7 @@
 """Without data, shapes are inferred from the layers and filled with values that make sense."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -113,7 +115,7 @@ def deep():
 )
 def test_shapes_are_inferred_and_the_note_gives_flags_that_work(build, flags):
     samples = load(build(), None)
-    assert f"Assumed --input {' --input '.join(flags)}." in " ".join(samples.notes)
+    assert f"Assumed input={json.dumps(flags if flags[1:] else flags[0])}." in " ".join(samples.notes)
     assert (samples.synthetic, samples.specs, len(samples)) == (True, None, 64)
     again = load(build(), None, *flags)
     assert [str(spec) for spec in again.specs] == flags
@@ -140,7 +142,7 @@ def test_inputs_that_are_not_declared_are_inferred():
 
 
 def test_a_recurrent_state_is_declared_and_not_guessed():
-    with pytest.raises(InputError, match=r"Cannot work out the input shapes of forward\(x, state\).*--input"):
+    with pytest.raises(InputError, match=r"Cannot work out the input shapes of forward\(x, state\).*input="):
         load(stateful(), None)
     samples = load(stateful(), None, "x=time,batch,5", "state_0=3,batch,4", "state_1=3,batch,4")
     assert samples.shapes(0) == {"x": (128, 1, 5), "state_0": (3, 1, 4), "state_1": (3, 1, 4)}
@@ -148,9 +150,9 @@ def test_a_recurrent_state_is_declared_and_not_guessed():
 
 def test_asks_for_input_when_nothing_runs():
     module = model(lambda self, x: self.fc(x.unflatten(3, (7, 11))), fc=nn.Linear(11, 2))
-    with pytest.raises(InputError, match=r"Cannot work out.*--input x="):
+    with pytest.raises(InputError, match=r"Cannot work out.*input=.x="):
         load(module, None)
-    with pytest.raises(InputError, match=r"does not run on x=batch,4.*Correct --input"):
+    with pytest.raises(InputError, match=r"does not run on x=batch,4.*Correct `input=`"):
         load(module, None, "x=batch,4")
     with pytest.raises(InputError, match="values"):
         load(module, None, "x=batch,99999,99999,77")

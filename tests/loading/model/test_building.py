@@ -147,7 +147,7 @@ def test_a_files_text_reaches_the_constructor_only_with_trust(fc):
 @pytest.mark.parametrize(
     ("name", "args", "message", "mended"),
     [
-        ("Plain", None, """needs width. Add that to --args, as JSON: '{"width": ...}'""", SETTINGS),
+        ("Plain", None, """needs width. Add that to `args=`, as JSON: '{"width": ...}'""", SETTINGS),
         ("Plain", {"width": 6, "gian": 3}, "no argument gian. Its arguments are: width, gain", SETTINGS),
         (
             "needs_more",
@@ -268,5 +268,5 @@ def test_a_zoos_other_code_stays_refused(fc):
     timm = pytest.importorskip("timm")
     for fc.payload in (timm.create_model, timm.models.load_checkpoint, timm.models.PretrainedCfg):
         torch.save(fc, "m.pt")
-        with pytest.raises(InputError, match="--trust-pickle"):
+        with pytest.raises(InputError, match="trust_pickle=True"):
             load_model("m.pt")

@@ -142,7 +142,7 @@ def test_classes_saved_from_main(net, monkeypatch, trusted):
         patch.setattr(sys.modules["__main__"], "Net", type(net), raising=False)
         net.extra = Call(os.getcwd) if trusted else None
         torch.save(net, "m.pt")
-    with pytest.raises(InputError, match=r"__main__\.Net.*--code FILE\.py.*--trust-pickle"):
+    with pytest.raises(InputError, match=r"__main__\.Net.*code=.FILE\.py.*trust_pickle=True"):
         load_model("m.pt")
     assert same(net, code="user_net.py", trust_pickle=trusted).module.extra == (
         os.getcwd() if trusted else None
@@ -160,7 +160,7 @@ def test_a_wrapper_in_the_middle_and_a_factory_with_arguments():
     net.block = nn.DataParallel(net.block)
     torch.save(net.state_dict(), "m.pt")
     same(net, code="user_net:build", args={"width": 6})
-    with pytest.raises(InputError, match=r"Cannot build build.*width.*--args"):
+    with pytest.raises(InputError, match=r"Cannot build build.*width.*args="):
         load_model("m.pt", code="user_net.py:build")
     with pytest.raises(InputError, match=r"weight is \[6, 6\] in the file and \[4, 4\]|\[6, 4\] in the file"):
         load_model("m.pt", code="user_net.py:Net")
@@ -201,7 +201,7 @@ def test_plain_and_averaged_weights_need_a_choice(net, layout):
     checkpoint = layout(net, ema)
     torch.save(checkpoint, "m.pt")
     code = "user_net.py" if checkpoint.get("model") is net else "user_net.py:Net"
-    with pytest.raises(InputError, match=r"model, .*ema.*--weights"):
+    with pytest.raises(InputError, match=r"model, .*ema.*weights="):
         load_model("m.pt", code=code)
     with pytest.raises(InputError, match="no usable weights named best"):
         load_model("m.pt", code=code, weights="best")
@@ -242,7 +242,7 @@ def test_a_file_saved_on_a_gpu_and_zipped_again(net, monkeypatch):
         (lambda state: {"w": torch.ones(1)}, "the file lacks block.fc.weight.*no place for w"),
         (lambda state: state | {"b.weight": torch.ones(4, 4)}, "ties a.weight, b.weight"),
         (lambda state: state | {"a.bias": torch.ones(4, dtype=torch.int8)}, "already quantized"),
-        (lambda s: {f"body.{k}": v for k, v in s.items()} | {"head.w": X}, "head.w.*--weights body"),
+        (lambda s: {f"body.{k}": v for k, v in s.items()} | {"head.w": X}, "head.w.*weights=.body"),
     ],
 )
 def test_keys_that_do_not_match(net, change, message):
@@ -254,7 +254,7 @@ def test_keys_that_do_not_match(net, change, message):
 @pytest.mark.parametrize(("code", "line"), [(None, "model.py:MyModel"), ("user_net.py", "user_net.py:Net")])
 def test_a_bare_state_dict_shows_the_line_to_type(net, code, line):
     torch.save(net.state_dict(), "my net.pt")
-    with pytest.raises(InputError, match=f"nnexport optimize 'my net.pt' --code {line}"):
+    with pytest.raises(InputError, match=f'code="{line}"'):
         load_model("my net.pt", code=code)
 
 
@@ -275,14 +275,14 @@ def test_code_inside_a_model_is_named_and_not_run(payload, named):
     model.payload = payload
     torch.save(model, "m.pt")
     for code in (None, "user_net.py"):
-        with pytest.raises(InputError, match=f"{named}.*--trust-pickle"):
+        with pytest.raises(InputError, match=f"{named}.*trust_pickle=True"):
             load_model("m.pt", code=code)
     assert not os.path.exists("ran")
 
 
 def test_a_file_that_is_only_code():
     torch.save(Call(os.mkdir, "ran"), "m.pt")
-    with pytest.raises(InputError, match=r"mkdir.*--trust-pickle"):
+    with pytest.raises(InputError, match=r"mkdir.*trust_pickle=True"):
         load_model("m.pt")
     assert not os.path.exists("ran")
 
@@ -290,7 +290,7 @@ def test_a_file_that_is_only_code():
 def test_a_traced_fx_module_needs_trust():
     model = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 2)))
     torch.save(model, "m.pt")
-    with pytest.raises(InputError, match="--trust-pickle"):
+    with pytest.raises(InputError, match="trust_pickle=True"):
         load_model("m.pt")
     same(model, trust_pickle=True)
 
@@ -349,7 +349,7 @@ def test_mistakes_in_the_flags(net, tmp_path, flags, message):
 def test_a_sparse_weight_is_not_called_missing():
     model = nn.Linear(4, 4)
     torch.save(model.state_dict() | {"weight": model.weight.detach().to_sparse()}, "m.pt")
-    with pytest.raises(InputError, match=r"sparse.*--trust-pickle"):
+    with pytest.raises(InputError, match=r"sparse.*trust_pickle=True"):
         load_model("m.pt", code="torch.nn:Linear", args={"in_features": 4, "out_features": 4})
 
 

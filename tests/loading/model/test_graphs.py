@@ -187,7 +187,7 @@ def test_a_program_saved_on_a_gpu_with_foreign_samples_and_guards(linear, tmp_pa
 def test_code_in_a_program_is_refused(linear, tmp_path, old, new, cause):
     new = new.replace("MARK", str(tmp_path / "ran"))
     path = edited(linear[1], tmp_path / "m.pt2", {"model.json": lambda d: d.decode().replace(old, new)})
-    with pytest.raises(InputError, match=f"{cause}.*--trust-pickle"):
+    with pytest.raises(InputError, match=f"{cause}.*trust_pickle=True"):
         load_model(path)
     assert not (tmp_path / "ran").exists()
 
@@ -223,7 +223,7 @@ class ReadsAFile(nn.Module):
 @pytest.mark.parametrize(("kind", "cause"), [(Restores, "__setstate__"), (ReadsAFile, "aten::from_file")])
 def test_torchscript_that_does_more_than_compute_needs_trust(kind, cause, tmp_path):
     path = save("scripted", kind(), None, tmp_path / "m.pt")
-    with pytest.raises(InputError, match=f"{cause}.*--trust-pickle"):
+    with pytest.raises(InputError, match=f"{cause}.*trust_pickle=True"):
         load_model(path)
     assert describe(load_model(path, trust_pickle=True).module, "") == ("", kind.__name__)
 

@@ -103,7 +103,7 @@ def test_a_folder_with_only_an_export_is_named_as_one(saved):
 def test_a_tokenizer_that_exists_only_in_python_is_named_as_one(saved, tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(saved[1])
     (tmp_path / "texts.txt").write_text("one text\nand another\n")
-    with pytest.raises(InputError, match=r"^The model's ByT5Tokenizer exists only as Python .*--preprocess"):
+    with pytest.raises(InputError, match=r"^The model's ByT5Tokenizer exists only as Python .*preprocess="):
         optimize(saved[1], tmp_path / "texts.txt", tmp_path)
 
 

@@ -87,10 +87,10 @@ def test_a_large_folder_is_sampled_evenly_and_the_rest_is_never_opened(tmp_path,
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (None, "holds pictures, and the model brings no processor.*--preprocess"),
-        (lambda picture: 1 / 0, r"--preprocess fails on .*a.png \(ZeroDivisionError"),
+        (None, "holds pictures, and the model brings no processor.*preprocess="),
+        (lambda picture: 1 / 0, r"`preprocess=` fails on .*a.png \(ZeroDivisionError"),
         (lambda picture: picture, "returns no array for .*a.png"),
-        ("missing.py:f", "--preprocess missing.py: there is no such file"),
+        ("missing.py:f", "preprocess=.missing.py.: there is no such file"),
         ("json:nothing", "json has no function named nothing"),
         ("prep.py", "takes a function as FILE.py:NAME"),
     ],

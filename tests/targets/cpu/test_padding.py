@@ -161,7 +161,7 @@ def test_a_pool_that_ignores_the_mask_is_refused(tmp_path):
 def test_padded_outputs_are_kept_until_the_user_gives_them_up(tmp_path):
     model, inputs = Encoder(fused, lambda x, _: x), odd_masks()
     result = optimize(model, samples(), tmp_path, precision="fp32")
-    assert not outcome(result).applied and "--zero-padding" in outcome(result).reason
+    assert not outcome(result).applied and "zero_padding=True" in outcome(result).reason
     assert_exact(result, model, inputs)
 
     result = optimize(model, samples(), tmp_path, precision="fp32", zero_padding=True)

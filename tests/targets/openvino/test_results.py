@@ -246,7 +246,7 @@ def test_without_the_package_optimize_refuses_and_load_falls_back(cnn, tmp_path,
 
 @pytest.mark.parametrize(("name", "precision"), [("cpu", "bf16"), ("openvino", "fp16")])
 def test_a_precision_names_the_targets_that_have_it(tmp_path, name, precision):
-    with pytest.raises(InputError, match=f"--precision {precision} needs --target"):
+    with pytest.raises(InputError, match=f"precision=.{precision}. needs target="):
         optimize(mlp(2, 2), torch.randn(4, 2), tmp_path, target=name, precision=precision)
 
 
@@ -330,7 +330,7 @@ def test_packed_sequences_are_refused_with_the_cause(tmp_path):
 def test_integers_too_large_for_openvino_refuse_the_model_or_move_the_call(tmp_path):
     model = Net(lambda m, x: m.table(x * 4001 % 97), table=nn.Embedding(97, 4))
     small, large = torch.arange(32), 10**6 + torch.arange(32)
-    with pytest.raises(InputError, match=r"Use --target cpu.*uses float32"):
+    with pytest.raises(InputError, match=r"Use target=.cpu.*uses float32"):
         optimize(model, large, tmp_path, target="openvino", precision="fp32")
     session = nnexport.load(optimize(model, small, tmp_path, target="openvino", precision="fp32").path)
     with pytest.warns(FallbackWarning, match="uses float32"):

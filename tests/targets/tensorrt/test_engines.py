@@ -315,5 +315,5 @@ def test_the_engine_runs_on_the_gpu(built, name, precision):
         model, inputs = case(name, count)
         (actual,) = session(**{key: x.numpy() for key, x in inputs.items()}).values()
         assert error(model(*inputs.values()), actual) < 0.05
-    with pytest.raises(InputError, match="--shape-range"):
+    with pytest.raises(InputError, match="shape_range="):
         session(**{key: x.numpy() for key, x in case(name, 33)[1].items()})

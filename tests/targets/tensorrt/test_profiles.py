@@ -76,5 +76,5 @@ def test_the_flag_is_parsed():
     "texts", [["b=1:2"], ["1:2:3"], ["b=0:1:2"], ["b=3:2:4"], ["b=1:2:x"], ["b=1:1:1"] * 2]
 )
 def test_a_malformed_flag_is_refused(texts):
-    with pytest.raises(InputError, match="--shape-range"):
+    with pytest.raises(InputError, match="shape_range="):
         ranges(texts)

@@ -34,7 +34,7 @@ MISSING = torch_tensorrt.obstacle()
 
 
 def test_int8_points_to_the_other_target_before_the_model_is_read():
-    with pytest.raises(InputError, match="--target tensorrt for int8"):
+    with pytest.raises(InputError, match='target="tensorrt" for int8'):
         nnexport.optimize("absent.pt", target="torch-tensorrt")
 
 
@@ -86,7 +86,7 @@ def test_a_mask_too_large_for_fp16_is_raised_in_the_program():
 def test_a_packed_recurrence_points_to_the_other_target():
     with workspace(1) as scratch:
         model, samples, settings = prepared("recurrent", scratch)
-    with pytest.raises(InputError, match=r"in lstm\. Use --target tensorrt"):
+    with pytest.raises(InputError, match=r"in lstm\. Use target=.tensorrt"):
         target_for(settings).profile(model.graph, model.exported, samples)
 
 
@@ -101,7 +101,7 @@ def test_drift_unpickles_the_saved_program_only_when_it_is_trusted(tmp_path, mon
     args = {"in_features": 16, "hidden_sizes": [24], "out_features": 4}
     job = {"code": "nnexport.models:MLP", "args": args, "data": torch.randn(4, 16)}
     report = drift(stored / "model.safetensors", stored / "result", **job)
-    assert report.simulated and "--trust-pickle" in report.warnings[-1] and not package.load.called
+    assert report.simulated and "trust_pickle=True" in report.warnings[-1] and not package.load.called
     drift(stored / "model.safetensors", stored / "result", trust_pickle=True, **job)
     package.load.assert_called_once()
 
