@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
@@ -30,6 +31,7 @@ from nnexport.garbage import few_full_collections
 from nnexport.keywords import FROM_PYTHON
 from nnexport.paths import checked_path, files_in
 from nnexport.progress import ShownWarning, announce, announcing_to, bug_note, print_to_stderr, working
+from nnexport.report.comparison import print_comparison
 from nnexport.report.terminal import print_benchmark, print_summary
 from nnexport.results.records import Precision, Report, TargetName
 from nnexport.settings import METRICS, limit
@@ -350,7 +352,9 @@ def _print_piece(text: str) -> None:
 
 @app.command()
 def bench(
-    folder: Folder,
+    models: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Result folders or .onnx files. Several are compared.")
+    ],
     batch: Annotated[
         list[int] | None, _option("N", "A batch size; repeatable. Default: 1, 8.", min=1)
     ] = None,
@@ -362,14 +366,16 @@ def bench(
     provider: Provider = None,
     as_json: Json = False,
 ) -> None:
-    """Measure a result's latency and throughput."""
+    """Measure a result's latency and throughput, or compare several models."""
     if not 0 < seconds <= _MAX_SECONDS:
         raise InputError(f"--seconds must be a positive number up to {_MAX_SECONDS}, not {seconds:g}.")
     with working() as progress:
-        from nnexport.runtimes import bench as benchmarking
+        from nnexport.runtimes import bench as alone
+        from nnexport.runtimes import contenders, side_by_side
 
-        benchmark = benchmarking.bench(
-            folder,
+        compares = len(models) > 1 or contenders.is_onnx_file(models[0])
+        measure = partial(side_by_side.compare, models) if compares else partial(alone.bench, models[0])
+        benchmark = measure(
             batches=batch or (),
             threads=threads or (),
             data=data,
@@ -377,7 +383,7 @@ def bench(
             provider=provider,
             progress=progress,
         )
-    _show(benchmark, print_benchmark, as_json)
+    _show(benchmark, print_comparison if compares else print_benchmark, as_json)
 
 
 @app.command()

@@ -38,6 +38,10 @@ def duration(ms: float) -> str:
     return f"{ms:.3g} ms"
 
 
+def rate(per_second: float) -> str:
+    return f"{per_second:,.{1 if per_second >= 10 else 3}f}"
+
+
 def file_size(size: float) -> str:
     for unit in ("B", "kB", "MB"):
         if size < 999.5:

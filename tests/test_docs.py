@@ -18,6 +18,7 @@ from PIL import Image
 from nnexport import cli, models, passes
 from tests.generation.decoders import TWO_PARTS, pretrained
 from tests.hub_models import bert, sentences
+from tests.runtimes.results import onnx_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -38,6 +39,8 @@ def readers_folder(tmp_path, monkeypatch):
     torch.save({"model": models.CNN(3, [8], 4).state_dict(), "ema": model.state_dict()}, "last.ckpt")
     Path("net.py").write_text(NET)
     np.savez("samples.npz", x=torch.randn(32, 3, 32, 32).numpy())
+    other = "(float[N, 3, 32, 32] image) => (float[N, 3, 1, 1] y) { y = GlobalAveragePool(image) }"
+    Path("other.onnx").write_bytes(onnx_model(other).SerializeToString())
     hub_stand_ins()
     torch.save(torch.nn.Sequential(torch.nn.Conv1d(1, 8, 9)), "keywords.pt")
     Path("prep.py").write_text("def features(waveform):\n    return waveform[None]\n")

@@ -53,7 +53,7 @@ def print_benchmark(console: Console, benchmark: Benchmark) -> None:
         table.add_column(heading, justify="right")
     for timing in benchmark.timings:
         percentiles = map(formatting.duration, (timing.p50_ms, timing.p90_ms, timing.p99_ms))
-        rate = f"{timing.samples_per_second:,.{1 if timing.samples_per_second >= 10 else 3}f}"
+        rate = formatting.rate(timing.samples_per_second)
         table.add_row(str(timing.batch), str(timing.threads), *percentiles, rate, f"{timing.calls:,}")
     console.print(table)
     if any(timing.calls < _CALLS_FOR_P99 for timing in benchmark.timings):

@@ -110,6 +110,12 @@ def small_files(report: Report) -> list[str]:
     return [name for name in report.files if name not in RUNTIME_FILES and Path(name).name == name]
 
 
+def changed_files(folder: Path, report: Report) -> list[str]:
+    """The files for a runtime that are no longer those which the report was written with."""
+    now = _checksums(folder, [name for name in RUNTIME_FILES if name in report.files])
+    return [name for name, checksum in now.items() if checksum != report.files[name]]
+
+
 def read_report(folder: str | Path) -> Report:
     file = checked_path("the result folder", folder) / REPORT_FILE
     fields = _read_fields(file)

@@ -455,13 +455,36 @@ class Timing(Record):
     p99_ms: float
     mean_ms: float
     samples_per_second: float
+    # The rest is measured only in a comparison. A decoder's call is one step, which gives each row a token.
+    speedup: float | None = None  # over the first model: the median of the rounds' ratios
+    first_token_ms: float | None = None
+    first_answer_ms: float | None = None  # of a fresh process
+    peak_memory_bytes: int | None = None
+
+
+class BenchedModel(Record):
+    """One model of a comparison. `ok`, `drift` and `agreement` come from its report, if it has one."""
+
+    model: str
+    provider: str
+    size_bytes: int
+    ok: bool | None = None
+    drift: float | None = None
+    agreement: float | None = None
+    agreement_measure: str | None = None  # the task and its metric, as in "classify: same_label"
+    difference: float | None = None  # of its outputs from the `reference`'s, on the timed inputs
+    timings: list[Timing] = []
 
 
 class Benchmark(Record):
-    """What `nnexport bench` reports."""
+    """What `nnexport bench` reports. In a comparison, the fields before `models` are the first model's."""
 
     model: str
     provider: str
     synthetic: bool
     machine: Machine
     timings: list[Timing]
+    models: list[BenchedModel] = []
+    reference: str | None = None  # the model for which the inputs were made
+    warnings: list[str] = []
+    notes: list[str] = []

@@ -26,6 +26,7 @@ class Rounds(dict[str, np.ndarray]):
     """Seconds per call of each candidate in each round."""
 
     waited = 0.0  # the share of the time for which the calling thread had no core
+    calls: dict[str, np.ndarray]  # the seconds of every single call
 
     @property
     def noisy(self) -> bool:
@@ -47,6 +48,7 @@ def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int =
             candidate.run_block()
         order = order[1:] + order[:1]
     rounds = Rounds({name: np.array(candidate.rounds) for name, candidate in candidates.items()})
+    rounds.calls = {name: np.concatenate(candidate.calls) for name, candidate in candidates.items()}
     rounds.waited = 1 - sum(x.working for x in order) / (sum(x.elapsed for x in order) or math.inf)
     return rounds
 
@@ -112,6 +114,7 @@ class _Candidate:
         self.is_short = _warm_up(call) < _COLD_CACHE_SECONDS
         self.leaves_threads_spinning = _wait_for_quiet()
         self.rounds: list[float] = []
+        self.calls: list[np.ndarray] = []
         self.elapsed = self.working = 0.0
 
     def run_block(self) -> None:
@@ -121,6 +124,7 @@ class _Candidate:
         times = _time_each(self.call, _BLOCK_SECONDS, 1)
         self.working += time.thread_time() - before
         self.elapsed += float(times.sum())
+        self.calls.append(times)
         self.rounds.append(float(np.median(times)))
         if self.leaves_threads_spinning:
             _wait_for_quiet()
