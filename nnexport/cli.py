@@ -157,6 +157,9 @@ def optimize(
     shape_range: Annotated[
         list[str] | None, _option("AXIS=MIN:OPT:MAX", "The least, usual and greatest size of an axis.")
     ] = None,
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Neither read nor write the cache of analyses.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a faster model and its drift report."""
@@ -187,6 +190,7 @@ def optimize(
             generate=generate,
             prune=prune,
             zero_padding=zero_padding,
+            no_cache=no_cache,
             state=tuple(state or ()),
             progress=progress,
             **options,

@@ -69,7 +69,7 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         "--weights ema --target tensorrt --precision fp16 --max-drift 0.3 --max-kl 0.5 --keep-float fc* "
         "--skip quantize --threads 3 --shape-range batch=1:2:3 --preprocess p.py:f --max-loss 1 --metric f1 "
         "--output y --min-runtime 1.20 --prune --zero-padding --generate --columns a,b --label c --state h=g "
-        "--task y=rank"
+        "--task y=rank --no-cache"
     )
     assert (status, out.split()[0]) == (0, "OK")
     assert received == {
@@ -97,6 +97,7 @@ def test_optimize_passes_on_every_flag(cli, stand_in):
         "prune": True,
         "generate": True,
         "zero_padding": True,
+        "no_cache": True,
         "columns": "a,b",
         "label": "c",
         "state": ("h=g",),

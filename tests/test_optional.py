@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("stages_may_fail")
 
 # The function that breaks, and the precision that the result still has.
 STAGES = {
-    "sensitivity": ("nnexport.precision.mix.predict_sensitivity", "int8"),
+    "sensitivity": ("nnexport.precision.analysis.predict_shares", "int8"),
     "timing of int8": ("nnexport.runtimes.scratch.Stopwatch.slowdown", "int8"),
     "what holds speed back": ("nnexport.jobs.pipeline.suggestion", "int8"),
     "rolling of loops": ("nnexport.prepare.roll_loops", "int8"),

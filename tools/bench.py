@@ -109,7 +109,7 @@ class Bench:
         options = self.options
         if recipe in OURS:
             arguments: list = ["nnexport", "optimize", *self.workload.arguments(self.given(options.times))]
-            arguments += ["-o", self.file(recipe).parent, "--threads", options.threads]
+            arguments += ["-o", self.file(recipe).parent, "--threads", options.threads, "--no-cache"]
             arguments += ["--task", self.workload.task] * (recipe == WITH_TASK)
             arguments += ["--target", OURS[recipe], *shlex.split(options.flags)]
         else:

@@ -183,7 +183,7 @@ def measured(job: Job, data: Path, folder: Path, threads: int, flags: list[str])
         with file.open("w", encoding="utf-8", newline="") as stream:
             csv.writer(stream).writerows([rows[0].keys(), *(row.values() for row in rows)])
     for command in (
-        ["optimize", job.model, "--data", given, "-o", result, *flags],
+        ["optimize", job.model, "--data", given, "-o", result, "--no-cache", *flags],
         ["run", result, "--data", unseen, "-o", answers],
     ):
         subprocess.run(

@@ -103,6 +103,7 @@ class GenerationBench:
             "optimize",
             self.case.model or model,
             "--generate",
+            "--no-cache",
             "--data",
             data,
             "--threads",

@@ -67,7 +67,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         arguments, size = measure.isolated(writers[options.model], folder, options.blocks)
-        arguments += ["--data", f"{folder}/data.npy", "-o", f"{folder}/out"]
+        arguments += ["--data", f"{folder}/data.npy", "-o", f"{folder}/out", "--no-cache"]
         print(f"{size / 1e9:.2f} GB of weights")
         for precision in options.precision or _LIMITS:
             command = [sys.executable, "-m", "nnexport", "optimize", *arguments, "--precision", precision]

@@ -38,7 +38,7 @@ def compare(
     with tempfile.TemporaryDirectory() as name, torch.no_grad():
         folder = Path(name)
         result = nnexport.optimize(
-            model.eval(), inputs, folder / "out", precision="fp32", threads=options.threads
+            model.eval(), inputs, folder / "out", precision="fp32", threads=options.threads, no_cache=True
         )
         two = {key: x[:2] for key, x in inputs.items()}
         files = {"ours": result.path / "model.onnx", "stock": stock(model, two, folder / "stock.onnx")}

@@ -55,7 +55,7 @@ def loop(folder: Path, options: argparse.Namespace) -> bool:
     for precision, out in folders.items():
         command = [sys.executable, "-m", "nnexport", "optimize", str(folder / "model.pt"), "--trust-pickle"]
         command += ["--data", str(folder / "data.npy"), "--precision", precision, "-o", str(out)]
-        cost = measure.run([*command, "--threads", str(options.threads)], folder / "log")
+        cost = measure.run([*command, "--no-cache", "--threads", str(options.threads)], folder / "log")
         if cost["status"]:
             print((folder / "log").read_text())
             return False
@@ -76,7 +76,7 @@ def builtin(folder: Path, options: argparse.Namespace) -> bool:
         stock = export_stock(model, x[:1], folder / f"{name}.onnx")
         folders = {precision: folder / name / precision for precision in ("fp32", "int8")}
         for precision, out in folders.items():
-            nnexport.optimize(model, x, out, precision=precision, threads=options.threads)
+            nnexport.optimize(model, x, out, precision=precision, threads=options.threads, no_cache=True)
         gains = speedups(stock, folders, x[:1], options)
         print(f"  {name}: fp32 {gains['fp32']:.2f}x, int8 {gains['int8']:.2f}x")
         worst = min(worst, *gains.values())
@@ -92,7 +92,7 @@ def forms(folder: Path, _options: argparse.Namespace) -> bool:
     passed = True
     for number, layer in enumerate(layers):
         model, out = layer(6, 8, batch_first=True).eval(), folder / str(number)
-        nnexport.optimize(model, torch.randn(8, 20, 6), out, precision="fp32")
+        nnexport.optimize(model, torch.randn(8, 20, 6), out, precision="fp32", no_cache=True)
         graph = onnx.load(out / "model.onnx").graph
         found = [node.op_type for node in graph.node if node.op_type in (*BUILTINS, "Scan")]
         dynamic = bool(graph.input[0].type.tensor_type.shape.dim[1].dim_param)
@@ -107,7 +107,7 @@ def perplexity(folder: Path, options: argparse.Namespace) -> bool:
     model = models.CharLM(len(corpus.alphabet), options.width)
     train_char_lm.train(model, corpus.train, options.training_steps)
     samples = train_char_lm.windows(corpus.train, options.steps, options.steps)[:256, :-1].contiguous()
-    result = nnexport.optimize(model, samples, folder / "out", threads=options.threads)
+    result = nnexport.optimize(model, samples, folder / "out", threads=options.threads, no_cache=True)
     session = nnexport.load(result.path)
     before = train_char_lm.perplexity(model, corpus.held_out)
     after = train_char_lm.perplexity(

@@ -40,7 +40,7 @@ def build(workload: Workload, precision: str, folder: Path, options: argparse.Na
     """Print one row of the table, and say whether it meets the mark."""
     model = workload.model()
     given = {name: x[: options.given] for name, x in workload.given(options.data).items()}
-    result = nnexport.optimize(model, given, folder, target="tensorrt", precision=precision)
+    result = nnexport.optimize(model, given, folder, target="tensorrt", precision=precision, no_cache=True)
     report, engine = result.report, folder / ENGINE_FILE
     unseen, labels = workload.unseen(options.data, options.unseen)
     tally = ScoreTally(1, False)

@@ -95,7 +95,9 @@ class Subject:
 
     def _optimize(self, target: str, precision: str) -> Result:
         out = self.folder / f"{target}-{precision}"
-        return nnexport.optimize(self.model, self.given, out, target=target, precision=precision)
+        return nnexport.optimize(
+            self.model, self.given, out, target=target, precision=precision, no_cache=True
+        )
 
     @cached_property
     def stock(self) -> Path:

@@ -24,6 +24,7 @@ from scipy.optimize import lsq_linear
 from torch import nn
 
 import nnexport
+from nnexport.graph.cost import loads_at
 from nnexport.precision import choose
 from nnexport.precision.costs import Costs, Forms
 from nnexport.precision.mix import Mix
@@ -144,7 +145,9 @@ def rounded(case: Case, folder: Path) -> Mix:
     samples = torch.randn(24, *case.shapes[0][1:])
     try:
         with mock.patch.object(choose, "quantize", stop):
-            nnexport.optimize(case.model().eval(), samples, folder / "out", threads=1, skip="weigh_costs")
+            nnexport.optimize(
+                case.model().eval(), samples, folder / "out", threads=1, skip="weigh_costs", no_cache=True
+            )
     except _Rounded as found:
         return found.args[0]
     raise AssertionError("no weight was rounded")
@@ -179,12 +182,13 @@ def cpu_seconds(calls: list[Callable[[], object]]) -> np.ndarray:
 def measured(case: Case, folder: Path) -> Iterator[Point]:
     mix = rounded(case, folder)
     tried = mixes(mix)
-    runs = [Scratch(folder, 1).open(mix.kernels.lower(mix.exported, mix.plan(x))) for x in tried.values()]
+    runs = [Scratch(folder, 1).open(mix.lowered(x)) for x in tried.values()]
     for shape in case.shapes:
         # A calibration sample, repeated, so that it stays on the integer path.
         places = np.ix_(*(np.arange(size) % given for size, given in zip(shape, case.shapes[0], strict=True)))
-        batch = {name: x[places] for name, x in mix.samples.sample().items()}
-        costs = Costs(mix.graph, mix.exported, list(mix.speeds.forms), batch, RATES)
+        batch = {name: x[places] for name, x in mix.analysis.samples.sample().items()}
+        graph = mix.analysis.model.graph
+        costs = Costs(graph, mix.exported, list(mix.speeds.forms), batch, loads_at(graph, batch), RATES)
         seconds = cpu_seconds([partial(run, batch) for run in runs])
         for (name, forms), spent in zip(tried.items(), seconds, strict=True):
             work = [(CALL, Counts(1)), *costs.work(forms)]

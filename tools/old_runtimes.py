@@ -163,7 +163,12 @@ def check(cache: Path, work: Path) -> bool:
         for oldest in ("1.18", None):
             folder = work / f"{name}, {oldest or 'default'}"
             result = nnexport.optimize(
-                model.eval(), x[8:], folder, min_runtime=oldest, skip=["weigh_costs", "tune_speed"]
+                model.eval(),
+                x[8:],
+                folder,
+                min_runtime=oldest,
+                skip=["weigh_costs", "tune_speed"],
+                no_cache=True,
             )
             cases[folder] = {result.report.inputs[0].name: x[:8].numpy()}
             assert result.report.needs and result.report.ok, result.report.problems

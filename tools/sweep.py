@@ -58,7 +58,7 @@ class Row:
 
 def ours(row: Row, model: torch.nn.Module, given: Batch, folder: Path) -> None:
     try:
-        report = nnexport.optimize(model, given, folder, threads=1).report
+        report = nnexport.optimize(model, given, folder, threads=1, no_cache=True).report
     except InputError as error:
         row.verdict, row.reason = "refused", " ".join(str(error).split())
     except Exception as error:
@@ -205,7 +205,9 @@ def _import_everything(names: Iterable[str]) -> None:
     for library in {CASES[name].library for name in names}:
         importlib.import_module("transformers.modeling_utils" if library == "transformers" else library)
     with tempfile.TemporaryDirectory() as scratch:
-        nnexport.optimize(torch.nn.Linear(8, 8), torch.randn(16, 8), Path(scratch, "out"), threads=1)
+        nnexport.optimize(
+            torch.nn.Linear(8, 8), torch.randn(16, 8), Path(scratch, "out"), threads=1, no_cache=True
+        )
     gc.freeze()
 
 

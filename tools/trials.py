@@ -77,7 +77,13 @@ def run_trial(seed: int, skip: list[str]) -> TrialResult:
     told = task if seed % 3 else None
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         result = nnexport.optimize(
-            model, data=given, out=Path(folder, "out"), task=told, skip=skip, threads=torch.get_num_threads()
+            model,
+            data=given,
+            out=Path(folder, "out"),
+            task=told,
+            skip=skip,
+            threads=torch.get_num_threads(),
+            no_cache=True,
         )
         session = onnxruntime.InferenceSession(result.path / "model.onnx")
     with torch.no_grad():

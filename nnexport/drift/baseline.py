@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnexport.cache import Cache
 from nnexport.export import standard
 from nnexport.export.exporter import Exported, export_stock
 from nnexport.graph.graph import Graph
@@ -46,6 +47,7 @@ def compare_with_stock(
     exported: Exported,
     split: Split,
     scratch: Scratch,
+    cache: Cache,
     *,
     timed: bool,
 ) -> Comparison:
@@ -62,7 +64,7 @@ def compare_with_stock(
         notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
     run = scratch.open_file(result) if timed else None  # first, since expanding its weights takes memory
     try:
-        save_apart(export_stock(graph, sample), stock)
+        _write_stock(graph, sample, stock, cache.at(sample, stage="stock export"))
         baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
     except OSError:
@@ -73,6 +75,18 @@ def compare_with_stock(
         baseline = OrtRunner(stock, threads=scratch.threads)
     size = Size(fp32_bytes=size_on_disk(stock), result_bytes=size_on_disk(result))
     return Comparison(size, _speed(baseline, run, sample) if run else None, notes)
+
+
+def _write_stock(graph: Graph, sample: Batch, file: Path, cache: Cache) -> None:
+    """The cache holds the bytes of the file, and of the weights beside it."""
+    files = file, file.with_name(f"{file.name}.data")
+    if kept := cache.read():
+        for path, content in zip(files, kept, strict=True):
+            content.tofile(path)
+        return
+    save_apart(export_stock(graph, sample), file)
+    nothing = np.zeros(0, np.uint8)
+    cache.write([np.memmap(x, mode="r") if x.exists() and x.stat().st_size else nothing for x in files])
 
 
 def _speed(baseline: OrtRunner, result: Opened, sample: Batch) -> Speed:

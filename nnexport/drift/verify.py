@@ -69,7 +69,7 @@ def verify(
 ) -> Measurement:
     """`run` runs `file`, and `scratch` opens copies of it in the same way.
 
-    A `provisional` file that is over its budget will be replaced, so nothing more is measured on it.
+    A `provisional` file that does not pass will be replaced, so nothing more is measured on it.
     """
     found = budget.measure(run, split.held_out, stage="Measuring drift on held-out samples")
     if provisional and any(budget.problems(found)):
@@ -81,6 +81,8 @@ def verify(
         sizes = {name: longest.sizes.get(group[0]) for name, group in named_axes(inputs).items()}
         name = " and ".join(f"{name} of size {size}" for name, size in sizes.items() if size)
         checks.append(_on_long_samples(name, budget.on_long_samples(run, longest), budget))
+    if provisional and not all(check.passed for check in checks):
+        return Measurement(found, [], checks, split.record(found.samples), [])
 
     announce("Measuring each layer's drift")
     layers, disagreement = measure_layers(original, file, run, split.layers, scratch)

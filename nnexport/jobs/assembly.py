@@ -25,30 +25,36 @@ from nnexport.targets.target import Built
 from nnexport.verdict.budget import Budget
 
 
-class Judged(NamedTuple):
-    """The mix that ships, and the verdict on it."""
+class Verdict(NamedTuple):
+    """A mix that was built, and what was measured of its file."""
 
     file: Path
-    split: Split
-    budget: Budget
-    pruned: Pruned
-    rewrites: list[Pass]  # that the target made
     chosen: Precisions
     built: Built
+    budget: Budget
     measured: Measurement
+    is_final: bool  # it passed, or nothing more exact may take its place
+
+
+class Judged(NamedTuple):
+    """The verdict on the mix that ships, and all else that the job has found."""
+
+    verdict: Verdict
+    split: Split
+    pruned: Pruned
+    rewrites: list[Pass]  # that the target made
     stock: Comparison
     purposes: list[Purpose]
     suggestion: Suggestion | None
     notes: list[str]
     warnings: list[str]  # on its speed
+    reused: list[str]  # what came from the cache
 
 
 def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepared, judged: Judged) -> Report:
     """`notes` are those on the model and the data."""
-    graph, (file, split, budget, pruned, rewrites, chosen, built, measured, stock, *_) = (
-        prepared.graph,
-        judged,
-    )
+    graph, split, pruned, stock = prepared.graph, judged.split, judged.pruned, judged.stock
+    file, chosen, built, budget, measured, _ = judged.verdict
     needs, too_new = runtime_needs(file, settings.min_runtime)
     problems = measured.problems(budget) + too_new
     warnings = [*prepared.warnings, *pruned.warnings, *chosen.warnings, *built.warnings, *measured.warnings]
@@ -80,8 +86,9 @@ def assembled(model: str, settings: Settings, notes: list[str], prepared: Prepar
         size_conditions=requirement(
             [*graph.conditions, *range_conditions(settings.shape_range, graph.inputs)], graph.inputs
         ),
-        passes=prepared.passes + cuts + rewrites + chosen.passes + built.passes,
+        passes=prepared.passes + cuts + judged.rewrites + chosen.passes + built.passes,
         seconds=stage_seconds(),
+        reused=judged.reused,
     )
     return for_the_caller(report.model_copy(update={"advice": advise(report)}))
 

@@ -1,7 +1,7 @@
 """The main job:
 
-load -> probe -> capture, exact passes, export -> choose precisions -> build -> verdict -> report
-                                                         ^-- if it says no ------'
+load -> probe -> capture, exact passes, export -> analyse -> plan -> build -> verdict -> report
+                                                  (cached)    ^-- if it says no --'
 """
 
 import inspect
@@ -15,16 +15,18 @@ from typing import Any
 
 from torch import nn
 
+from nnexport.cache import Cache
 from nnexport.drift.baseline import Comparison, compare_with_stock
 from nnexport.errors import DriftWarning
-from nnexport.export.exporter import export
+from nnexport.export.exporter import Exported, export
 from nnexport.generation.prepare import prepare_decoder, with_perplexity
 from nnexport.generation.sequences import token_samples, tokens_of
 from nnexport.graph.cost import flops, sample_ratio
 from nnexport.graph.graph import Graph
 from nnexport.graph.program import Program, probe
 from nnexport.graph.restore import restored
-from nnexport.jobs.assembly import Judged, assembled
+from nnexport.jobs.assembly import Judged, Verdict, assembled
+from nnexport.jobs.keys import cache_for, export_identity, graph_identity
 from nnexport.loading.companions import Companions
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.data.split import Split, samples_for, split_samples
@@ -34,15 +36,17 @@ from nnexport.loading.raw.columns import given_columns
 from nnexport.loading.raw.processors import Processors
 from nnexport.optional import optional
 from nnexport.paths import checked_path, files_in
+from nnexport.precision.analysis import Analysis, analyse
 from nnexport.precision.choose import Chooser
 from nnexport.precision.lengths import with_long_samples
+from nnexport.precision.plan import Kernels, Precisions
 from nnexport.precision.pruning import Pruned, prune
 from nnexport.precision.suggest import Doubt, suggestion
 from nnexport.prepare import Prepared, prepare
 from nnexport.progress import Progress, announce, caution
 from nnexport.report.html import write_report
 from nnexport.results.folder import check_destination, staged
-from nnexport.results.records import Report, Settings
+from nnexport.results.records import Pass, Report, Settings
 from nnexport.runtimes.decoding.options import unapplied_settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
 from nnexport.settings import as_list, check_patterns, command, idle_patterns, make_settings, with_task
@@ -53,6 +57,7 @@ from nnexport.tasks.task import output_facts
 from nnexport.tensors import ranges_by_axis
 from nnexport.verdict.budget import Budget, make_budget
 from nnexport.verdict.purposes import Purposes, find_purposes, without_unread_padding
+from nnexport.verdict.state import with_true_states
 from nnexport.workspace import ordinary_torch, workspace
 
 _IN_DOUBT = "More samples could buy more int8: it was within the budget, but these are too few to be sure."
@@ -101,6 +106,7 @@ def optimize(
     generate: bool = False,
     prune: bool = False,
     zero_padding: bool = False,
+    no_cache: bool = False,
     progress: Progress | None = None,
 ) -> Result:
     """Optimize a module, or a model file, into the folder `out`. The arguments mirror the command's flags.
@@ -149,12 +155,13 @@ def optimize(
         original, settings.padding_value = program.original, program.zeroed
         runtime.settings = with_perplexity(settings, original, samples)
         check_patterns(settings.keep_float, original.module_names())
+        cache = cache_for(origin, settings, lasting=not no_cache)
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
         prepared.warnings += idle_patterns(settings.keep_float, (x.name for x in prepared.exported.layers))
 
         with staged(path) as folder:
             purposes = _purposes(runtime.settings, intent, program, prepared, samples, own)
-            judged = _optimized(program, prepared, samples, purposes, runtime, scratch, folder)
+            judged = _Job(program, prepared, samples, purposes, runtime, scratch, cache).run(folder)
             labels = purposes.scoring and purposes.scoring.labels
             companions.write(folder, labels.names if labels else None)
             notes = [*source.notes, *companions.notes, *samples.notes]
@@ -181,68 +188,118 @@ def _purposes(
     return find_purposes(settings, intent, program, samples, facts, [*inputs, *outputs], own)
 
 
-def _optimized(
-    program: Program,
-    prepared: Prepared,
-    samples: Samples,
-    purposes: Purposes,
-    target: Target,
-    scratch: Scratch,
-    folder: Path,
-) -> Judged:
-    """From the float export to the files in `folder`, with the verdict on them."""
-    graph, settings, emulated = prepared.graph, target.settings, target.emulated(scratch)
-    exported = target.adapted(prepared.exported)
-    profile = target.profile(graph, exported, samples)
-    sample_flops = sample_ratio(graph) * sum(map(flops, graph.nodes()))
-    split = _split(samples, sample_flops, graph, settings, profile)
-    budget = make_budget(
-        settings, program, purposes, split.calibration or split.held_out, scratch.new_folder()
-    )
-    needed, too_few = _too_few_samples(budget, split, settings)
-    if needed:
-        settings = settings.model_copy(update={"precision": "fp32", "prune": False})
+@dataclass
+class _Job:
+    """From the float export to the files in a folder, with the verdict on them."""
 
-    pruned = prune(graph, split, budget, settings.keep_float, scratch) if settings.prune else Pruned([], [])
-    split = with_long_samples(split, graph, exported, profile, sample_flops, emulated)
-    special, rewrites = target.specialized(
-        target.adapted(export(graph)) if pruned.changed else exported, split, scratch
-    )
+    program: Program
+    prepared: Prepared
+    samples: Samples
+    purposes: Purposes
+    target: Target
+    scratch: Scratch
+    cache: Cache
 
-    # The fastest mix, then a more exact one, then fp32. The verdict on fp32, or without the search, is final.
-    chooser = Chooser(graph, special, split, budget, settings, target.kernels, emulated)
-    stopwatch = Stopwatch(emulated, split.served)
-    chosen, in_doubt = chooser.fastest(), None
-    while True:
-        built = target.build(graph, chosen, profile, stopwatch, folder)
-        provisional = chosen.precision != "fp32" and "fit_budget" not in settings.skip
+    def __post_init__(self) -> None:
+        """Divides the samples, and sets the budget."""
+        self.graph, self.settings = self.prepared.graph, self.target.settings
+        self.emulated = self.target.emulated(self.scratch)
+        self.exported = self.target.adapted(self.prepared.exported)
+        self.profile = self.target.profile(self.graph, self.exported, self.samples)
+        self.sample_flops = sample_ratio(self.graph) * sum(map(flops, self.graph.nodes()))
+        self.split = _split(self.samples, self.sample_flops, self.graph, self.settings, self.profile)
+        some = self.split.calibration or self.split.held_out
+        self.budget = make_budget(self.settings, self.program, self.purposes, some, self.scratch.new_folder())
+        self.needed, self.too_few = _too_few_samples(self.budget, self.split, self.settings)
+        if self.needed:
+            self.settings = self.settings.model_copy(update={"precision": "fp32", "prune": False})
+        self.cache = self.cache.at(graph_identity(self.graph))
+
+    def run(self, folder: Path) -> Judged:
+        pruned = self._pruned()
+        exported, rewrites = self._specialized(pruned)
+        analysis = self._analysis(exported, pruned)
+        kernels = _kernels(self.target, self.settings.min_runtime)
+        chooser = Chooser(
+            self.graph, exported, analysis, self.split, self.budget, self.settings, kernels, self.emulated
+        )
+        verdict, doubt = self._first_that_passes(chooser, pruned, folder)
+
+        faster = None
+        with optional("the search for what holds speed back"):
+            faster = suggestion(chooser, self.purposes, verdict.chosen, doubt, self.needed)
+        notes = [_IN_DOUBT] if doubt and not (faster and faster.cause == "samples") else []
+        stock = self._against_stock(verdict)
+        slow = stock.warnings(self.settings.lowest_precision, verdict.chosen.precision)
+        found = (verdict, self.split, pruned, rewrites, stock, self.purposes.found, faster)
+        return Judged(*found, notes, self.too_few or list(slow), self.cache.reused)
+
+    def _pruned(self) -> Pruned:
+        if not self.settings.prune:
+            return Pruned([], [])
+        return prune(self.graph, self.split, self.budget, self.settings.keep_float, self.scratch)
+
+    def _specialized(self, pruned: Pruned) -> tuple[Exported, list[Pass]]:
+        """The float model as the target wants it, for samples that now include long ones."""
+        job = (self.split, self.graph, self.exported, self.profile, self.sample_flops, self.emulated)
+        self.split = with_long_samples(*job)
+        exported = self.target.adapted(export(self.graph)) if pruned.changed else self.exported
+        found = self.target.specialized(exported, self.split, self.scratch)
+        if (state := self.budget.state) and self.settings.lowest_precision != "fp32":
+            calibration = with_true_states(self.split.calibration, state, self.graph.original)
+            self.split = replace(self.split, calibration=calibration)
+        return found
+
+    def _analysis(self, exported: Exported, pruned: Pruned) -> Analysis | None:
+        if self.settings.lowest_precision not in ("int4", "int8"):
+            return None
+        cache = self.cache.at(
+            export_identity(exported.model), graph_identity(self.graph) if pruned.changed else None
+        )
+        kernels = _kernels(self.target, self.settings.min_runtime), _kernels(self.target, None)
+        return analyse(self.graph, exported, self.split, self.budget.state, *kernels, self.emulated, cache)
+
+    def _first_that_passes(
+        self, chooser: Chooser, pruned: Pruned, folder: Path
+    ) -> tuple[Verdict, Doubt | None]:
+        """The fastest mix, then a more exact one, then fp32."""
+        chosen, budget, doubt = chooser.fastest(), self.budget, None
+        while True:
+            budget = replace(budget, rounded=chosen.precision != "fp32" or pruned.changed)
+            if (verdict := self._built_and_judged(chosen, budget, folder)).is_final:
+                return verdict, doubt
+            drift = verdict.measured.drift
+            doubt = doubt or (Doubt(chosen, drift) if budget.lacks_samples(drift) else None)
+            for file in files_in(folder):
+                file.unlink()
+            budget = replace(budget, looks=drift.looks)
+            chosen = chooser.more_exact(budget)
+
+    def _built_and_judged(self, chosen: Precisions, budget: Budget, folder: Path) -> Verdict:
+        """Nothing here reads the cache. The verdict on fp32, or without the search, is final."""
+        target, graph, split, scratch = self.target, self.graph, self.split, self.scratch
+        built = target.build(graph, chosen, self.profile, Stopwatch(self.emulated, split.served), folder)
+        provisional = chosen.precision != "fp32" and "fit_budget" not in self.settings.skip
         shipped = Shipped(folder, graph.inputs, built.gpu, trusted=True, provisional=provisional)
-        budget = replace(budget, rounded=chosen.precision != "fp32" or pruned.changed)
         measured = target.measure(
             graph.original, target.measurable(shipped, split, scratch), split, budget, scratch
         )
-        if not provisional or not measured.problems(budget):
-            break
-        in_doubt = in_doubt or (
-            Doubt(chosen, measured.drift) if budget.lacks_samples(measured.drift) else None
+        return Verdict(
+            shipped.file, chosen, built, budget, measured, not (provisional and measured.problems(budget))
         )
-        for file in files_in(folder):
-            file.unlink()
-        budget = replace(budget, looks=measured.drift.looks)
-        chosen = chooser.more_exact(budget)
-    faster = None
-    with optional("the search for what holds speed back"):
-        faster = suggestion(chooser, purposes, chosen, in_doubt, needed)
-    notes = [_IN_DOUBT] if in_doubt and not (faster and faster.cause == "samples") else []
 
-    stock = Comparison(None, None, [])
-    with optional("the comparison with the stock export"):
-        stock = built.comparison or compare_with_stock(
-            shipped.file, graph, exported, split, emulated, timed=target.kernels.timed
-        )
-    cautions = too_few or list(stock.warnings(settings.lowest_precision, chosen.precision))
-    verdict = (shipped.file, split, budget, pruned, rewrites, chosen, built, measured, stock)
-    return Judged(*verdict, purposes.found, faster, notes, cautions)
+    def _against_stock(self, verdict: Verdict) -> Comparison:
+        job = (verdict.file, self.graph, self.exported, self.split, self.emulated, self.cache)
+        with optional("the comparison with the stock export"):
+            return verdict.built.comparison or compare_with_stock(*job, timed=self.target.kernels.timed)
+        return Comparison(None, None, [])
+
+
+def _kernels(target: Target, min_runtime: str | None) -> Kernels:
+    kernels = replace(
+        target, settings=target.settings.model_copy(update={"min_runtime": min_runtime})
+    ).kernels
+    return replace(kernels, rates=None) if "weigh_costs" in target.settings.skip else kernels
 
 
 def _too_few_samples(budget: Budget, split: Split, settings: Settings) -> tuple[int, list[str]]:

@@ -22,6 +22,7 @@ from nnexport.progress import counted
 Candidates = dict[Form, QuantizedWeight]
 
 NO_GUARD = "a fixed range could clip its input, and the file cannot test that for each sample"
+NO_ROW_TEST = "a fixed range could clip its input, and the file cannot test that for each row"
 _LEAST_UNIT = 1e-20  # of a product in two joined layers, also in a row that is zero in both
 _PLAIN = Smoothing(None, None, CENTRED)
 
@@ -46,10 +47,19 @@ def possible_forms(
         elif weight.op == "Linear" and not weight.normalized:
             weight.unfit = "its input is not normalized after a weighted layer, so no fixed range suits it"
         elif weight.op == "Linear" and not (kernels.tests_rows and all(map(_has_rows, weight.nodes))):
-            weight.unfit = "a fixed range could clip its input, and the file cannot test that for each row"
+            weight.unfit = NO_ROW_TEST
         elif weight.op != "Linear" and not guarded.issuperset(weight.nodes):
             weight.unfit = NO_GUARD
     return {weight: _fit(weight, forms) for weight, forms in found.items()}
+
+
+def runnable_forms(possible: Mapping[Weight, Sequence[Form]], kernels: Kernels) -> dict[Weight, list[Form]]:
+    """Those that are left with the `kernels` of an older runtime."""
+
+    def runs(weight: Weight, form: Form) -> bool:
+        return form in kernels.forms and (kernels.tests_rows or not (form.clips and weight.op == "Linear"))
+
+    return {weight: [form for form in forms if runs(weight, form)] for weight, forms in possible.items()}
 
 
 def _has_rows(linear: ir.Node) -> bool:

@@ -4,14 +4,14 @@ Each kernel's time is linear in four counts: its calls, its multiplications, the
 the values that it reads and writes. A target brings the rates, which `tools/fit_costs.py` measures.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 import onnx_ir as ir
 
 from nnexport.export.editing import RECURRENT, source
 from nnexport.export.exporter import Exported, origin
-from nnexport.graph.cost import Load, loads_at
+from nnexport.graph.cost import Load
 from nnexport.graph.graph import Graph
 from nnexport.precision.borders import Junction, junctions
 from nnexport.precision.forms import STATIC, Form
@@ -28,12 +28,18 @@ _NOTHING = Load(0, 0)
 
 
 class Costs:
-    """At the size of `sample`. Times are in the unit of the rates, and only their ratios mean something."""
+    """At `sample`, where the graph has these `loads`. Times are in the rates' unit, so only ratios count."""
 
     def __init__(
-        self, graph: Graph, exported: Exported, weights: Sequence[Weight], sample: Batch, rates: Rates | None
+        self,
+        graph: Graph,
+        exported: Exported,
+        weights: Sequence[Weight],
+        sample: Batch,
+        loads: Mapping[str, Load],
+        rates: Rates | None,
     ) -> None:
-        self._rates, self._sample, self._loads = rates, sample, loads_at(graph, sample)
+        self._rates, self._sample, self._loads = rates, sample, loads
         self._grows = bool(graph.free_axes())
         self._loops = {
             x: node for node in exported.model.graph if node.op_type == "Scan" for x in _body(node)

@@ -46,12 +46,25 @@ def equalize(exported: Exported, weights: Sequence[Weight], ranges: Mapping[str,
         scale = _scale(exported.model.graph, found)
         for known in found.values():
             known.low, known.high = known.low / scale, known.high / scale
-        for value in stream.values:
-            exported.encodings[str(value.name)] = Encoding(scale=scale.numpy(), axis=1)
-        for weight in stream.writers:
-            _scale_outputs(editor, weight, 1 / scale.numpy())
-        for weight in stream.readers:
-            _scale_inputs(weight, scale.numpy())
+        _apply(editor, exported, stream, scale.numpy())
+
+
+def rescale(exported: Exported, weights: Sequence[Weight], scales: Mapping[str, np.ndarray]) -> None:
+    """Edit the weights as `equalize` did when it found these `scales`, unless it has just done so."""
+    editor = Editor(exported.model)
+    for stream in _streams(weights):
+        names = [str(value.name) for value in stream.values]
+        if names and names[0] in scales and names[0] not in exported.encodings:
+            _apply(editor, exported, stream, scales[names[0]])
+
+
+def _apply(editor: Editor, exported: Exported, stream: _Stream, scale: np.ndarray) -> None:
+    for value in stream.values:
+        exported.encodings[str(value.name)] = Encoding(scale=scale, axis=1)
+    for weight in stream.writers:
+        _scale_outputs(editor, weight, 1 / scale)
+    for weight in stream.readers:
+        _scale_inputs(weight, scale)
 
 
 def _scale(graph: ir.Graph, ranges: Mapping[str, ChannelPeaks]) -> torch.Tensor:

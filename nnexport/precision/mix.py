@@ -1,25 +1,26 @@
 """Choose each weight's form: the fastest by the cost model, given up only as far as the budget demands."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 
+import onnx_ir as ir
+
+from nnexport.cache import Cache
 from nnexport.export.exporter import Exported
-from nnexport.graph.graph import Graph
-from nnexport.loading.data.split import Part
-from nnexport.optional import optional
-from nnexport.precision.candidates import Candidates
+from nnexport.precision.analysis import Analysis
 from nnexport.precision.costs import Forms
-from nnexport.precision.forms import Form, QParams
+from nnexport.precision.forms import Form
+from nnexport.precision.measurements import Contender
 from nnexport.precision.plan import Kernels, Plan
 from nnexport.precision.search import Fallback, Option, fallbacks, fewest_steps
-from nnexport.precision.sensitivity import Sensitivity, predict_sensitivity, rough_sensitivity
+from nnexport.precision.sensitivity import Sensitivity
 from nnexport.precision.speed import Speeds, bytes_saved
 from nnexport.precision.trade_off import Stop, trade_off
 from nnexport.precision.validation import Spent, Validation
 from nnexport.precision.weights import Weight
 from nnexport.results.records import Search
+from nnexport.runtimes.scratch import Scratch
 from nnexport.verdict.budget import Budget
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float layers' time
@@ -31,21 +32,33 @@ Options = dict[Weight, list[Option[Form | None]]]
 
 @dataclass
 class Mix:
-    graph: Graph
-    exported: Exported
+    analysis: Analysis
     kernels: Kernels
-    candidates: Mapping[Weight, Candidates]
-    activations: dict[str, QParams]
     speeds: Speeds
-    samples: Part  # on which sensitivity is predicted
     budget: Budget
+    cache: Cache  # for what is measured of the files that these kernels make
     forms: Forms = field(default_factory=dict)
     search: Search | None = None
     taken: int | None = None  # the stop at which the latest search ended
     refused: list[tuple[Forms, Spent]] = field(default_factory=list)  # mixes that were over the budget
 
+    @property
+    def exported(self) -> Exported:
+        return self.analysis.model.exported
+
     def plan(self, forms: Forms) -> Plan:
-        return Plan({w.name: self.candidates[w][form] for w, form in forms.items() if form}, self.activations)
+        weights = {w.name: self.analysis.candidates[w][form] for w, form in forms.items() if form}
+        return Plan(weights, self.analysis.activations)
+
+    def lowered(self, forms: Forms) -> ir.Model:
+        return self.kernels.lower(self.exported, self.plan(forms))
+
+    def place(self, forms: Forms) -> Cache:
+        """Where the cache keeps what is measured of this mix."""
+        return self.cache.at({weight.name: form.name for weight, form in forms.items() if form})
+
+    def contender(self, forms: Forms, scratch: Scratch) -> Contender:
+        return Contender(lambda: scratch.open(self.lowered(forms)), self.place(forms))
 
     def choose(self, validation: Validation | None) -> None:
         """Without a `validation`, the fastest forms. A second call ends at a more exact mix."""
@@ -58,7 +71,7 @@ class Mix:
 
         def fits(count: int) -> bool:
             forms = stops[first + count].forms
-            found = validation.fits(self.kernels.lower(self.exported, self.plan(forms)))
+            found = validation.holds(self.contender(forms, validation.scratch))
             trials[first + count] = validation.latest
             self.refused += [] if found else [(forms, validation.latest)]
             return found
@@ -110,9 +123,4 @@ class Mix:
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        left = {w: {form: self.candidates[w][form] for form in own} for w, own in self.speeds.forms.items()}
-        with optional("the prediction of each layer's sensitivity"):
-            return predict_sensitivity(
-                self.graph, self.exported, left, self.activations, self.samples, self.budget
-            )
-        return rough_sensitivity(left, self.budget)
+        return self.analysis.sensitivity(self.budget)

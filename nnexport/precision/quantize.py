@@ -1,79 +1,54 @@
-"""Per-channel int8: calibrate, round the weights, and choose the form in which each layer runs."""
+"""Per-channel int8: from the analysis, choose the form in which each layer runs, and say why."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnexport.export.exporter import Exported
-from nnexport.graph.graph import Graph
 from nnexport.graph.layers import Call
 from nnexport.graph.outcome import Applied, Outcome, Refused
-from nnexport.loading.data.split import Split
 from nnexport.precision import regions
-from nnexport.precision.calibrate import Calibrator
-from nnexport.precision.candidates import NO_GUARD, possible_forms, round_weights
-from nnexport.precision.costs import Costs, Forms
+from nnexport.precision.analysis import Analysis, Quantizable
+from nnexport.precision.candidates import NO_GUARD, NO_ROW_TEST, runnable_forms
+from nnexport.precision.costs import Forms
 from nnexport.precision.forms import STATIC
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Kernels, LayerPrecision, Precisions
 from nnexport.precision.speed import RuledOut, Speeds, is_integer
 from nnexport.precision.validation import Validation
-from nnexport.precision.weights import Weight, find_weights, kept_float
+from nnexport.precision.weights import Weight, kept_float
 from nnexport.progress import announce
 from nnexport.results.records import Arithmetic, Settings
-from nnexport.runtimes.scratch import Scratch
-from nnexport.tensors import Batch
 from nnexport.verdict.budget import Budget
-from nnexport.verdict.state import IN_THE_LOOP, kept_exact
 
 
 def quantize(
-    graph: Graph,
-    exported: Exported,
-    split: Split,
-    budget: Budget,
-    settings: Settings,
-    kernels: Kernels,
-    scratch: Scratch,
+    analysis: Analysis, exported: Exported, budget: Budget, settings: Settings, kernels: Kernels
 ) -> "Rounded":
-    """Does the long work once."""
-    equalized, calibrated = exported.copy(), bool(split.calibration)
-    speeds, refused = considered(graph, equalized, split.served, budget, settings, kernels, calibrated)
-    rounded, activations = round_weights(
-        speeds.forms, Calibrator(equalized, split.calibration, kernels, scratch)
-    )
-    speeds.keep_only(rounded)
-    mix = Mix(graph, equalized, kernels, rounded, activations, speeds, split.for_gradients(), budget)
-    return Rounded(mix, exported, refused, calibrated)
+    """`exported` is the model as it was before the analysis."""
+    model = analysis.model
+    speeds, refused = allowed(model, settings.keep_float, kernels)
+    speeds.keep_only(analysis.candidates)
+    in_float = [node.name for node in model.exported.model.graph if regions.IN_FLOAT in node.metadata_props]
+    mix = Mix(analysis, kernels, speeds, budget, analysis.cache.at(in_float, settings.min_runtime))
+    return Rounded(mix, exported, refused, model.calibrated)
 
 
-def considered(
-    graph: Graph,
-    exported: Exported,
-    sample: Batch,
-    budget: Budget,
-    settings: Settings,
-    kernels: Kernels,
-    calibrated: bool,
-) -> tuple[Speeds, list[Refused]]:
-    """The forms that are worth trying at the size of `sample`. It leaves marks on `exported`."""
-    exact = kept_exact(exported.model.graph, budget.state)
-    found = [
-        Refused(x.layers, IN_THE_LOOP)
-        if isinstance(x, Weight) and exact.intersection(x.nodes + x.lookups)
-        else x
-        for x in find_weights(exported, settings.keep_float, kernels, calibrated=calibrated)
-    ]
+def allowed(model: Quantizable, keep_float: Sequence[str], kernels: Kernels) -> tuple[Speeds, list[Refused]]:
+    """The forms that --keep-float and --min-runtime leave. It marks the nodes that stay in float."""
+    exported, refused = model.exported, list(model.refused)
     for node in exported.model.graph:
         last = regions.result_of(node).value.producer() or node
-        if node in exact or kept_float(
-            exported, (*exported.owners_of(node), *exported.owners_of(last)), settings.keep_float
-        ):
+        if kept_float(exported, (*exported.owners_of(node), *exported.owners_of(last)), keep_float):
             node.metadata_props[regions.IN_FLOAT] = "1"
-    weights = [weight for weight in found if isinstance(weight, Weight)]
-    refused = [outcome for outcome in found if isinstance(outcome, Refused)]
-    possible = possible_forms(exported.model.graph, weights, kernels, calibrated=calibrated)
-    rates = None if "weigh_costs" in settings.skip else kernels.rates
-    return Speeds(Costs(graph, exported, weights, sample, rates), possible, weighed=bool(rates)), refused
+    forms = runnable_forms(model.possible, kernels)
+    for weight, possible in model.possible.items():
+        if reason := kept_float(exported, weight.owners, keep_float):
+            refused.append(Refused(weight.layers, reason))
+            del forms[weight]
+        elif STATIC in possible and STATIC not in forms[weight]:
+            weight.unfit = NO_ROW_TEST
+    return model.speeds(forms, kernels), refused
 
 
 @dataclass
@@ -142,8 +117,8 @@ def _reason(mix: Mix, weight: Weight, calibrated: bool) -> str:
         return mix.speeds.reasons[weight].value
     if not weight.nodes:
         stored = "a table is stored in int8, and only the rows that are read are expanded"
-        return stored if mix.candidates[weight] else "this target keeps tables in float"
-    if not mix.candidates[weight] and not calibrated:
+        return stored if mix.analysis.candidates[weight] else "this target keeps tables in float"
+    if not mix.analysis.candidates[weight] and not calibrated:
         return "int8 needs calibration on --data here"
     if weight.op == "ConvTranspose" and not mix.kernels.transposed:
         return "there is no integer kernel for a transposed convolution"

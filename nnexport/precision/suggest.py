@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nnexport.loading.data.split import Split, samples_for
+from nnexport.precision.analysis import quantizable
 from nnexport.precision.choose import Chooser
 from nnexport.precision.costs import Forms
 from nnexport.precision.mix import Mix
 from nnexport.precision.plan import Precisions
-from nnexport.precision.quantize import considered
-from nnexport.precision.validation import HeldOutValidation, Validation
+from nnexport.precision.quantize import allowed
+from nnexport.precision.validation import HeldOutValidation
 from nnexport.progress import announce
 from nnexport.results.records import Suggestion
 from nnexport.runtimes.scratch import Stopwatch
@@ -56,17 +57,22 @@ def suggestion(
     for change, forms in _changes(chooser, mix, purposes, shipped, doubt):
         speedup = time(shipped) / time(forms)
         if speedup >= _WORTH_SAYING and "tune_speed" not in settings.skip:
-            models = (chooser.kernels.lower(mix.exported, mix.plan(x)) for x in (shipped, forms))
-            speedup = Stopwatch(chooser.scratch, chooser.split.served).speedup(*models)
+            speedup = _timed_gain(chooser, mix, shipped, forms)
         if speedup >= _WORTH_SAYING:
             return change(speedup=speedup)
     return None
 
 
+def _timed_gain(chooser: Chooser, mix: Mix, shipped: Forms, forms: Forms) -> float:
+    stopwatch = Stopwatch(chooser.scratch, chooser.split.served)
+    cache = mix.place(shipped).at(mix.place(forms).key, stage="timings")
+    return cache.kept(lambda: stopwatch.speedup(mix.lowered(shipped), mix.lowered(forms)))
+
+
 def _with_samples(chooser: Chooser, count: int) -> Suggestion | None:
     """Too few samples ruled out forms before any was tried, so it is not known how many fit the budget."""
-    job = (chooser.graph, chooser.exported.copy(), chooser.split.served, chooser.budget, chooser.settings)
-    speeds, _ = considered(*job, chooser.kernels, calibrated=True)
+    job = (chooser.graph, chooser.exported, chooser.split.served, chooser.budget.state, chooser.kernels)
+    speeds, _ = allowed(quantizable(*job, calibrated=True), chooser.settings.keep_float, chooser.kernels)
     now = {w.name: form for w, form in chooser.mix.speeds.fastest().items()} if chooser.mix else {}
     speedup = speeds.costs.time({w: now.get(w.name) for w in speeds.forms})
     speedup /= speeds.costs.time(speeds.fastest()) or math.inf
@@ -104,10 +110,9 @@ def _forms(mix: Mix, chosen: Precisions) -> Forms:
 def _searched_again(chooser: Chooser, mix: Mix, budget: Budget) -> Forms:
     """The mix that a run with this budget would ship."""
     mix, budget = mix.afresh(budget), replace(budget, rounded=True)
-    mix.choose(chooser.int8_share(Validation(budget, chooser.split.search, chooser.scratch)))
+    mix.choose(chooser.int8_share(chooser.validation(budget)))
     verdict = HeldOutValidation(budget, chooser.split.held_out, chooser.scratch)
-    model = chooser.kernels.lower(mix.exported, mix.plan(mix.forms))
-    if not verdict.holds(chooser.scratch.open(model), drift_share=1, kl_share=1):
+    if not verdict.holds(mix.contender(mix.forms, chooser.scratch), drift_share=1, kl_share=1):
         mix.choose(chooser.int8_share(verdict))
     return mix.forms
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from nnexport.loading.data.split import Part
+from nnexport.precision.measurements import Contender
 from nnexport.results.records import Figure
 from nnexport.runtimes.scratch import Scratch
-from nnexport.tensors import Runner
 from nnexport.verdict import rule
 from nnexport.verdict.budget import Budget, Drift
 
@@ -39,16 +39,16 @@ class Validation:
     latest: Spent = field(default_factory=lambda: Spent(None, {}, {}))
 
     def fits(self, model: ir.Model) -> bool:
-        return self.holds(self.scratch.open(model))
+        return self.holds(Contender(lambda: self.scratch.open(model)))
 
-    def holds(self, run: Runner, drift_share: float = _DRIFT_SHARE, kl_share: float = _KL_SHARE) -> bool:
+    def holds(self, model: Contender, drift_share: float = _DRIFT_SHARE, kl_share: float = _KL_SHARE) -> bool:
         budget = replace(self.budget, questioner=None)  # generating takes long, and KL leads the same way
-        drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
+        drift = model.measure(budget, self.samples)
         over = _over(drift, drift_share, kl_share)
         if not budget.allows(drift.loss.value / _LOSS_SHARE):
             over["max_loss"] = math.inf
         if not over and self.samples.larger:
-            over = _over(self.budget.on_long_samples(run, self.samples.larger), _LARGER_SHARE, _LARGER_SHARE)
+            over = _over(model.on_long_samples(budget, self.samples.larger), _LARGER_SHARE, _LARGER_SHARE)
         self.latest = Spent(
             max(drift.figures, key=rule.limit_used, default=None), over, _needs(drift, budget)
         )
@@ -59,14 +59,14 @@ class HeldOutValidation(Validation):
     """Holds candidates to the verdict's own rule, on its own samples. It serves once the verdict said no."""
 
     def holds(
-        self, run: Runner, drift_share: float = _REBUILT_SHARE, kl_share: float = _REBUILT_SHARE
+        self, model: Contender, drift_share: float = _REBUILT_SHARE, kl_share: float = _REBUILT_SHARE
     ) -> bool:
         max_kl = self.budget.max_kl and self.budget.max_kl * kl_share
         budget = replace(self.budget, max_drift=self.budget.max_drift * drift_share, max_kl=max_kl)
-        drift = budget.measure(run, self.samples, scored=budget.max_loss is not None)
+        drift = model.measure(budget, self.samples)
         worst, needs = max(drift.figures, key=rule.limit_used, default=None), _needs(drift, budget)
         if budget.passes(drift) and self.samples.larger:
-            drift = budget.on_long_samples(run, self.samples.larger)
+            drift = model.on_long_samples(budget, self.samples.larger)
         self.latest = Spent(worst, _over(drift, used=rule.bound_used), needs)
         return budget.passes(drift)
 

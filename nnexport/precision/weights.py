@@ -60,7 +60,7 @@ def _contents(value: ir.Value) -> np.ndarray:
 
 
 def find_weights(
-    exported: Exported, keep_float: Sequence[str], kernels: Kernels, *, calibrated: bool = True
+    exported: Exported, kernels: Kernels, *, calibrated: bool = True
 ) -> Iterator[Weight | Refused]:
     graph = exported.model.graph
     raw, normalized = raw_values(graph), normalized_values(graph)
@@ -75,7 +75,7 @@ def find_weights(
             continue
         inputs = [source(node) for node in found.nodes]
         found.normalized = (at_each_position if found.op == "Conv" else normalized).issuperset(inputs)
-        reason = kept_float(exported, found.owners, keep_float) or _obstacle(found, kernels)
+        reason = _obstacle(found, kernels)
         reason = reason or (_unsafe_on_raw_input(found, calibrated) if raw.intersection(inputs) else None)
         yield Refused(found.layers, reason) if reason else found
 

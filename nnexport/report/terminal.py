@@ -101,6 +101,7 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
         ("Drift", "", _drift(report)),
         ("Layers", "", _layers(report, layer_count, width)),
         ("Passes", "", _passes(report)),
+        ("Cache", "", [_one_line(f"reused: {', '.join(report.reused)}")] if report.reused else []),
         *(("Warning", "yellow", [plain(text)]) for text in report.warnings),
         *(("Note", "", [plain(text)]) for text in report.notes),
     ]

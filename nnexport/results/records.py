@@ -421,6 +421,7 @@ class Report(Record):
     search: Search | None = None
     state: State | None = None
     seconds: dict[str, float] = {}  # that each stage took
+    reused: list[str] = []  # what came from the cache, and was not worked out again
     command: list[str] | None = None  # that makes this result again; None if an argument was a Python object
     from_python: bool = False  # so advice is spelled as keyword arguments
     files: dict[str, str] = {}  # the SHA-256 of each model file that was written with this report

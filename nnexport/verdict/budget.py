@@ -81,6 +81,16 @@ class Budget(Limits):
         """The tasks whose answers can be compared."""
         return [task for task in dict.fromkeys([self.function, *self.tasks.values()]) if task and task.metric]
 
+    def identity(self) -> list | None:
+        """What it reads of the outputs, whatever its limits are: for a key of the cache.
+
+        None if a task derives arrays of its own, since the user's function is no part of any key.
+        """
+        if any(task.derives for task in self.answering):
+            return None
+        purposes = {name: x.purpose.model_dump(exclude={"reason"}) for name, x in self.tasks.items()}
+        return [purposes, self.max_kl is None, self.state]
+
     def for_purposes(self, purposes: Purposes) -> "Budget":
         tasks = purposes.tasks()
         own = {

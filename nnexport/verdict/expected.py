@@ -66,11 +66,17 @@ class Reference:
         store(expected := self._expected(batch, self.original(batch)), file)
         return expected
 
+    @property
+    def decides(self) -> bool:
+        """Whether the model may take decisions on float scores. Its first batch tells."""
+        return self._jitter is None or bool(self._jitter.seen & {"decides", "ranks"})
+
     def _expected(self, batch: Batch, outputs: Batch) -> Expected:
         if self._jitter is None:
             self._jitter = _Jitter()
             self._noise = self._measure_noise(batch, outputs, self._jitter)
-        if not (seen := self._jitter.seen) & {"decides", "ranks"}:
+        seen = self._jitter.seen
+        if not self.decides:
             return Expected(outputs, self._noise)
         leans = [_Lean(direction, self.width) for direction in (1, -1)]
         alternatives = [found for lean in leans if (found := self._run(batch, lean)) and lean.changed]

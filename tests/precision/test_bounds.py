@@ -68,7 +68,7 @@ def exported():
 
 
 def found(exported, calibrated):
-    return list(find_weights(exported, (), Cpu(Settings()).kernels, calibrated=calibrated))
+    return list(find_weights(exported, Cpu(Settings()).kernels, calibrated=calibrated))
 
 
 def test_only_what_follows_a_normalization_counts_as_bounded(exported):

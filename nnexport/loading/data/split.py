@@ -77,6 +77,11 @@ class Part:
             yield [alike[n : n + size] for alike in by_shape.values() for n in range(0, len(alike), size)]
             start, stop = stop, 2 * stop
 
+    def identity(self) -> list:
+        """Which of the samples it holds, and in what form: for a key of the cache."""
+        own = {name: x for name, x in vars(self).items() if name not in ("samples", "larger")}
+        return [own, self.larger.identity() if self.larger else None]
+
     def sample(self) -> Batch:
         """The first one."""
         return next(iter(self.first(1)))

@@ -13,6 +13,7 @@ from nnexport.errors import InputError
 from nnexport.graph.graph import Graph, layers_of
 from nnexport.graph.outcome import Applied, Outcome, Refused
 from nnexport.loading.data.split import Split
+from nnexport.precision.measurements import Contender
 from nnexport.precision.pruning.cuts import Cut, LinearWeights, find_cuts
 from nnexport.precision.sensitivity import traced_with_gradients
 from nnexport.precision.validation import HeldOutValidation, Validation
@@ -58,7 +59,7 @@ def prune(graph: Graph, split: Split, budget: Budget, keep_float: Sequence[str],
     def fits(step: int, validation: Validation, *shares: float) -> bool:
         sizes = _sizes(cuts, _KEPT[step])
         changes = {cut.last: cut.dense(size) for cut, size in sizes.items()}
-        return bool(sizes) and validation.holds(_Trying(graph, changes), *shares)
+        return bool(sizes) and validation.holds(Contender(lambda: _Trying(graph, changes)), *shares)
 
     good, bad = -1, len(_KEPT) if cuts else 0
     while bad - good > 1:

@@ -24,7 +24,7 @@ from tests.jobs import error, optimize
 
 def lowered(exported, form):
     kernels = cpu.Cpu(Settings()).kernels
-    weights = find_weights(exported, (), kernels)
+    weights = find_weights(exported, kernels)
     return cpu.lower(
         exported, Plan({w.name: candidates(w, [form], Calibration(), kernels)[form] for w in weights})
     )
