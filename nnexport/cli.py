@@ -375,9 +375,9 @@ def bench(
         raise InputError(f"--seconds must be a positive number up to {_MAX_SECONDS}, not {seconds:g}.")
     with working() as progress:
         from nnexport.runtimes import bench as alone
-        from nnexport.runtimes import contenders, side_by_side
+        from nnexport.runtimes import entrants, side_by_side
 
-        compares = len(models) > 1 or contenders.is_onnx_file(models[0])
+        compares = len(models) > 1 or entrants.is_onnx_file(models[0])
         measure = partial(side_by_side.compare, models) if compares else partial(alone.bench, models[0])
         benchmark = measure(
             batches=batch or (),

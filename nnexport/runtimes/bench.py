@@ -10,7 +10,7 @@ from nnexport.progress import Progress, announce, announcing_to
 from nnexport.results.folder import read_report
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Benchmark, Timing
-from nnexport.runtimes.contenders import open_contender
+from nnexport.runtimes.entrants import open_entrant
 from nnexport.runtimes.session import refuse_decoder
 from nnexport.runtimes.shared_inputs import SharedInputs
 from nnexport.runtimes.timing import checked_threads, default_threads, latencies
@@ -32,7 +32,7 @@ def bench(
     timings = []
     with announcing_to(progress):
         for thread_count in thread_counts(threads):
-            result = open_contender(folder, threads=thread_count, provider=provider)
+            result = open_entrant(folder, threads=thread_count, provider=provider)
             inputs = SharedInputs([result], data)
             for size in inputs.batch_sizes(batches):
                 (batch,) = inputs.batches(size)

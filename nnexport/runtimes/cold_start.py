@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnexport.errors import InputError, first_line
-from nnexport.runtimes.contenders import open_contender
+from nnexport.runtimes.entrants import open_entrant
 from nnexport.tensors import Batch
 
 _FURTHER_CALLS = 2  # ONNX Runtime allocates its planned memory in the second call
@@ -48,9 +48,9 @@ def cold_start(path: Path, batch: Batch, *, threads: int, provider: str | None) 
 def _serve(path: str, inputs: str, names: list[str], threads: int, provider: str | None) -> None:
     with np.load(inputs) as arrays:
         batch = dict(zip(names, arrays.values(), strict=True))
-    contender = open_contender(Path(path), threads=threads, provider=provider)
-    contender.answer(batch)
-    answered, call = time.perf_counter(), contender.timed(batch)
+    entrant = open_entrant(Path(path), threads=threads, provider=provider)
+    entrant.answer(batch)
+    answered, call = time.perf_counter(), entrant.timed(batch)
     for _ in range(_FURTHER_CALLS):
         call()
     print("\n" + json.dumps([answered, _peak_memory()]))

@@ -10,7 +10,7 @@ from nnexport.formatting import figure
 from nnexport.loading.messages import listed
 from nnexport.results.folder import changed_files
 from nnexport.results.records import Report
-from nnexport.runtimes.contenders import Contender
+from nnexport.runtimes.entrants import Entrant
 from nnexport.tasks import TASKS
 from nnexport.tasks.classify import Classify
 from nnexport.tensors import Batch
@@ -18,7 +18,7 @@ from nnexport.tensors import Batch
 _UNRELATED = 0.5  # a difference that rounding seldom reaches; unrelated outputs differ by 1.4 or more
 
 
-def drifts(contenders: Sequence[Contender]) -> list[float | None]:
+def drifts(entrants: Sequence[Entrant]) -> list[float | None]:
     """Each report's largest error of a whole output, among the float outputs that all the reports have.
 
     The part that decided a verdict would not do, since its measure depends on the task and the budget.
@@ -27,7 +27,7 @@ def drifts(contenders: Sequence[Contender]) -> list[float | None]:
         {y.name: y.error for y in x.report.outputs if y.mismatch is None and y.error is not None}
         if x.report
         else {}
-        for x in contenders
+        for x in entrants
     ]
     common = {name for own in errors for name in own if all(name in other for other in errors if other)}
     return [max((own[name] for name in common or own if name in own), default=None) for own in errors]
@@ -42,7 +42,7 @@ def agreement(report: Report) -> tuple[str, float] | tuple[None, None]:
     return (f"{Classify.name}: {Classify.metric}", min(shares)) if is_old else (None, None)
 
 
-def differences(lead: Contender, expected: Batch, other: Contender, actual: Batch) -> dict[str, float]:
+def differences(lead: Entrant, expected: Batch, other: Entrant, actual: Batch) -> dict[str, float]:
     """For each of `other`'s outputs that the lead has too: by its name, or else the nearest of its shape."""
     fills = [value for x in (lead, other) if x.report for value in _padding_fills(x.report)]
 
@@ -59,7 +59,7 @@ def differences(lead: Contender, expected: Batch, other: Contender, actual: Batc
     return found
 
 
-def on_outputs(lead: Contender, other: Contender, apart: dict[str, float]) -> Iterator[str]:
+def on_outputs(lead: Entrant, other: Entrant, apart: dict[str, float]) -> Iterator[str]:
     """Warnings that `other` may be another model than the lead, or does another amount of work."""
     hashes = [x.report.origin.weights_sha256 for x in (lead, other) if x.report and x.report.origin]
     theirs, own = ([y.name for y in x.runner.outputs] for x in (lead, other))
@@ -74,12 +74,12 @@ def on_outputs(lead: Contender, other: Contender, apart: dict[str, float]) -> It
         yield f"{other} computes {listed(own)}, and {lead} computes {listed(theirs)}."
 
 
-def on_reports(contenders: Sequence[Contender], synthetic: bool) -> Iterator[str]:
+def on_reports(entrants: Sequence[Entrant], synthetic: bool) -> Iterator[str]:
     """Warnings on the figures that come from reports, and on made-up inputs."""
-    reports = {str(x): x.report for x in contenders if x.report}
-    for contender in contenders:
-        if (report := contender.report) and (changed := changed_files(contender.path, report)):
-            yield f"{contender}: {changed[0]} has changed since its drift was measured."
+    reports = {str(x): x.report for x in entrants if x.report}
+    for entrant in entrants:
+        if (report := entrant.report) and (changed := changed_files(entrant.path, report)):
+            yield f"{entrant}: {changed[0]} has changed since its drift was measured."
     for name, report in reports.items():
         if not report.ok:
             yield f"{name} failed its checks. {' '.join(report.problems[:1])}".strip()

@@ -17,7 +17,7 @@ from nnexport.loading.data.specs import fits
 from nnexport.loading.messages import listed
 from nnexport.loading.raw.columns import Columns
 from nnexport.loading.raw.preparing import find_preparer
-from nnexport.runtimes.contenders import Contender, naming
+from nnexport.runtimes.entrants import Entrant, naming
 from nnexport.runtimes.inference import batch_size, batches_to_run
 from nnexport.runtimes.session import Session
 from nnexport.tensors import BATCH, Batch, TensorSpec
@@ -29,11 +29,11 @@ _MAX_INPUT_BYTES = 4 << 30
 
 
 class SharedInputs:
-    def __init__(self, contenders: Sequence[Contender], data: Path | None) -> None:
-        self._contenders = contenders
-        self.lead = lead = next((x for x in contenders if x.report), contenders[0])
+    def __init__(self, entrants: Sequence[Entrant], data: Path | None) -> None:
+        self._entrants = entrants
+        self.lead = lead = next((x for x in entrants if x.report), entrants[0])
         self._specs = lead.runner.inputs if lead.report else _with_batch_axis(lead.runner.inputs)
-        self._sources = [_paired(self._specs, x.runner.inputs) for x in contenders]
+        self._sources = [_paired(self._specs, x.runner.inputs) for x in entrants]
         self._limits = self._common_limits()
         self._example = self._read(data) if data else self._made_up()
 
@@ -58,38 +58,38 @@ class SharedInputs:
             name: example[name].take(np.arange(size) % example[name].shape[axis], axis)
             for name, axis in axes.items()
         }
-        pairs = zip(self._contenders, self._sources, strict=True)
+        pairs = zip(self._entrants, self._sources, strict=True)
         return [batch if x is self.lead else self._given_to(x, sources, batch) for x, sources in pairs]
 
     def differences(self) -> Iterator[str]:
         """A sentence for each way in which a model's inputs are not the lead's."""
-        for contender, sources in zip(self._contenders, self._sources, strict=True):
-            paired = [(x, sources[x.name]) for x in contender.runner.inputs if x.name in sources]
+        for entrant, sources in zip(self._entrants, self._sources, strict=True):
+            paired = [(x, sources[x.name]) for x in entrant.runner.inputs if x.name in sources]
             changed = (
                 f"{source.name} as {x.name}" + f" in {x.dtype}" * (x.dtype != source.dtype)
                 for x, source in paired
                 if (x.name, x.dtype) != (source.name, source.dtype)
             )
             if text := listed(changed):
-                yield f"{contender} is given {text}."
-            if further := [x for x in contender.runner.inputs if x.name not in sources]:
+                yield f"{entrant} is given {text}."
+            if further := [x for x in entrant.runner.inputs if x.name not in sources]:
                 filled = (f"{x.name}, filled with {_filler(x)}" for x in further)
-                yield f"{contender} also takes {'; '.join(filled)}."
+                yield f"{entrant} also takes {'; '.join(filled)}."
             if unused := [x.name for x in self._specs if x not in sources.values()]:
-                yield f"{contender} does not take {listed(unused)}."
+                yield f"{entrant} does not take {listed(unused)}."
 
     def _common_limits(self) -> dict[str, tuple[int, int]]:
         """For each of the lead's dynamic axes that some model restricts, the least and the greatest size."""
         limits: dict[str, tuple[int, int]] = {}
-        for contender, sources in zip(self._contenders, self._sources, strict=True):
-            for spec in (x for x in contender.runner.inputs if x.name in sources):
+        for entrant, sources in zip(self._entrants, self._sources, strict=True):
+            for spec in (x for x in entrant.runner.inputs if x.name in sources):
                 for axis, own in zip(sources[spec.name].shape, spec.shape, strict=False):
-                    if isinstance(axis, str) and (sizes := _allowed(contender, spec, own)):
+                    if isinstance(axis, str) and (sizes := _allowed(entrant, spec, own)):
                         least, most = limits.get(axis, sizes)
                         limits[axis] = max(least, sizes[0]), min(most, sizes[1])
                         if limits[axis][0] > limits[axis][1]:
                             raise InputError(
-                                f"No size of the axis '{axis}' suits all the models: {contender} takes "
+                                f"No size of the axis '{axis}' suits all the models: {entrant} takes "
                                 f"{_span(*sizes)}, and another takes {_span(least, most)}. Export them for "
                                 "the same size."
                             )
@@ -113,7 +113,7 @@ class SharedInputs:
             shape = list(map(self._limited, spec.shape, shape))
             values = random.uniform(0.1, 1, shape) if np.dtype(spec.dtype).kind == "f" else np.ones(shape)
             if decoder and spec.name == decoder.names.tokens:  # 1 may be the id that it hides as padding
-                known = min(x.decoder.generation.vocabulary for x in self._contenders if x.decoder)
+                known = min(x.decoder.generation.vocabulary for x in self._entrants if x.decoder)
                 values = np.floor(random.uniform(0, known, shape))
             batch[spec.name] = values.astype(spec.dtype)
         return batch
@@ -133,10 +133,10 @@ class SharedInputs:
             return batch
         raise InputError(f"{data} holds no samples.")
 
-    def _given_to(self, contender: Contender, sources: dict[str, TensorSpec], batch: Batch) -> Batch:
+    def _given_to(self, entrant: Entrant, sources: dict[str, TensorSpec], batch: Batch) -> Batch:
         given, sizes = {}, dict[int | str, int]()
-        with naming(contender):
-            for spec in (x for x in contender.runner.inputs if x.name in sources):
+        with naming(entrant):
+            for spec in (x for x in entrant.runner.inputs if x.name in sources):
                 x = batch[name := sources[spec.name].name]
                 if not fits(x.shape, spec):
                     raise InputError(
@@ -145,7 +145,7 @@ class SharedInputs:
                     )
                 given[spec.name] = cast(x, spec.dtype, name)
                 sizes |= dict(zip(spec.shape, x.shape, strict=True))
-            for spec in (x for x in contender.runner.inputs if x.name not in sources):
+            for spec in (x for x in entrant.runner.inputs if x.name not in sources):
                 shape = [sizes.get(a) if isinstance(a, str) else a for a in spec.shape]
                 if None in shape:
                     raise InputError(
@@ -175,12 +175,12 @@ def _paired(lead: list[TensorSpec], own: list[TensorSpec]) -> dict[str, TensorSp
     return sources
 
 
-def _allowed(contender: Contender, spec: TensorSpec, axis: int | str) -> tuple[int, int] | None:
+def _allowed(entrant: Entrant, spec: TensorSpec, axis: int | str) -> tuple[int, int] | None:
     if isinstance(axis, int):
         return axis, axis
-    if (decoder := contender.decoder) and spec.name == decoder.names.tokens and axis != BATCH:
+    if (decoder := entrant.decoder) and spec.name == decoder.names.tokens and axis != BATCH:
         return (1, context - 1) if (context := decoder.generation.context) else None
-    limits = contender.report.ranges.get(axis) if contender.report else None
+    limits = entrant.report.ranges.get(axis) if entrant.report else None
     return limits and (limits[0], limits[2])
 
 

@@ -16,7 +16,7 @@ from nnexport.results.records import BenchedModel, Benchmark, Timing
 from nnexport.runtimes import fairness
 from nnexport.runtimes.bench import thread_counts, timing_of
 from nnexport.runtimes.cold_start import cold_start
-from nnexport.runtimes.contenders import Contender, naming, open_contender
+from nnexport.runtimes.entrants import Entrant, naming, open_entrant
 from nnexport.runtimes.shared_inputs import SharedInputs
 from nnexport.runtimes.timing import interleaved, ratio
 from nnexport.tensors import Batch
@@ -78,35 +78,35 @@ class _Race:
     def timed(self, threads: int) -> list[tuple[BenchedModel, Timing, Batch]]:
         """Adds each model's timings on so many threads to its row, and returns them with their inputs."""
         announce("Loading the models")
-        contenders = [open_contender(x, threads=threads, provider=self.provider) for x in self.paths]
-        _check_decoders(contenders, self.data)
-        inputs, timed = SharedInputs(contenders, self.data), []
+        entrants = [open_entrant(x, threads=threads, provider=self.provider) for x in self.paths]
+        _check_decoders(entrants, self.data)
+        inputs, timed = SharedInputs(entrants, self.data), []
         for size in inputs.batch_sizes(self.batches):
             announce(f"Timing batch {size} on {count(threads, 'thread')}")
             batches = inputs.batches(size)
-            outputs = list(map(_answer, contenders, batches))
+            outputs = list(map(_answer, entrants, batches))
             if not self.rows:
-                self._describe(contenders, inputs, outputs)
+                self._describe(entrants, inputs, outputs)
             del outputs
-            timings = self._timings(contenders, batches, size, threads)
+            timings = self._timings(entrants, batches, size, threads)
             for row, timing, batch in zip(self.rows, timings, batches, strict=True):
                 row.timings.append(timing)
                 timed.append((row, timing, batch))
         return timed
 
-    def _describe(self, contenders: list[Contender], inputs: SharedInputs, outputs: list[Batch]) -> None:
+    def _describe(self, entrants: list[Entrant], inputs: SharedInputs, outputs: list[Batch]) -> None:
         lead, self.reference = inputs.lead, str(inputs.lead)
-        expected = next(y for x, y in zip(contenders, outputs, strict=True) if x is lead)
-        for contender, actual, drift in zip(contenders, outputs, fairness.drifts(contenders), strict=True):
-            report, apart = contender.report, {}
-            if contender is not lead:
-                apart = fairness.differences(lead, expected, contender, actual)
-                self.warnings += fairness.on_outputs(lead, contender, apart)
+        expected = next(y for x, y in zip(entrants, outputs, strict=True) if x is lead)
+        for entrant, actual, drift in zip(entrants, outputs, fairness.drifts(entrants), strict=True):
+            report, apart = entrant.report, {}
+            if entrant is not lead:
+                apart = fairness.differences(lead, expected, entrant, actual)
+                self.warnings += fairness.on_outputs(lead, entrant, apart)
             measure, agreement = fairness.agreement(report) if report else (None, None)
             row = BenchedModel(
-                model=str(contender),
-                provider=contender.provider,
-                size_bytes=contender.size(),
+                model=str(entrant),
+                provider=entrant.provider,
+                size_bytes=entrant.size(),
                 ok=report.ok if report else None,
                 drift=drift,
                 agreement=agreement,
@@ -114,34 +114,34 @@ class _Race:
                 difference=max(apart.values(), default=None),
             )
             self.rows.append(row)
-        self.warnings += fairness.on_reports(contenders, synthetic=self.data is None)
+        self.warnings += fairness.on_reports(entrants, synthetic=self.data is None)
         self.notes += inputs.differences()
 
     def _timings(
-        self, contenders: list[Contender], batches: list[Batch], size: int, threads: int
+        self, entrants: list[Entrant], batches: list[Batch], size: int, threads: int
     ) -> list[Timing]:
-        pairs = {str(n): pair for n, pair in enumerate(zip(contenders, batches, strict=True))}
-        seconds = self.seconds * len(contenders)
+        pairs = {str(n): pair for n, pair in enumerate(zip(entrants, batches, strict=True))}
+        seconds = self.seconds * len(entrants)
         rounds = interleaved({key: x.timed(batch) for key, (x, batch) in pairs.items()}, seconds=seconds)
         self.warnings += [_BUSY] * rounds.noisy
         timings = {key: timing_of(rounds.calls[key], x, size, threads) for key, (_, x) in pairs.items()}
         for key, timing in timings.items():
             timing.speedup = ratio(rounds["0"], rounds[key])
-        if contenders[0].decoder:
+        if entrants[0].decoder:
             prompts = {key: partial(x.answer, batch) for key, (x, batch) in pairs.items()}
             for key, times in interleaved(prompts, seconds=0, min_rounds=_FIRST_TOKEN_ROUNDS).items():
                 timings[key].first_token_ms = 1000 * float(np.median(times))
         return list(timings.values())
 
 
-def _answer(contender: Contender, batch: Batch) -> Batch:
-    with naming(contender):
-        return contender.answer(batch)
+def _answer(entrant: Entrant, batch: Batch) -> Batch:
+    with naming(entrant):
+        return entrant.answer(batch)
 
 
-def _check_decoders(contenders: Sequence[Contender], data: Path | None) -> None:
+def _check_decoders(entrants: Sequence[Entrant], data: Path | None) -> None:
     """A step with a cache and a call on a whole sequence are not the same work."""
-    decoder, other = (next((x for x in contenders if bool(x.decoder) is y), None) for y in (True, False))
+    decoder, other = (next((x for x in entrants if bool(x.decoder) is y), None) for y in (True, False))
     if decoder and other:
         raise InputError(
             f"{decoder} was made with --generate and is timed token by token, and {other} was not. Compare "

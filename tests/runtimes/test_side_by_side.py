@@ -17,7 +17,7 @@ from nnexport.report.comparison import print_comparison
 from nnexport.results.records import Agreement, Data, Gpu, Origin, Output, Settings
 from nnexport.runtimes import side_by_side
 from nnexport.runtimes.cold_start import ColdStart, cold_start
-from nnexport.runtimes.contenders import Contender, open_contender
+from nnexport.runtimes.entrants import Entrant, open_entrant
 from tests.hub_models import bert
 from tests.runtimes.results import DOUBLE, LOOKUP, make_result, onnx_model
 
@@ -30,10 +30,8 @@ TEXT = "(int64[n, t] input_ids) => (int64[n, t] y) { y = Neg(input_ids) }"
 def fed(tmp_path, monkeypatch):
     """For each model, the inputs of its latest timing. No process is started."""
     monkeypatch.chdir(tmp_path)
-    batches, timed = {}, Contender.timed
-    monkeypatch.setattr(
-        Contender, "timed", lambda x, batch: batches.update({str(x): batch}) or timed(x, batch)
-    )
+    batches, timed = {}, Entrant.timed
+    monkeypatch.setattr(Entrant, "timed", lambda x, batch: batches.update({str(x): batch}) or timed(x, batch))
     monkeypatch.setattr(side_by_side, "cold_start", lambda *_, **__: ColdStart(250, 10**8))
     return batches
 
@@ -86,10 +84,10 @@ def test_each_model_is_timed_on_its_own_calls(monkeypatch):
     """The clock moves only in a call: by 1 ms for `a`, and by 4 ms for `b`."""
     now = [0.0]
 
-    def timed(contender, _batch):
-        return lambda: now.append(now[-1] + {"a": 0.001, "b": 0.004}[str(contender)])
+    def timed(entrant, _batch):
+        return lambda: now.append(now[-1] + {"a": 0.001, "b": 0.004}[str(entrant)])
 
-    monkeypatch.setattr(Contender, "timed", timed)
+    monkeypatch.setattr(Entrant, "timed", timed)
     monkeypatch.setattr("nnexport.runtimes.timing.time.perf_counter", lambda: now[-1])
     timings = [row.timings[0] for row in compare(folder("a"), folder("b")).models]
     figures = [value for x in timings for value in (x.p50_ms, x.samples_per_second, x.speedup)]
@@ -251,7 +249,7 @@ def test_size_and_memory_follow_the_model_and_not_the_process_that_asks():
     model = onnx_model("(int64[n] ids) => (float[n, 1000] y) { y = Gather(table, ids) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((16000, 1000), "float32"), "table"))
     onnx.save(model, "large.onnx", save_as_external_data=True, location="w" * 200)
-    size = open_contender(Path("large.onnx"), threads=1, provider=None).size()
+    size = open_entrant(Path("large.onnx"), threads=1, provider=None).size()
     assert size == 64_000_000 + Path("large.onnx").stat().st_size
     batches = ({"ids": np.zeros(count, "int64")} for count in (1, 16000))
     few, many = (cold_start(Path("large.onnx"), x, threads=1, provider=None) for x in batches)

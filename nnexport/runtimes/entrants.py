@@ -27,7 +27,7 @@ _LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])
 
 
 @dataclass
-class Contender:
+class Entrant:
     """A model that is open. A plain file has no `report`."""
 
     path: Path
@@ -78,22 +78,22 @@ def is_onnx_file(path: Path) -> bool:
     return checked_path("the model", path).suffix.lower() == ".onnx" and not path.is_dir()
 
 
-def open_contender(path: Path, *, threads: int, provider: str | None) -> Contender:
+def open_entrant(path: Path, *, threads: int, provider: str | None) -> Entrant:
     if is_onnx_file(path):
-        return Contender(path, None, _open_file(path, threads, provider or "cpu"), provider or "cpu")
+        return Entrant(path, None, _open_file(path, threads, provider or "cpu"), provider or "cpu")
     report = read_report(path)
     runner = open_runner(path, report, threads=threads, provider=provider)
     own = "cpu" if isinstance(runner, OrtRunner | Decoder) else _RUNTIMES.get(report.settings.target, "")
-    return Contender(path, report, runner, provider or own)
+    return Entrant(path, report, runner, provider or own)
 
 
 @contextmanager
-def naming(contender: Contender) -> Iterator[None]:
+def naming(entrant: Entrant) -> Iterator[None]:
     """Among several models, a message has to say which one it is about."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{contender}: {error}") from error
+        raise InputError(f"{entrant}: {error}") from error
 
 
 def _open_file(file: Path, threads: int, provider: str) -> OrtRunner:
