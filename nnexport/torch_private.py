@@ -175,11 +175,13 @@ def watching_branches(
     listener: Callable[[Any, bool], None],
     is_models: Callable[[str], bool],
     reads_cache: Callable[[FrameType], bool],
+    needs_no_key: Callable[[FrameType], bool],
 ) -> Iterator[None]:
     """`listener(expression, is_branch)` hears what held each time the model's code tested a traced size.
 
     torch's own list leaves out what follows from its assumption that no size is 0 or 1. `is_models` says
     whether a Python module's name is of that code. There a size may also be a dict's key, which fixes it.
+    Where the code `needs_no_key`, a size stays unhashable, as torch has it.
 
     A line that `reads_cache` sees a size larger than any before it, which fixes nothing and is no branch.
     """
@@ -207,6 +209,8 @@ def watching_branches(
 
     def as_key(self: Any) -> int:
         if frame := calling_model():
+            if needs_no_key(frame):
+                return hashed(self)
             keys[id(self)] = self, hash(self.node.expr if reads_cache(frame) else int(self))
         return keys[id(self)][1] if id(self) in keys else hashed(self)
 

@@ -9,8 +9,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 import nnexport
+from nnexport import structure
 from nnexport.drift.baseline import Comparison
 from nnexport.export.editing import DOMAIN
 from nnexport.export.exporter import OPSET, Exported
@@ -34,6 +36,32 @@ def run_plain(result, **inputs):
     """The shipped file in a default session, as a user without nnexport runs it."""
     session = ort.InferenceSession(result.path / "model.onnx")
     return session.run(None, {name: np.asarray(x) for name, x in inputs.items()})
+
+
+def assert_as_dynamic_as_stock(model, inputs, report, **constants):
+    """Each axis that plain `torch.export` keeps dynamic, and that the model takes larger, is dynamic here."""
+    auto = tree_map(lambda x: dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO), inputs)
+    try:
+        program = torch.export.export(
+            model, (), inputs | constants, dynamic_shapes=auto | dict.fromkeys(constants)
+        )
+    except Exception:  # then there is nothing to fall behind
+        return
+    tensors, layout = tree_flatten(inputs)
+    traced = (node.meta["val"] for node in program.graph.find_nodes(op="placeholder"))
+    stock = [list(map(str, x.shape)) for x in traced if torch.is_tensor(x)][-len(tensors) :]
+    ours = {entry.name: entry for entry in report.inputs}
+    names = ["_".join(map(str, path)) for path, _ in structure.leaves(inputs)]
+    for name, sizes in zip(names, stock, strict=True):
+        for axis, symbol in enumerate(sizes):
+            if not symbol.isdigit() and isinstance(ours[name].shape[axis], int):
+                pairs = zip(tensors, stock, strict=True)
+                larger = [x.repeat([1 + (size == symbol) for size in shape]) for x, shape in pairs]
+                try:
+                    model(**tree_unflatten(larger, layout), **constants)
+                except Exception:
+                    continue
+                raise AssertionError(f"axis {axis} of {name} is fixed: {ours[name].fixed.get(axis)}")
 
 
 def op_types(result):

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributions as D
 import torch.nn.functional as F
+from einops import einsum, pack, rearrange, reduce, repeat, unpack
 from torch import nn
 
 from nnexport import cli, structure
-from tests.jobs import ALL_INT8, AS_IF_LARGE, error, optimize, run_plain
+from tests.jobs import ALL_INT8, AS_IF_LARGE, assert_as_dynamic_as_stock, error, optimize, run_plain
 from tests.support import Net, mostly_slow
 
 
@@ -31,6 +32,7 @@ def check(model, data, fresh, folder, limit=1e-4, **options):
         expected = structure.tensors(model(**fresh))
     for y, actual in zip(expected, run_plain(result, **single), strict=True):
         assert error(y, actual) < limit
+    assert_as_dynamic_as_stock(model, fresh, result.report)
     return result
 
 
@@ -88,7 +90,17 @@ def windows(m, x):
     return [x * shape(16, periodic=periodic) for shape in shapes for periodic in (True, False)]
 
 
+def with_einops(m, x):
+    heads = rearrange(m.a(x), "b t (h d) -> b h t d", h=2)
+    scores = einsum(heads, heads, "b h i d, b h j d -> b h i j").softmax(-1)
+    y = rearrange(scores @ heads, "b h t d -> (b t) (h d)")
+    y = rearrange(m.b(y), "(b t) c -> b t c", b=x.shape[0])
+    joined, sizes = pack([repeat(m.a.bias, "c -> b c", b=len(x)), y], "b * c")
+    return *unpack(joined.cumsum(1), sizes, "b * c"), reduce(y, "b (t 3) c -> b t c", "max")
+
+
 SPELLINGS = {
+    "einops": with_einops,
     "writes": writes,
     "diagonals": diagonals,
     "assigned weights": assigned_weights,
@@ -107,7 +119,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_slow(SPELLINGS, ["assigned weights", "float64 passage"]))
+@pytest.mark.parametrize("name", mostly_slow(SPELLINGS, ["einops", "assigned weights", "float64 passage"]))
 def test_a_spelling_gives_the_models_values_at_other_sizes(name, tmp_path):
     check(net(SPELLINGS[name]), torch.randn(8, 6, 16), {"x": torch.randn(3, 9, 16)}, tmp_path)
 

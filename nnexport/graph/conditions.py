@@ -1,5 +1,6 @@
 """Conditions on input sizes, under which the captured path through the model's code is the right one."""
 
+import dis
 import itertools
 import math
 import operator
@@ -125,8 +126,24 @@ def branches(reads_cache: Callable[[FrameType], bool]) -> Iterator[dict[Any, boo
     def hear(expression: Any, is_branch: bool) -> None:
         taken[expression] = is_branch or taken.get(expression, False)
 
-    with torch_private.watching_branches(hear, is_models, reads_cache):
+    with torch_private.watching_branches(hear, is_models, reads_cache, _expects_unhashable):
         yield taken
+
+
+def _expects_unhashable(frame: FrameType | None) -> bool:
+    """Whether the code runs under `except TypeError`, by which einops and others get past their caches.
+
+    A handler outside the layer that is running, or one for other errors too, is not meant for that.
+    """
+    while frame and is_models(frame.f_globals.get("__name__", "")):
+        code: Any = dis.Bytecode(frame.f_code)
+        for block in code.exception_entries:
+            if block.start <= frame.f_lasti < block.end:
+                _, caught, match, *_ = (step for step in code if step.offset >= block.target)
+                if (caught.argval, match.opname) == ("TypeError", "CHECK_EXC_MATCH"):
+                    return True
+        frame = frame.f_back
+    return False
 
 
 def is_models(module: str) -> bool:

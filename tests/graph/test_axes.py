@@ -5,11 +5,13 @@ import io
 
 import pytest
 import torch
+from einops.layers.torch import Rearrange
 from torch import nn
 from torch.export import Dim
 
 from nnexport.graph.axis_names import named_by_role
-from tests.jobs import error, optimize, run_plain
+from tests import gpu_models
+from tests.jobs import assert_as_dynamic_as_stock, error, optimize, run_plain
 from tests.support import Net, assert_same_values, captured
 
 RAMPS = {}
@@ -88,6 +90,16 @@ def test_a_cache_by_size_fixes_nothing(forward, used_at):
     assert "len" not in globals() and all(type(key) is int for key in RAMPS)
 
 
+def test_a_size_that_picks_from_a_table_is_fixed_whatever_else_the_code_catches():
+    def forward(m, x):
+        try:
+            return x * {6: 2.0, 9: 3.0}[x.shape[1]]
+        except (TypeError, KeyError):
+            return x
+
+    assert captured(Net(forward), x=torch.randn(2, 6, 4)).inputs[0].shape == ("batch", 6, "x_2")
+
+
 def test_a_cache_whose_miss_is_unlike_its_hit_stays_a_branch():
     def stretching(m, x):
         if x.shape[1] > len(m.kept):
@@ -161,6 +173,28 @@ def test_an_axis_that_strides_bring_down_to_one(tmp_path):
 )
 def test_repeats_by_a_length(forward, tmp_path):
     assert exported(Net(forward), torch.randn(4, 6, 4), tmp_path, (1, 9, 4), (3, 2, 4)).ok
+
+
+@pytest.mark.slow
+def test_patches_by_einops_at_any_size_that_they_divide(tmp_path):
+    patches = Rearrange("b c (h p) (w q) -> b (h w) (p q c)", p=4, q=4)
+    model = Net(lambda m, x: m.body(x), body=nn.Sequential(patches, nn.Linear(48, 5)))
+    report = exported(model, torch.randn(4, 3, 16, 16), tmp_path, (1, 3, 4, 4), (3, 3, 8, 40), (2, 3, 28, 4))
+    assert report.ok and not report.warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gpu_models.CASES)
+def test_what_stock_export_keeps_dynamic_stays_so(name, tmp_path):
+    model, samples = gpu_models.case(name, 8)
+    assert_as_dynamic_as_stock(model, samples, optimize(model, samples, tmp_path, precision="fp32").report)
+
+
+def test_the_comparison_with_stock_export_can_fail(tmp_path):
+    model, x = Net(lambda m, x: x.relu()).eval(), torch.randn(4, 6)
+    report = optimize(model, x, tmp_path, precision="fp32", input=["x=batch,6"]).report
+    with pytest.raises(AssertionError, match="axis 1 of x is fixed"):
+        assert_as_dynamic_as_stock(model, {"x": x}, report)
 
 
 def test_a_fixed_axis_names_the_line_and_one_that_was_asked_for_is_a_warning(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import nnexport
 from nnexport import models, structure
 from nnexport.jobs import pipeline
-from tests.jobs import ALL_INT8, AS_IF_LARGE, error, optimize
+from tests.jobs import ALL_INT8, AS_IF_LARGE, assert_as_dynamic_as_stock, error, optimize
 from tests.models.cases import CASES
 
 BOUNDS = {"fp32": 1e-4, "int8": 0.08}
@@ -62,3 +62,4 @@ def test_drift_of_each_layer(case, tmp_path):
 
         outputs = nnexport.load(result.path)(**flat(inputs))
         assert max(map(error, expected, outputs.values())) < bound and len(outputs) == len(expected)
+    assert_as_dynamic_as_stock(model, inputs, report, **case.options)
