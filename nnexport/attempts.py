@@ -114,8 +114,8 @@ def _example(
         if (is_batch or name in declared) and sample[group[0][0]].shape[group[0][1]] == 1:
             larger = resized(example, group, 2)
             example = larger if is_batch or original.attempt(larger) is not None else example
-    if "pack_gates" in skip:
-        loops.check_unrollable(original, example, "of --skip pack_gates")
+    if "roll_loops" in skip:
+        loops.check_unrollable(original, example, "of --skip roll_loops")
         return example
     return loops.shortened(original, example, wanted)
 

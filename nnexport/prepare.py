@@ -18,7 +18,7 @@ from nnexport.export.sums import accurate_sums
 from nnexport.graph import axes, conditions
 from nnexport.graph.graph import Graph
 from nnexport.graph.original import Original
-from nnexport.graph.rolling import roll_loops
+from nnexport.graph.rolling import Packed, roll_loops
 from nnexport.loading.data.samples import Samples
 from nnexport.optional import optional
 from nnexport.passes.sequence import apply_passes
@@ -75,17 +75,17 @@ def _rewritten(attempt: Attempt, skip: Collection[str]) -> Rewritten:
     graph, rolled = _with_loops_rolled(graph, skip)
     attempt.avoid_coincidences(graph)
     passes = rolled + apply_passes(graph, skip)
-    attempt.settle_axes(
-        graph, [entry for entry in passes if entry.name == "pack_gates" and not entry.applied]
-    )
+    attempt.settle_axes(graph, [entry for entry in rolled if not entry.applied])
     return Rewritten(graph, [entry for entry in attempt.not_rolled if entry not in passes] + passes, endings)
 
 
 def _with_loops_rolled(graph: Graph, skip: Collection[str]) -> tuple[Graph, list[Pass]]:
-    if "pack_gates" not in skip:
+    if "roll_loops" not in skip:
         with optional("the rolling of loops"), graph.all_or_nothing():
-            rolled, outcomes = roll_loops(graph)
-            return rolled, [outcome.record("pack_gates") for outcome in outcomes]
+            rolled, outcomes = roll_loops(graph, pack="pack_gates" not in skip)
+            return rolled, [
+                x.record("pack_gates" if isinstance(x, Packed) else "roll_loops") for x in outcomes
+            ]
     return graph, []
 
 

@@ -3,6 +3,7 @@
 __all__ = ["NAMES"]
 
 NAMES = (
+    "roll_loops",
     "pack_gates",
     "merge_convolutions",
     "fold_batchnorm",

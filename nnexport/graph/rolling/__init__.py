@@ -29,7 +29,7 @@ from nnexport.graph.rolling import canonical, detection, hoisting, lengths, pack
 from nnexport.graph.rolling.cells import standard_cell
 from nnexport.graph.rolling.lengths import FixedLengthError
 from nnexport.graph.rolling.sequences import MIN_STEPS
-from nnexport.tensors import Batch, resized
+from nnexport.tensors import Batch, TensorSpec, resized
 
 aten = torch.ops.aten
 
@@ -42,9 +42,14 @@ _NAMES = {
 }
 
 
+class Packed(Applied):
+    """A loop whose gates were packed too."""
+
+
 @dataclass
 class _Rolled:
     graph: Graph
+    pack: bool
     outcomes: list[Outcome] = field(default_factory=list)  # one for each loop with a state
     repeated: set[str] = field(default_factory=set)  # the modules that ran in every step
 
@@ -53,16 +58,17 @@ class _Rolled:
         self.repeated |= {name for name, count in counts.items() if count >= MIN_STEPS}
 
 
-def roll_loops(graph: Graph) -> tuple[Graph, list[Outcome]]:
+def roll_loops(graph: Graph, *, pack: bool = True) -> tuple[Graph, list[Outcome]]:
     """for t in range(time): h = cell(x[t], h)   becomes   recurrence(x, h, packed weights)
 
-    A step that is not exactly an LSTM, a GRU or an RNN becomes a scan. Go on with the returned graph:
-    the given one is edited, and may have been replaced by a new capture.
+    A step that is not exactly an LSTM, a GRU or an RNN becomes a scan, as every step does without `pack`.
+    Go on with the returned graph: the given one is edited, and may have been replaced by a new capture.
     """
-    outcomes = list(_store_builtin_weights(graph))
+    stored = list(_store_builtin_weights(graph))
+    outcomes = stored if pack else []
     times = _time_axes(graph)
     if times or _reads_steps(graph):
-        graph, more = _roll(graph, times)
+        graph, more = _roll(graph, times, pack)
         outcomes += more
     graph.tidy()
     return graph, outcomes
@@ -79,7 +85,7 @@ def _store_builtin_weights(graph: Graph) -> Iterator[Outcome]:
                 packed[tuple(layers_of(node))] = None
     graph.drop_unused_weights()
     for names in packed:
-        yield Applied(list(names), "the built-in layer is one operation, with its gates packed")
+        yield Packed(list(names), "the built-in layer is one operation, with its gates packed")
 
 
 def _time_axes(graph: Graph) -> list[TimeAxis]:
@@ -103,21 +109,22 @@ def _reads_steps(graph: Graph) -> bool:
     return max(counts.values(), default=0) > MIN_STEPS and any(graph.nodes(*detection.ACTIVATIONS))
 
 
-def _roll(graph: Graph, times: Sequence[TimeAxis]) -> tuple[Graph, list[Outcome]]:
+def _roll(graph: Graph, times: Sequence[TimeAxis], pack: bool) -> tuple[Graph, list[Outcome]]:
     """Free all the axes, else one of them, else keep what rolls at the fixed lengths."""
-    shapes = {spec.name: spec.shape for spec in graph.inputs}
+    shapes, asked = {spec.name: spec.shape for spec in graph.inputs}, graph.wanted
     if any(isinstance(shapes[name][axis], str) for time in times for name, axis in time.axes):
         # A loop after a strided convolution, say, limits the length without fixing it.
-        graph = _captured(graph, graph.example, times)
+        asked = _with_fixed(graph.inputs, graph.example, times)
+        graph = _captured(graph, graph.example, asked)
     outcomes: list[Outcome] = []
     reasons: dict[TimeAxis, str] = {}
     attempts = [times, *([time] for time in times if len(times) > 1), *([[]] if times else [])]
     for attempt in attempts:
-        result = _rolled(graph)
+        result = _rolled(graph, pack)
         if not attempt and not result.outcomes:
             break
         try:
-            _free(result, graph, attempt)
+            _free(result, graph, attempt, asked)
         except FixedLengthError as error:
             reasons.update(dict.fromkeys(attempt, str(error)))
             continue
@@ -135,44 +142,52 @@ def _roll(graph: Graph, times: Sequence[TimeAxis]) -> tuple[Graph, list[Outcome]
     return graph, outcomes
 
 
-def _free(result: _Rolled, unrolled: Graph, times: Sequence[TimeAxis]) -> None:
+def _free(result: _Rolled, unrolled: Graph, times: Sequence[TimeAxis], asked: Sequence[TensorSpec]) -> None:
     graph = result.graph
     if times:
-        other = _at_other_lengths(unrolled, times)
+        other = _at_other_lengths(unrolled, times, asked)
         ours, theirs = _call_counts(unrolled), _call_counts(other)
         result.repeated |= {name for name in ours if ours[name] != theirs[name]}
-        lengths.free_lengths(graph, _rolled(other).graph)
+        lengths.free_lengths(graph, _rolled(other, result.pack).graph)
         graph.tidy()
     lengths.verify(graph, times)
     if times:
         lengths.name_axes(graph, times)
 
 
-def _at_other_lengths(graph: Graph, times: Sequence[TimeAxis]) -> Graph:
-    """Each axis grows by another amount, so that their lengths can be told apart."""
+def _at_other_lengths(graph: Graph, times: Sequence[TimeAxis], asked: Sequence[TensorSpec]) -> Graph:
+    """Each axis grows by another amount, so that their lengths can be told apart.
+
+    It asks for the same dynamic axes as `graph` did, since a plain number changes the trace of `x[:length]`.
+    """
     example = graph.example
     for extra, time in enumerate(times, start=1):
         name, axis = time.axes[0]
         length = (STEPS + extra) * time.stride
         example = resized(example, time.axes, length + time.stride * (length == example[name].shape[axis]))
     try:
-        return _captured(graph, example, times)
+        return _captured(graph, example, _with_fixed(asked, example))
     except InputError as error:
         raise FixedLengthError("the model cannot be captured at another length") from error
 
 
-def _captured(graph: Graph, example: Batch, times: Sequence[TimeAxis]) -> Graph:
-    """The model again, with `times` and whatever `graph` has fixed at the sizes of `example`."""
+def _with_fixed(
+    specs: Sequence[TensorSpec], example: Batch, times: Sequence[TimeAxis] = ()
+) -> list[TensorSpec]:
+    """`specs` with their fixed axes and `times` at the sizes of `example`."""
     looped = {axis for time in times for axis in time.axes}
-    specs = [
+    return [
         spec._replace(
             shape=tuple(
                 example[spec.name].shape[n] if (spec.name, n) in looped or isinstance(size, int) else size
                 for n, size in enumerate(spec.shape)
             )
         )
-        for spec in graph.inputs
+        for spec in specs
     ]
+
+
+def _captured(graph: Graph, example: Batch, specs: Sequence[TensorSpec]) -> Graph:
     other = capture(graph.original, example, specs)
     other.wanted, other.sample, other.fixings = graph.wanted, graph.sample, graph.fixings
     other.conditions = graph.conditions + other.conditions
@@ -180,9 +195,9 @@ def _captured(graph: Graph, example: Batch, times: Sequence[TimeAxis]) -> Graph:
     return other
 
 
-def _rolled(graph: Graph) -> _Rolled:
+def _rolled(graph: Graph, pack: bool) -> _Rolled:
     """Roll every loop, from the inputs on. Works on a copy, so that a failure leaves `graph` as it was."""
-    result = _Rolled(graph := graph.copy())
+    result = _Rolled(graph := graph.copy(), pack)
     canonical.canonicalize(graph)
     while hoisting.gather(graph) or _hoist(result) or _roll_loop(result) or _map(result):
         put_in_order(graph)
@@ -211,12 +226,15 @@ def _roll_loop(result: _Rolled) -> bool:
     if (loop := detection.find_loop(graph)) is None:
         return False
     result.note(loop.members())
-    names, cell = layers_of(*loop.members()), standard_cell(graph, loop)
+    names, cell = layers_of(*loop.members()), standard_cell(graph, loop) if result.pack else None
     if cell and replacement.fits_recurrence(loop, cell):
         replacement.as_recurrence(graph, loop, cell)
-        result.outcomes.append(Applied(names, f"the loop is one {_NAMES[cell.kind]}, with its gates packed"))
+        result.outcomes.append(Packed(names, f"the loop is one {_NAMES[cell.kind]}, with its gates packed"))
     elif not replacement.can_scan(loop):
         return False
+    elif not result.pack:
+        replacement.as_scan(graph, loop)
+        result.outcomes.append(Applied(names, "the loop is one Scan of its step as it is written"))
     elif not packing.pack_step(graph, loop):
         replacement.as_scan(graph, loop)
         why = "needs more than the standard operation gives" if cell else "is no standard LSTM, GRU or RNN"

@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import math
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from nnexport.graph.conditions import Condition, Operation, broken, sizes_of
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis, traced_size
 from nnexport.graph.rolling.limits import TracedJoins, telling_steps
+from nnexport.graph.rolling.sequences import MIN_STEPS
 from nnexport.tensors import Batch, resized
 from nnexport.torch_private import python_kernels
 
@@ -50,8 +52,7 @@ def free_lengths(graph: Graph, other: Graph) -> None:
                 where = source_line(next(iter(node.users)))
                 raise FixedLengthError(f"the model builds a constant from the length{where}")
         elif node.op != peer.op or node.target != peer.target or _layout(node, peers) != _layout(peer):
-            where = source_line(peer) or source_line(node)
-            raise FixedLengthError(f"its loop does not do the same work in every step{where}")
+            raise _unlike(node, peer)
         elif _numbers(node) != _numbers(peer):
             edits.append((node, peer, dict(sizes)))
         if isinstance(node.meta.get("val"), torch.Tensor):
@@ -61,6 +62,15 @@ def free_lengths(graph: Graph, other: Graph) -> None:
     for node, peer, known in edits:
         with graph.editing(node):
             _free_numbers(graph, node, peer, known)
+
+
+def _unlike(node: fx.Node, peer: fx.Node) -> FixedLengthError:
+    """The two graphs part here. A line that has left several operations is in a loop that did not roll."""
+    where = source_line(peer) or source_line(node)
+    left = Counter(x.target for x in peer.graph.nodes if x.op == "call_function" and source_line(x) == where)
+    if max(left.values(), default=0) >= MIN_STEPS:
+        return FixedLengthError(f"its loop does not do the same work in every step{where}")
+    return FixedLengthError(f"the model runs other operations at another length{where}")
 
 
 def _layout(node: fx.Node, renamed: dict[fx.Node, fx.Node] | None = None) -> Any:

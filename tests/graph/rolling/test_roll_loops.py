@@ -1,6 +1,8 @@
+import onnx_ir as ir
 import pytest
 import torch
 import torch.nn.functional as F
+from einops import einsum, rearrange
 from torch import nn
 
 from nnexport import models
@@ -19,6 +21,7 @@ from tests.graph.rolling.support import (
     packed,
     recurrences,
 )
+from tests.jobs import error, optimize, run_plain
 from tests.support import Net, mostly_slow, op_counts
 
 X = torch.randn(2, TIME, 3, generator=torch.Generator().manual_seed(0))
@@ -151,6 +154,71 @@ def test_a_loop_after_a_strided_convolution():
 
     model = Net(forward, conv=nn.Conv1d(3, 3, 3, stride=2), rnn=models.TextbookRNN(3, 4))
     check(model, ["rnn_tanh"], lengths=(3, 8, 31), x=X)
+
+
+class SelectiveScan(nn.Module):
+    """A Mamba block, as its plain implementations write it."""
+
+    def __init__(self):
+        super().__init__()
+        self.read, self.conv = nn.Linear(3, 8), nn.Conv1d(4, 4, 4, padding=3, groups=4)
+        self.select, self.decay = nn.Linear(4, 8), nn.Parameter(torch.randn(4, 2))
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        x, gate = self.read(x).chunk(2, -1)
+        x = F.silu(rearrange(self.conv(rearrange(x, "b l d -> b d l"))[:, :, :length], "b d l -> b l d"))
+        delta, into, out = self.select(x).split([4, 2, 2], -1)
+        keep = einsum(F.softplus(delta), -self.decay.exp(), "b l d, d n -> b l d n").exp()
+        add = einsum(F.softplus(delta), into, x, "b l d, b l n, b l d -> b l d n")
+        state, steps = torch.zeros(batch, 4, 2), []
+        for t in range(length):
+            state = keep[:, t] * state + add[:, t]
+            steps.append(einsum(state, out[:, t, :], "b d n, b n -> b d"))
+        return torch.stack(steps, 1) * F.silu(gate)
+
+
+def test_a_causal_convolution_that_is_cut_to_the_length_before_the_loop():
+    check(SelectiveScan(), ["scan"] * 2, onnx="Scan", x=X)
+
+
+@pytest.mark.parametrize(
+    "before",
+    mostly_slow(
+        cuts := [
+            lambda x, n: x[:, :n],
+            lambda x, n: F.pad(x, (0, 0, 2, 0))[:, -n:],
+            lambda x, n: x - x[:, n - 1 : n],
+            lambda x, n: x + torch.arange(50.0).sin()[:n, None],
+        ],
+        cuts[:1],
+    ),
+)
+def test_the_length_as_an_index_before_the_loop(before):
+    model = Net(lambda m, x: m.rnn(before(x, x.shape[1]))[0], rnn=models.TextbookRNN(3, 4, batch_first=True))
+    check(model, ["rnn_tanh"], x=X)
+
+
+def test_code_outside_the_loop_that_differs_by_length_is_not_blamed_on_the_steps():
+    model = _after_the_loop(lambda _, states: states[-1].sin() if len(states) % 2 else states[-1].cos())
+    assert "runs other operations at another length" in packed(model, x=X)[0].fixed["x", 1]
+
+
+@pytest.mark.parametrize(
+    ("skip", "node", "applied"),
+    [
+        ("pack_gates", "Scan", {"roll_loops"}),
+        pytest.param("roll_loops", "Tanh", {"pack_gates"}, marks=pytest.mark.slow),
+    ],
+)
+def test_rolling_and_packing_are_skipped_separately(skip, node, applied, tmp_path):
+    model = Net(lambda m, x: m.rnn(x)[0], rnn=models.TextbookLSTM(3, 4, batch_first=True)).eval()
+    result = optimize(model, X, tmp_path, precision="fp32", skip=[skip])
+    x = X if skip == "roll_loops" else torch.randn(3, 20, 3)
+    assert error(model(x), *run_plain(result, x=x)) < 1e-5
+    assert {entry.name for entry in result.report.passes} & {"roll_loops", "pack_gates"} == applied
+    nodes = {each.op_type for each in ir.load(result.path / "model.onnx").graph}
+    assert node in nodes and "LSTM" not in nodes
 
 
 def test_a_convolution_of_each_frame_is_hoisted():
