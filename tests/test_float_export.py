@@ -66,6 +66,9 @@ RESIZINGS = {
     "nearest-exact": {"scale_factor": 1.1, "mode": "nearest-exact"},
     "bilinear": {"scale_factor": (0.7, 1.1), "mode": "bilinear"},
     "bicubic": {"scale_factor": (1.1, 1.1), "mode": "bicubic"},
+    "area": {"scale_factor": (0.5, 0.7), "mode": "area"},
+    "area to a size": {"size": (5, 45), "mode": "area"},
+    "area and larger": {"scale_factor": 2, "mode": "area"},
     "aligned": {"scale_factor": 0.7, "mode": "bilinear", "align_corners": True},
     "recomputed": {"scale_factor": 0.7, "recompute_scale_factor": True},
     "antialiased": {"scale_factor": (0.5, 0.7), "mode": "bicubic", "antialias": True},
@@ -73,7 +76,7 @@ RESIZINGS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_slow(RESIZINGS, quick=["nearest to a size", "bilinear"]))
+@pytest.mark.parametrize("name", mostly_slow(RESIZINGS, quick=["nearest to a size", "bilinear", "area"]))
 def test_a_resized_picture_is_right_at_every_size(name):
     model = Net(lambda _, x: F.interpolate(x, **RESIZINGS[name]))
     run = float_file(captured(model, x=torch.randn(2, 2, 12, 32)))

@@ -6,7 +6,7 @@ an integer.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from nnexport.graph.graph import same
 
 
 def interpolate(
+    average_pool: Callable[[int, Tensor, Any], Tensor | None],
     input: Tensor,
     size: Any = None,
     scale_factor: Any = None,
@@ -27,13 +28,15 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor | None:
-    """None if the plain export is right."""
+    """None if the plain export is right. The mode "area" is `average_pool(axes, input, sizes)`."""
     old = input.shape[2:]
     given = size if scale_factor is None else scale_factor
     given = list(given) if isinstance(given, Sequence) else [given] * len(old)
     kinds = int | torch.SymInt if scale_factor is None else int | float
     if not all(isinstance(each, kinds) for each in given) or not input.is_floating_point():
         return None
+    if mode == "area":
+        return average_pool(len(old), input, given if scale_factor is None else _scaled(old, given))
     if scale_factor is None:
         if mode != "nearest" or all(map(_picks_alike, old, given)):
             return None
@@ -41,11 +44,15 @@ def interpolate(
         return _resampled(input, given, steps, mode, antialias)
     if all(x % 1 == 0 or (_is_exact(x, mode) and not antialias) for x in given):
         return None
-    new = [n * int(x) if x % 1 == 0 else torch.sym_int(n * x) for n, x in zip(old, given, strict=True)]
-    if not (recompute_scale_factor or align_corners or mode == "area"):
+    new = _scaled(old, given)
+    if not (recompute_scale_factor or align_corners):
         return _resampled(input, new, [1 / x for x in given], mode, antialias)
-    y = interpolate(input, new, None, mode, align_corners, None, antialias)
+    y = interpolate(average_pool, input, new, None, mode, align_corners, None, antialias)
     return F.interpolate(input, new, None, mode, align_corners, None, antialias) if y is None else y
+
+
+def _scaled(lengths: Sequence[Any], factors: Sequence[float]) -> list[Any]:
+    return [n * int(x) if x % 1 == 0 else torch.sym_int(n * x) for n, x in zip(lengths, factors, strict=True)]
 
 
 def _is_exact(factor: float, mode: str) -> bool:

@@ -293,7 +293,7 @@ def _istft(
 _SUBSTITUTES: dict[Any, Callable[..., Tensor | None]] = {
     F.embedding: lambda *args, **named: None if named["max_norm"] is None else _rows(*args, **named),
     F.embedding_bag: _bags,
-    F.interpolate: interpolate,
+    F.interpolate: partial(interpolate, partial(_adaptive_pool, "avg")),
     Tensor.fill_diagonal_: _fill_diagonal,
     **{make: partial(_window, make) for make in _WINDOWS},
     torch.fake_quantize_per_tensor_affine: _fake_quantize,
