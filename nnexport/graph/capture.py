@@ -27,6 +27,7 @@ from nnexport.graph.normalize import normalize
 from nnexport.graph.original import Original, inference
 from nnexport.graph.recurrent.builtins import Builtins
 from nnexport.graph.recurrent.lists import lengths_as_tensors
+from nnexport.graph.sparse import replace_sparse
 from nnexport.graph.substitutes import Substitutes
 from nnexport.loading.messages import is_users, users_line
 from nnexport.loading.model.attributes import Snapshot
@@ -65,6 +66,13 @@ class _Flat(nn.Module):
         self.builtins, self.export_branch = Builtins(), original.export_branch
         self.is_stock = False
         self.lists_lengths = bool(original.habits and original.habits.listing)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Every trace runs in this. Afterwards the model is as it was."""
+        with inference(), Snapshot(self.model), self.builtins.tracing(self):
+            replace_sparse(self.model)
+            yield
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = {name: x.clone() for name, x in zip(self.names, inputs, strict=True)}  # it may write to them
@@ -155,9 +163,7 @@ def _capture(original: Original, example: Batch, wanted: Sequence[TensorSpec], h
     flat.listener = lambda result: outputs.extend(structure.output_names(result, example))
     try:
         with (
-            inference(),
-            Snapshot(original.module),
-            flat.builtins.tracing(flat),
+            flat.tracing(),
             original.watched(listen) as layers,
             conditions.branches(habits.reads_cache) as taken,
             habits.tracing(),
@@ -211,7 +217,7 @@ def plain_capture(
     inputs = tuple(torch.tensor(example[spec.name]) for spec in wanted)
     flat = _Flat(original, [spec.name for spec in wanted], decompositions)
     habits, flat.is_stock = original.habits or Habits(), True
-    with inference(), Snapshot(original.module), flat.builtins.tracing(flat), habits.tracing():
+    with flat.tracing(), habits.tracing():
         return functional(torch.export.export(flat, inputs), decompositions)
 
 
@@ -239,9 +245,7 @@ def size_tests(
     flat.around = lambda: around(traced)
     inputs = tuple(torch.tensor(example[name]) for name in names)
     with (
-        inference(),
-        Snapshot(original.module),
-        flat.builtins.tracing(flat),
+        flat.tracing(),
         conditions.branches(habits.reads_cache) as taken,
         habits.tracing(),
         torch_private.symbols_kept(),

@@ -44,7 +44,7 @@ def restored(graph: Graph) -> fx.GraphModule:
     theirs = {
         x.untyped_storage().data_ptr()
         for x in graph.original.module.state_dict().values()
-        if torch.is_tensor(x)
+        if torch.is_tensor(x) and x.layout == torch.strided
     }
     for name, weight in module.named_buffers():
         if weight.untyped_storage().data_ptr() in theirs:

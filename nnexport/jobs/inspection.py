@@ -80,7 +80,8 @@ def _count_parameters(model: nn.Module) -> dict[str, LayerCost]:
         name, kind = describe(module, path)
         layer = layers.setdefault(name, LayerCost(name=name, type=kind))
         for parameter in module.parameters(recurse=False):
-            memory = parameter.data_ptr(), parameter.numel()
+            is_dense = parameter.layout == torch.strided
+            memory = parameter.data_ptr() if is_dense else id(parameter), parameter.numel()
             if memory not in holders:
                 holders[memory] = name
                 layer.parameters += parameter.numel()

@@ -51,6 +51,22 @@ def test_a_branch_on_values_names_the_line_and_a_remedy():
         captured(Net(forward), x=torch.randn(2, 4))
 
 
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        lambda y, x: torch.autograd.grad(y, x)[0],
+        lambda y, x: y.backward() or x.grad,
+    ],
+)
+def test_a_gradient_inside_forward_is_refused_with_its_line(gradient, tmp_path):
+    @torch.enable_grad()
+    def forward(m, x):
+        return gradient(m.energy(x.requires_grad_()).sum(), x)
+
+    with pytest.raises(InputError, match=r"takes a gradient at test_capture.py:\d+ \(`lambda y, x"):
+        optimize(Net(forward, energy=nn.Linear(4, 1)), torch.randn(8, 4), tmp_path)
+
+
 def test_dropout_that_stays_on_is_refused():
     with pytest.raises(InputError, match="random numbers"):
         captured(Net(lambda m, x: F.dropout(x, 0.5)), x=torch.randn(2, 4))

@@ -7,6 +7,7 @@ is a later one, because the first time step of a causal model would pass that te
 import itertools
 import math
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from nnexport.errors import InputError, first_line
 from nnexport.loading.data.arrays import MAX_TRIAL_BYTES, Array, Axes, byte_size, read_rows
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.specs import fixed_axes, named_batch_axes
-from nnexport.loading.messages import raised_at
+from nnexport.loading.messages import raised_at, users_line
 from nnexport.loading.model import floats
 from nnexport.loading.model.attributes import undone
 from nnexport.tensors import Batch, TensorSpec
@@ -35,6 +36,7 @@ _WEIGHTED = ("conv", "linear", "addmm", "matmul")
 _REARRANGING = ("permute", "transpose", "flatten", "view", "reshape", "contiguous", "relu", "leaky_relu")
 _OWN_FAULTS = (NameError, ImportError, OSError, NotImplementedError, RecursionError, AttributeError)
 _OF_INPUTS = re.compile(r"'(Tensor|NoneType|tuple|list|dict)' object|not implemented for '")
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _MAX_GUESSES = 24
 _LEADING_AXES = 3
 
@@ -110,6 +112,11 @@ class _Watcher(TorchFunctionMode):
         self.first_outputs = WeakIdKeyDictionary()  # of the first layer, and their rearrangements
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DIFFERENTIATING:
+            raise InputError(
+                f"The model takes a gradient{users_line(traceback.extract_stack())}, and an exported model "
+                "has no autograd. Write the derivative in tensor operations, or take it outside forward."
+            )
         operands = structure.tensors([args, kwargs])
         names = frozenset().union(*(self.sources.get(tensor, ()) for tensor in operands))
         operation = getattr(func, "__name__", "").partition(".")[0]
