@@ -186,6 +186,9 @@ def _confirmed(
     rows[end] = next((row for row in rows if not np.array_equal(row, rows[end])), rows[end])
     other, only_end = {name: np.ascontiguousarray(np.moveaxis(rows, 0, axis))}, np.arange(len(rows)) == end
 
+    if np.array_equal(other[name], sample[name]):  # as with a mask of ones: there is nothing to tell by
+        return None
+
     def changes(marks: np.ndarray) -> dict[str, tuple[int, int] | None] | None:
         """The outputs that change; each with its axes if that is at `end` alone. None if the model fails."""
         before, after = (original.attempt(sample | {padding.name: marks} | x) for x in ({}, other))

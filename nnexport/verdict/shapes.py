@@ -163,9 +163,15 @@ class _BreakingTrial:
         """None if either of the two fails."""
         if (key := tuple(sizes.values())) not in self._errors:
             self._errors[key], batch = None, self._batch(sizes)
-            if (expected := self._original.attempt(batch)) is not None:
-                with contextlib.suppress(Exception):  # ONNX Runtime's errors share no base class
-                    self._errors[key] = batch_error(self._original, batch, expected, self._run(batch))
+            # The export refuses most of these sizes at once, which spares a run of the original. It goes
+            # second at small ones: they are cheap, and a runtime may crash on a size that is rounded to 0.
+            is_small = any(2 * size < self._own[axis] for axis, size in sizes.items())
+            with contextlib.suppress(Exception):  # ONNX Runtime's errors share no base class
+                actual = None if is_small else self._run(batch)
+                if (expected := self._original.attempt(batch)) is not None:
+                    self._errors[key] = batch_error(
+                        self._original, batch, expected, actual or self._run(batch)
+                    )
         return self._errors[key]
 
 
