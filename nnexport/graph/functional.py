@@ -17,6 +17,7 @@ def functional(program: ExportedProgram, decompositions: dict[Any, Any]) -> Expo
 
     torch has to trace it again if a write shows through a view, or if it has subgraphs.
     """
+    _mend_users(program.graph)
     sharing: dict[StorageWeakRef, list[fx.Node]] = defaultdict(list)
     for node in program.graph.nodes:
         if node.op == "get_attr":
@@ -38,6 +39,13 @@ def functional(program: ExportedProgram, decompositions: dict[Any, Any]) -> Expo
         node.target = target
     program.graph_module.recompile()
     return program
+
+
+def _mend_users(graph: fx.Graph) -> None:
+    """When torch inlines the code around a `no_grad` block, it forgets some users of that code's result."""
+    for node in graph.nodes:
+        for operand in node.all_input_nodes:
+            operand.users.setdefault(node)
 
 
 def _out_of_place(node: Any, decompositions: dict[Any, Any]) -> Any:

@@ -41,6 +41,16 @@ def test_a_layer_whose_output_is_dropped_says_so():
     assert "do not depend" in graph.layers[Call("b")].unmeasured
 
 
+def test_a_layer_whose_output_is_all_that_follows_a_block_without_gradients():
+    def forward(m, x):
+        with torch.no_grad():
+            x = x.sin()
+        return m.head(x)
+
+    x = torch.randn(2, 4, dtype=torch.float64)
+    assert_same_values(captured(Net(forward, head=nn.Linear(4, 4)).double(), x=x), {"x": x})
+
+
 def test_a_branch_on_values_names_the_line_and_a_remedy():
     def forward(m, x):
         if x.sum() > 0:
