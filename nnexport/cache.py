@@ -1,8 +1,8 @@
 """Keep what a run has worked out, for a later run on the same model and samples.
 
-An entry is one ZIP file of JSON and NumPy arrays, named after the hash of all that it depends on. Nothing in
-it runs code, and ZIP's checksums show any damage. It appears by a rename, so runs need no lock. Whatever goes
-wrong in reading or writing one costs only the time to compute it.
+An entry is one ZIP file, named after the hash of all that it depends on. It holds JSON, NumPy arrays and ONNX
+files, none of which runs code, and ZIP's checksums show any damage. It appears by a rename, so runs need no
+lock. Whatever goes wrong in reading or writing one costs only the time to compute it.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ from pydantic import BaseModel
 MOST_BYTES = 5 * 10**9
 _SHARE_OF_ROOM = 0.1  # of the disk's free space, most of which a run needs for its own files
 _LEAST_BYTES = 10**6  # an entry counts as at least so large, which limits their number
-_SUFFIX, _UNFINISHED, _ARRAY = ".zip", ".part", "$array"
+_SUFFIX, _UNFINISHED = ".zip", ".part"
+_VALUE, _ARRAY = "value.json", "$array"
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,44 @@ class Cache:
         """None if there is no entry, or a damaged one."""
         if self.key in self._recent:
             return self._recent[self.key].value()
+        return self._loaded(lambda archive: _Entry.load(archive).value())
+
+    def write(self, value: Any) -> Any:
+        """Returns what `read` would."""
+        entry = _Entry.of(value)
+        if not entry.arrays:
+            self._recent[self.key] = entry
+        self._store(entry.size, entry.save)
+        return entry.value()
+
+    def kept_files(self, folder: Path, names: Sequence[str], make: Callable[[], object]) -> None:
+        """`make` writes files of some of these names into `folder`. They are copied in pieces."""
+
+        def copy_out(archive: zipfile.ZipFile) -> bool:
+            for name in json.loads(archive.read(_VALUE)):
+                archive.extract(names[names.index(name)], folder)
+            return True
+
+        def copy_in(archive: zipfile.ZipFile) -> None:
+            archive.writestr(zipfile.ZipInfo(_VALUE), json.dumps([file.name for file in made]))
+            for file in made:
+                archive.write(file, file.name)
+
+        if not self._loaded(copy_out):
+            for name in names:
+                (folder / name).unlink(missing_ok=True)  # from a damaged entry
+            make()
+            made = [folder / name for name in names if (folder / name).exists()]
+            self._store(sum(file.stat().st_size for file in made), copy_in)
+
+    def _loaded(self, load: Callable[[zipfile.ZipFile], Any]) -> Any:
         if self.folder is None:
             return None
         try:
-            value = _Entry.load(file := self.folder / f"{self.key}{_SUFFIX}", self.key).value()
+            with zipfile.ZipFile(file := self.folder / f"{self.key}{_SUFFIX}") as archive:
+                if archive.comment != self.key.encode():
+                    return None
+                value = load(archive)
         except Exception:  # damage shows as any error of zipfile's, NumPy's or json's
             return None
         with suppress(OSError):
@@ -66,15 +101,16 @@ class Cache:
         self.reused.extend({self.stage} - set(self.reused))
         return value
 
-    def write(self, value: Any) -> Any:
-        """Returns what `read` would."""
-        entry = _Entry.of(value)
-        if not entry.arrays:
-            self._recent[self.key] = entry
-        with suppress(OSError):
-            if self.folder and _make_room(self.folder, entry.size):
-                entry.save(self.folder / f"{self.key}{_SUFFIX}", self.key)
-        return entry.value()
+    def _store(self, size: int, save: Callable[[zipfile.ZipFile], None]) -> None:
+        with suppress(OSError), ExitStack() as stack:
+            if self.folder is None or not _make_room(self.folder, size):
+                return
+            handle, unfinished = tempfile.mkstemp(_UNFINISHED, dir=self.folder)  # for this user alone
+            stack.callback(Path(unfinished).unlink, missing_ok=True)
+            with open(handle, "wb") as file, zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+                archive.comment = self.key.encode()
+                save(archive)
+            os.replace(unfinished, self.folder / f"{self.key}{_SUFFIX}")
 
 
 def private_folder() -> Path | None:
@@ -139,26 +175,19 @@ class _Entry(NamedTuple):
         return len(self.text) + sum(x.nbytes for x in self.arrays)
 
     @classmethod
-    def load(cls, file: Path, key: str) -> "_Entry":
-        with zipfile.ZipFile(file) as archive:
-            text, arrays = archive.read(f"{key}.json").decode(), []
-            for number in range(len(archive.infolist()) - 1):
-                with archive.open(f"{number}.npy") as stream:
-                    arrays.append(np.lib.format.read_array(stream, allow_pickle=False))
-                    stream.read()  # the checksum is tested at the member's end
-        return cls(text, arrays)
+    def load(cls, archive: zipfile.ZipFile) -> "_Entry":
+        arrays = []
+        for number in range(len(archive.infolist()) - 1):
+            with archive.open(f"{number}.npy") as stream:
+                arrays.append(np.lib.format.read_array(stream, allow_pickle=False))
+                stream.read()  # the checksum is tested at the member's end
+        return cls(archive.read(_VALUE).decode(), arrays)
 
-    def save(self, file: Path, key: str) -> None:
-        handle, unfinished = tempfile.mkstemp(_UNFINISHED, dir=file.parent)  # for this user alone
-        try:
-            with open(handle, "wb") as output, zipfile.ZipFile(output, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(f"{key}.json"), self.text)
-                for number, x in enumerate(self.arrays):
-                    with archive.open(f"{number}.npy", "w", force_zip64=True) as stream:
-                        np.lib.format.write_array(stream, x, allow_pickle=False)
-            os.replace(unfinished, file)
-        finally:
-            Path(unfinished).unlink(missing_ok=True)
+    def save(self, archive: zipfile.ZipFile) -> None:
+        archive.writestr(zipfile.ZipInfo(_VALUE), self.text)
+        for number, x in enumerate(self.arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, x, allow_pickle=False)
 
 
 def _make_room(folder: Path, size: int) -> bool:

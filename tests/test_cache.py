@@ -81,6 +81,18 @@ def test_no_damage_to_an_entry_gives_another_value(cache_folder):
     assert missed > 300  # the other bytes are dates and the like
 
 
+def test_files_are_copied_out_or_else_made_again(cache_folder, tmp_path):
+    def run(name, content):
+        (folder := tmp_path / name).mkdir()
+        place(1).kept_files(folder, ["a", "b"], lambda: (folder / "a").write_text(content))
+        return {file.name: file.read_text() for file in folder.iterdir()}
+
+    assert run("first", "made once") == run("second", "not made") == {"a": "made once"}
+    (file,) = cache_folder.iterdir()
+    file.write_bytes(file.read_bytes().replace(b"made once", b"made 0nce"))
+    assert run("third", "made again") == {"a": "made again"}
+
+
 def test_an_entry_under_another_name_is_not_read(cache_folder):
     place(1).write("one")
     next(cache_folder.iterdir()).rename(cache_folder / f"{place(2).key}.zip")
@@ -94,7 +106,8 @@ def test_an_entry_that_holds_a_pickle_runs_nothing(cache_folder, tmp_path):
 
     key = place(1).key
     with zipfile.ZipFile(cache_folder / f"{key}.zip", "w") as archive:
-        archive.writestr(f"{key}.json", '{"$array": 0}')
+        archive.comment = key.encode()
+        archive.writestr("value.json", '{"$array": 0}')
         with archive.open("0.npy", "w") as stream:
             np.lib.format.write_array_header_1_0(stream, {"descr": "|O", "fortran_order": False, "shape": ()})
             pickle.dump(Touch(), stream)

@@ -220,5 +220,5 @@ def test_two_commands_at_once_and_then_one_on_copies_of_the_files(tmp_path, cach
     (elsewhere := tmp_path / "elsewhere").mkdir()
     for name in ("model.pt", "rows.npy"):
         shutil.copy(tmp_path / name, elsewhere)
-    assert f"Cache   reused: {ROUNDED}" in start(elsewhere, "c").communicate()[0]
+    assert "Cache   reused work from an earlier run" in start(elsewhere, "c").communicate()[0]
     assert len({(tmp_path / out / "model.onnx").read_bytes() for out in "abc"}) == 1

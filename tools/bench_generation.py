@@ -28,12 +28,11 @@ from nnexport.results.machine import describe_machine
 from nnexport.runtimes.onnxruntime import OrtRunner
 from tools import measure
 from tools.tasks import log_softmax
-from tools.workloads import DATA
+from tools.workloads import DATA, SMOLLM2, given_text
 
 Decode = Callable[[np.ndarray, int], object]  # a prompt, and how many tokens to add to it
 Score = Callable[[dict[str, np.ndarray]], np.ndarray]
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, WINDOW, ANSWER = 64, 64, 256, 32
 TASKS = {  # the instruction in front of a passage; None: open questions
     "summarize": "Summarize this passage.",
@@ -71,7 +70,7 @@ class GenerationBench:
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.case, self.options, self.folder = CASES[name], options, options.work / name
         lines = (options.data / "wikitext2_valid.txt").read_text("utf-8").splitlines()
-        self.given, unseen = "\n".join(lines[: len(lines) // 2]), "\n".join(lines[len(lines) // 2 :])
+        self.given, unseen = given_text(options.data), "\n".join(lines[len(lines) // 2 :])
         self.passages = [x.strip() for x in unseen.splitlines() if 500 < len(x) < 700]
         self.model: Any
         if self.case.model is None:

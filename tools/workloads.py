@@ -22,6 +22,7 @@ from tools.tasks import Accuracy, Batch, CentroidAccuracy, Metric, NoTask, Perpl
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 TOKENS = 128
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -223,6 +224,12 @@ WORKLOADS = {
         ),
     )
 }
+
+
+def given_text(data: Path = DATA) -> str:
+    """What a model that generates is calibrated on: the first half of WikiText-2."""
+    lines = (data / "wikitext2_valid.txt").read_text("utf-8").splitlines()
+    return "\n".join(lines[: len(lines) // 2])
 
 
 def batches(samples: Batch, size: int) -> Iterator[Batch]:

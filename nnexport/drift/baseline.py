@@ -19,6 +19,7 @@ from nnexport.runtimes.scratch import Opened, Scratch, save_apart, size_on_disk
 from nnexport.runtimes.timing import interleaved
 from nnexport.tensors import Batch, resized
 
+_FILES = ("stock.onnx", "stock.onnx.data")
 _NO_GAIN, _LOSS = 1.05, 0.95
 _TIMING: dict[str, Any] = {"seconds": 1, "min_rounds": 10}
 
@@ -53,7 +54,7 @@ def compare_with_stock(
 ) -> Comparison:
     """The baseline has the timed sizes fixed, as by default, so it pays for none of our dynamic axes."""
     announce("Comparing with the stock fp32 export")
-    sample, stock, notes = split.served, scratch.path("stock.onnx"), []
+    sample, stock, notes = split.served, scratch.path(_FILES[0]), []
     if longer := [
         (name, n)
         for name, n in graph.rolled
@@ -64,7 +65,9 @@ def compare_with_stock(
         notes.append(f"Speed was compared at length {length}, because the stock export unrolls the loop.")
     run = scratch.open_file(result) if timed else None  # first, since expanding its weights takes memory
     try:
-        _write_stock(graph, sample, stock, cache.at(sample, stage="stock export"))
+        cache.at(sample, stage="stock export").kept_files(
+            stock.parent, _FILES, lambda: save_apart(export_stock(graph, sample), stock)
+        )
         baseline = OrtRunner(stock, threads=scratch.threads)
         baseline(sample)
     except OSError:
@@ -75,18 +78,6 @@ def compare_with_stock(
         baseline = OrtRunner(stock, threads=scratch.threads)
     size = Size(fp32_bytes=size_on_disk(stock), result_bytes=size_on_disk(result))
     return Comparison(size, _speed(baseline, run, sample) if run else None, notes)
-
-
-def _write_stock(graph: Graph, sample: Batch, file: Path, cache: Cache) -> None:
-    """The cache holds the bytes of the file, and of the weights beside it."""
-    files = file, file.with_name(f"{file.name}.data")
-    if kept := cache.read():
-        for path, content in zip(files, kept, strict=True):
-            content.tofile(path)
-        return
-    save_apart(export_stock(graph, sample), file)
-    nothing = np.zeros(0, np.uint8)
-    cache.write([np.memmap(x, mode="r") if x.exists() and x.stat().st_size else nothing for x in files])
 
 
 def _speed(baseline: OrtRunner, result: Opened, sample: Batch) -> Speed:

@@ -217,8 +217,9 @@ class _Job:
 
     def run(self, folder: Path) -> Judged:
         pruned = self._pruned()
-        exported, rewrites = self._specialized(pruned)
-        analysis = self._analysis(exported, pruned)
+        cache = self.cache.at(graph_identity(self.graph)) if pruned.changed else self.cache
+        exported, rewrites = self._specialized(pruned, cache)
+        analysis = self._analysis(exported, cache.at(export_identity(exported.model)))
         kernels = _kernels(self.target, self.settings.min_runtime)
         chooser = Chooser(
             self.graph, exported, analysis, self.split, self.budget, self.settings, kernels, self.emulated
@@ -239,23 +240,20 @@ class _Job:
             return Pruned([], [])
         return prune(self.graph, self.split, self.budget, self.settings.keep_float, self.scratch)
 
-    def _specialized(self, pruned: Pruned) -> tuple[Exported, list[Pass]]:
+    def _specialized(self, pruned: Pruned, cache: Cache) -> tuple[Exported, list[Pass]]:
         """The float model as the target wants it, for samples that now include long ones."""
         job = (self.split, self.graph, self.exported, self.profile, self.sample_flops, self.emulated)
-        self.split = with_long_samples(*job)
+        self.split = with_long_samples(*job, self.cache)
         exported = self.target.adapted(export(self.graph)) if pruned.changed else self.exported
-        found = self.target.specialized(exported, self.split, self.scratch)
+        found = self.target.specialized(exported, self.split, self.scratch, cache)
         if (state := self.budget.state) and self.settings.lowest_precision != "fp32":
             calibration = with_true_states(self.split.calibration, state, self.graph.original)
             self.split = replace(self.split, calibration=calibration)
         return found
 
-    def _analysis(self, exported: Exported, pruned: Pruned) -> Analysis | None:
+    def _analysis(self, exported: Exported, cache: Cache) -> Analysis | None:
         if self.settings.lowest_precision not in ("int4", "int8"):
             return None
-        cache = self.cache.at(
-            export_identity(exported.model), graph_identity(self.graph) if pruned.changed else None
-        )
         kernels = _kernels(self.target, self.settings.min_runtime), _kernels(self.target, None)
         return analyse(self.graph, exported, self.split, self.budget.state, *kernels, self.emulated, cache)
 

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from nnexport.cache import Cache
 from nnexport.errors import InputError, first_line
 from nnexport.export import standard
 from nnexport.export.editing import source
@@ -76,6 +77,7 @@ def with_long_samples(
     profile: Mapping[str, Range],
     sample_flops: float,
     scratch: Scratch,
+    kept: Cache,
 ) -> Split:
     """An axis in the `profile` goes to its greatest size, and any other as far as the model does."""
     normalized = normalized_values(exported.model.graph)
@@ -86,11 +88,15 @@ def with_long_samples(
     given = {name: profile[name][2] for name in groups if name in profile}
     if not (groups if is_fitted else given):
         return split
-    run = scratch.open(standard.lowered(exported.model))
-    lengthening = _Lengthening(graph, groups, split.held_out, sample_flops, run)
+    opened = cache(lambda: scratch.open(standard.lowered(exported.model)))
+    lengthening = _Lengthening(graph, groups, split.held_out, sample_flops, opened)
     seen = {name: max(sizes) for name, sizes in split.held_out.samples.sizes(groups).items()}
     free = [name for name in groups if name not in given and is_fitted]
-    sizes = lengthening.longest(seen | given, free) or (seen | given if given else None)
+    kept = kept.at(
+        seen | given, free, [x.text(graph.inputs) for x in graph.conditions], stage="longest sizes"
+    )
+    longest = kept.kept(lambda: lengthening.longest(seen | given, free) or {})
+    sizes = longest or (seen | given if given else None)
     if sizes is None or (given and not lengthening.runs_as_promised(sizes)):
         return split
     parts = {name: getattr(split, name) for name in ("held_out", *("calibration", "search") * is_fitted)}
@@ -108,7 +114,7 @@ class _Lengthening:
     groups: Mapping[str, Sequence[Axis]]
     trial: Part
     sample_flops: float
-    run: Runner  # the float export
+    opened: Callable[[], Runner]  # the float export
 
     @cached_property
     def sequences(self) -> list[str]:
@@ -130,7 +136,7 @@ class _Lengthening:
         if broken(self.graph.conditions, sizes_of(batch)) or self.graph.original.attempt(batch) is None:
             return False
         try:
-            self.run(batch)
+            self.opened()(batch)
         except Exception as error:  # the runtimes' errors share no base class
             shapes = ", ".join(f"{name} {x.shape}" for name, x in batch.items())
             raise InputError(
@@ -160,7 +166,7 @@ class _Lengthening:
         def accepts(size: int) -> bool:
             batch = self._part(self.trial, at(size)).sample()
             is_captured = not broken(self.graph.conditions, sizes_of(batch))
-            return is_captured and agrees(self.graph.original, self.run, batch)
+            return is_captured and agrees(self.graph.original, self.opened(), batch)
 
         farthest = limit or max(_FARTHEST * set(self.sequences).issuperset(names), 2 * own)
         while farthest > own and not self._is_affordable(at(farthest)):

@@ -101,7 +101,11 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
         ("Drift", "", _drift(report)),
         ("Layers", "", _layers(report, layer_count, width)),
         ("Passes", "", _passes(report)),
-        ("Cache", "", [_one_line(f"reused: {', '.join(report.reused)}")] if report.reused else []),
+        (
+            "Cache",
+            "",
+            [plain("reused work from an earlier run on this model and data")] * bool(report.reused),
+        ),
         *(("Warning", "yellow", [plain(text)]) for text in report.warnings),
         *(("Note", "", [plain(text)]) for text in report.notes),
     ]

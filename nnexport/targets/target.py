@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from nnexport.cache import Cache
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.verify import Measurement, verify
 from nnexport.export.exporter import Exported
@@ -77,7 +78,9 @@ class Target(ABC):
         """An axis that is absent takes any size. Refuses a model that the target cannot build."""
         return given_profile(graph, samples, self.settings.shape_range)
 
-    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+    def specialized(
+        self, exported: Exported, split: Split, scratch: Scratch, cache: Cache
+    ) -> tuple[Exported, list[Pass]]:
         """Exact rewrites that suit this target and these samples, before any precision is chosen."""
         return exported, []
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.cache import Cache
 from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, WEIGHTED, Editor, is_lookup, source
 from nnexport.export.exporter import Exported
@@ -46,9 +47,15 @@ class Cpu(Target):
     def check_available(self) -> None:
         """ONNX Runtime is always there."""
 
-    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+    def specialized(
+        self, exported: Exported, split: Split, scratch: Scratch, cache: Cache
+    ) -> tuple[Exported, list[Pass]]:
         passes: list[Pass] = []
-        for name, rewrite in (("skip_padding", skip_padding), ("store_size_work", store_size_work)):
+        rewrites = (
+            ("skip_padding", partial(skip_padding, confirmed=cache)),
+            ("store_size_work", store_size_work),
+        )
+        for name, rewrite in rewrites:
             if name not in (*self.settings.skip, *self.unsuited) and self.settings.lowest_precision != "fp16":
                 with optional(f"the pass {name}"):
                     exported, outcomes = rewrite(exported, split, scratch)

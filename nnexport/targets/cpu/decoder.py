@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.cache import Cache
 from nnexport.drift.baseline import Comparison
 from nnexport.drift.verify import Measurement, verify
 from nnexport.errors import InputError
@@ -58,7 +59,9 @@ class CpuDecoder(Cpu):
         if self._runtime < CACHE:
             raise InputError(f"--generate needs ONNX Runtime {spelled(CACHE)} or later. Raise --min-runtime.")
 
-    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
+    def specialized(
+        self, exported: Exported, split: Split, scratch: Scratch, cache: Cache
+    ) -> tuple[Exported, list[Pass]]:
         """The rewrites for padded batches do not apply."""
         return exported, []
 

@@ -14,6 +14,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from nnexport.cache import Cache
 from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.export import standard
 from nnexport.export.editing import SEEN, Editor, extracted, operand, source
@@ -35,7 +36,9 @@ _FLOAT, _INT = ir.DataType.FLOAT, ir.DataType.INT64
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
-def skip_padding(exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Outcome]]:
+def skip_padding(
+    exported: Exported, split: Split, scratch: Scratch, confirmed: Cache
+) -> tuple[Exported, list[Outcome]]:
     result, axes = exported.copy(), split.held_out.samples.batch_axes
     graph = result.model.graph
     batch = next((x.shape[axes[str(x.name)]] for x in graph.inputs if x.name in axes and x.shape), 1)
@@ -57,7 +60,9 @@ def skip_padding(exported: Exported, split: Split, scratch: Scratch) -> tuple[Ex
             hidden = np.mean(np.concatenate(kept) == 0)
             reason = f"masks hide {hidden:.0%} of the samples' positions: too few, for layers of this size"
             return exported, [Refused(names, reason)]
-        _confirm(exported, result, split.held_out.first(_CONFIRMED), {len(row) for row in kept}, scratch)
+        if not (confirmed := confirmed.at(stage="skipped padding")).read():
+            _confirm(exported, result, split.held_out.first(_CONFIRMED), {len(row) for row in kept}, scratch)
+            confirmed.write(True)
         return result, [Applied(names, "computed for real tokens alone, since masks hide the others")]
     return exported, refusals[:1]
 

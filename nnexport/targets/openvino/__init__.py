@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from nnexport.cache import Cache
 from nnexport.compare.closeness import FLOAT_NOISE, difference
 from nnexport.drift.verify import Measurement
 from nnexport.errors import InputError
@@ -70,8 +71,10 @@ class OpenVino(Cpu):
     def adapted(self, exported: Exported) -> Exported:
         return respelled(exported)
 
-    def specialized(self, exported: Exported, split: Split, scratch: Scratch) -> tuple[Exported, list[Pass]]:
-        exported, passes = super().specialized(exported, split, scratch)
+    def specialized(
+        self, exported: Exported, split: Split, scratch: Scratch, cache: Cache
+    ) -> tuple[Exported, list[Pass]]:
+        exported, passes = super().specialized(exported, split, scratch, cache)
         try:
             self.emulated(scratch).open(standard.lowered(exported.model))(split.served)
         except InputError:
