@@ -168,7 +168,7 @@ def optimize(
             notes += unapplied_settings(folder) if settings.generate else []
             report = assembled(source.name, runtime.settings, notes, prepared, judged)
             report.origin, report.command = origin, command(origin.pinned or model, given)
-            write_report(folder, report)
+            write_report(folder, report, path)
 
     if not report.ok:
         warnings.warn(" ".join(report.problems), DriftWarning, stacklevel=2)

@@ -149,7 +149,7 @@ def drift(
     report = wording.for_the_caller(report)
     if out is not None:
         with staged(Path(out)) as staging:
-            write_report(staging, report)
+            write_report(staging, report, folder)
     return report
 
 

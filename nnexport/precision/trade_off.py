@@ -17,7 +17,7 @@ from nnexport.verdict.budget import Budget
 from nnexport.verdict.rule import limit_used
 
 _MOST_ESTIMATES = 40
-_ROOM = 1.1  # the verdict will see other samples than the search saw
+_ROOM = 1.3  # the verdict sees other samples than the search did, and a worst part scatters by about this much
 
 
 class Stop(NamedTuple):

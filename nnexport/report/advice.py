@@ -5,14 +5,16 @@ from collections.abc import Iterator
 
 from nnexport import formatting
 from nnexport.report import wording
+from nnexport.report.mixes import measured_mixes
 from nnexport.report.offers import worth_keeping
-from nnexport.results.records import Advice, Layer, Report
+from nnexport.results.records import Advice, Layer, Report, Speed
 from nnexport.verdict import rule
 
 _FEW_SAMPLES = 16  # below this, drift moves a lot with the choice of samples
 _NEAR_BUDGET = 0.8
 _FASTER_WITH_AMX = {"cpu": "openvino"}
-_SMALL_GAIN = 1.1
+_CLEAR_GAIN = 1.15
+_MOST_OVER = 5  # times the budget; a mix that drifts more is not advised
 ROUNDING = 1e-5  # float32 noise: no layer is to blame for less
 
 
@@ -24,27 +26,43 @@ def worst_layers(report: Report, n: int) -> list[Layer]:
 
 def advise(report: Report) -> list[Advice]:
     """Most urgent first. Flags are added to the command that made the report."""
-    return [*_on_drift(report), *_on_data(report), *_on_speed(report), *_on_target(report)]
+    steps = _on_failure, _on_made_up_data, _on_speed, _on_few_samples, _on_margin, _on_target
+    return [advice for step in steps for advice in step(report)]
 
 
-def _on_drift(report: Report) -> Iterator[Advice]:
-    limit = report.settings.max_loss
-    loss = rule.share_of(report.task.loss, limit) if report.task and limit is not None else 0.0
-    used = max([loss, *(wording.budget_used(report, output) for output in report.outputs)])
-    worst = (rule.limit_used(wording.worst_part(report, output)) for output in report.outputs)
-    if used <= 1 and max([loss, *worst]) < _NEAR_BUDGET:  # the upper bound is near the limit by design
+def _on_failure(report: Report) -> Iterator[Advice]:
+    is_lossy = _loss_used(report) > 1
+    if not (is_lossy or any(wording.budget_used(report, output) > 1 for output in report.outputs)):
         return
     if flags := _keep_float_flags(report):
-        state = "over" if used > 1 else "close to"
-        yield Advice(text=f"Drift is {state} the budget. Keep the worst layers in float.", flags=flags)
-    if used <= 1:
-        return
+        what = "The task's loss" if is_lossy else "Drift"
+        yield Advice(text=f"{what} is over the budget. Keep the worst layers in float.", flags=flags)
     if any(entry.name == "prune" and entry.applied for entry in report.passes):
         yield Advice(text="Or leave out pruning, or give it more samples.")
     if report.precision != "fp32":
         yield Advice(text="Or apply the exact rewrites only.", flags=["--precision", "fp32"])
     elif flags := _skip_flags(report):
         yield Advice(text="The worst layer was rewritten. Try without that pass.", flags=flags)
+
+
+def _on_margin(report: Report) -> Iterator[Advice]:
+    """By the figures themselves, since the upper end of an interval is near the limit by design."""
+    parts = (part for output in report.outputs for part in wording.judged_parts(report, output))
+    drift, loss = max(map(rule.limit_used, parts), default=0.0), _loss_used(report)
+    if max(drift, loss) < _NEAR_BUDGET or any(_on_failure(report)):
+        return
+    if flags := _keep_float_flags(report):
+        what = "The task's loss" if loss > drift else "Drift"
+        yield Advice(text=f"{what} is close to the budget. Keep the worst layers in float.", flags=flags)
+
+
+def _loss_used(report: Report) -> float:
+    """The share of --max-loss. Without labels, the loss is the share of the answers that changed."""
+    if (limit := report.settings.max_loss) is None:
+        return 0.0
+    if report.task:
+        return rule.share_of(report.task.loss, limit)
+    return rule.share_of(100 * (1 - report.agreement.value), limit) if report.agreement else 0.0
 
 
 def _keep_float_flags(report: Report) -> list[str]:
@@ -71,22 +89,58 @@ def _skip_flags(report: Report) -> list[str]:
     return [flag for name in names if name != "prune" for flag in ("--skip", name)]
 
 
-def _on_data(report: Report) -> Iterator[Advice]:
-    if not report.ok and report.precision == "fp32":  # other samples cannot mend that
-        return
-    if report.data.synthetic:
-        yield Advice(text="Calibrate and measure on real inputs.", flags=["--data", "samples.npz"])
-    elif report.data.held_out < _FEW_SAMPLES:
+def _on_made_up_data(report: Report) -> Iterator[Advice]:
+    if report.data.synthetic and (report.ok or report.precision != "fp32"):  # samples cannot mend fp32
+        found, text = report.suggestion, "Calibrate and measure on real inputs."
+        text = wording.suggestion(found) if found and found.cause == "samples" else text
+        yield Advice(text=text, flags=["--data", "samples.npz"])
+
+
+def _on_few_samples(report: Report) -> Iterator[Advice]:
+    is_few = not report.data.synthetic and report.data.held_out < _FEW_SAMPLES
+    if is_few and (report.ok or report.precision != "fp32"):
         judged = formatting.count(report.data.held_out, "sample")
         yield Advice(text=f"Drift was judged on only {judged}. Give a hundred or more.")
 
 
 def _on_speed(report: Report) -> Iterator[Advice]:
-    if report.suggestion and report.ok:
-        yield Advice(text=wording.suggestion(report.suggestion), flags=report.suggestion.flags)
-    slow = report.speed is not None and report.speed.speedup < _SMALL_GAIN
-    if slow and report.ok and report.settings.precision != "fp32" and report.settings.keep_float:
+    """The change that gains most comes first."""
+    if not report.ok:
+        return
+    found, changes = report.suggestion, list[tuple[float, Advice]]()
+    if found and not (found.cause == "samples" and report.data.synthetic):
+        changes.append((found.speedup, Advice(text=wording.suggestion(found), flags=found.flags)))
+    if report.speed and wording.is_slower(report):
+        changes.append((1 / report.speed.speedup, _against_a_slowdown(report, report.speed)))
+    elif wording.gains_little(report) and not found:
+        changes += _faster_mix(report)
+    yield from (advice for _, advice in sorted(changes, key=lambda change: -change[0]))
+    if wording.gains_little(report) and report.settings.precision != "fp32" and report.settings.keep_float:
         yield Advice(text="It gains little or no speed. Try keeping fewer layers in float.")
+
+
+def _against_a_slowdown(report: Report, speed: Speed) -> Advice:
+    gain = f"{1 / speed.speedup:.1f}x as fast"
+    if speed.noisy and (speed.high or 0) >= 1:
+        return Advice(text="The machine was busy, and some rounds were faster. Time it again on a quiet one.")
+    if report.precision != "fp32":
+        text = f"If speed matters more than size, do not round: fp32 is about {gain} here."
+        return Advice(text=text, flags=["--precision", "fp32"])
+    dynamic = (x for x in report.inputs if x.name in speed.shapes and list(x.shape) != speed.shapes[x.name])
+    fixed = [x.spec._replace(shape=tuple(speed.shapes[x.name])) for x in dynamic]
+    text = f"The stock export, whose sizes are fixed, is {gain}."
+    text += " If you serve one size only, fix it too." * bool(fixed)
+    return Advice(text=text, flags=[word for spec in fixed for word in ("--input", str(spec))])
+
+
+def _faster_mix(report: Report) -> Iterator[tuple[float, Advice]]:
+    """The most exact of those that the search measured and that would clearly gain."""
+    for trial, flags in reversed(measured_mixes(report)):
+        gain = 1 / (trial.time or 1)
+        if flags and gain >= _CLEAR_GAIN and rule.severity(trial.budget_used) <= _MOST_OVER:
+            text = f"If your task allows more drift, a wider budget should make it about {gain:.1f}x as fast."
+            yield gain, Advice(text=text, flags=flags)
+            return
 
 
 def _on_target(report: Report) -> Iterator[Advice]:

@@ -1,16 +1,17 @@
 """The geometry of the page's plots: SVG paths in a 1000 x 100 box, which the page stretches to fit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from nnexport.formatting import duration, figure
-from nnexport.results.records import Histogram, Speed, TradeOff
+from nnexport.formatting import figure
+from nnexport.results.records import Histogram, TradeOff
 from nnexport.verdict.rule import severity
 
 _WIDTH, _HEIGHT = 1000, 100
 _MOST_MARKS = 1000  # more would not show; neighbours then share a mark, and the worst of them sets it
 _MOST_OVER = 3
+_MOST_DOTS = 32
 
 Figures = Sequence[float | None]
 
@@ -28,27 +29,37 @@ class Chart:
     not_finite: str = ""  # full-height bars where a figure is NaN
     limit: str = ""
     dots: str = ""
-    chosen: str = ""
+    marked: str = ""  # those of the bars that the page recommends
 
 
-def bar_chart(figures: Figures, first: str, last: str) -> Chart:
+def bar_chart(figures: Figures, first: str, last: str, marked: Collection[int] = ()) -> Chart:
     values = _thinned(figures)
     top = _round_top(values)
     finite = [value if value < math.inf else 0 for value in values]
-    return Chart(top, first, last, bars=_bars(finite, top), not_finite=_not_finite(values))
+    own = _thinned([x if n in marked and severity(x) < math.inf else 0 for n, x in enumerate(figures)])
+    return Chart(
+        top, first, last, bars=_bars(finite, top), marked=_bars(own, top), not_finite=_not_finite(values)
+    )
 
 
-def line_chart(figures: Figures, first: str, last: str) -> Chart:
+def above_bar(chart: Chart, figures: Figures, index: int) -> str:
+    """The style that puts a label on top of one bar."""
+    return _position((index + 0.5) / len(figures), severity(figures[index]), chart.top)
+
+
+def line_chart(figures: Figures, first: str, last: str, *, over_bars: bool = False) -> Chart:
+    """The line runs from the first label to the last, or `over_bars` through their centres."""
     values = _thinned(figures)
-    top = _round_top(values)
-    slot = _WIDTH / len(values)
+    top, inset = _round_top(values), 0.5 if over_bars or len(values) == 1 else 0
+    slot = _WIDTH / (len(values) - 1 + 2 * inset)
     points = [
-        f"{(index + 0.5) * slot:.1f},{_y(value, top):.1f}"
+        f"{(index + inset) * slot:.1f},{_y(value, top):.1f}"
         for index, value in enumerate(values)
         if value < math.inf
     ]
     line = "M" + "L".join([points[0], *points]) if points else ""  # repeated, so that a lone point shows
-    return Chart(top, first, last, line=line, not_finite=_not_finite(values))
+    dots = "".join(f"M{point}h0" for point in points) if len(values) <= _MOST_DOTS and not over_bars else ""
+    return Chart(top, first, last, line=line, dots=dots, not_finite=_not_finite(values))
 
 
 def histogram_chart(histogram: Histogram) -> Chart:
@@ -59,25 +70,28 @@ def histogram_chart(histogram: Histogram) -> Chart:
     return Chart(top, *ends, area=_outline(reference, top), line=_outline(result, top))
 
 
-def trade_off_chart(trials: Sequence[TradeOff], speed: Speed | None) -> Chart:
-    """Float is at the left, and the fastest mix at the right. Far too much drift lies on the top edge."""
+def trade_off_chart(trials: Sequence[TradeOff], first: str, last: str) -> Chart:
+    """Float is at the left, and the most rounded mix at the right. Far too much drift is on the top edge."""
     top = min(_round_top([1, *(severity(trial.budget_used) for trial in trials)]), _MOST_OVER)
-    most = max(trial.time_saved for trial in trials) or 1
-
-    def point(trial: TradeOff) -> str:
-        return f"{_WIDTH * trial.time_saved / most:.1f},{_y(min(severity(trial.budget_used), top), top):.1f}"
-
-    ends = "float", "fastest"
-    if speed and (saved := speed.fp32_ms - speed.result_ms) > 0 and speed.fp32_ms > most * saved:
-        ends = f"float: {duration(speed.fp32_ms)}", f"fastest: about {duration(speed.fp32_ms - most * saved)}"
-    return Chart(
-        top,
-        *ends,
-        line="M" + "L".join(point(trial) for trial in trials if trial.chosen or not trial.measured),
-        limit=f"M0,{_y(1, top):.1f}H{_WIDTH}",
-        dots="".join(f"M{point(trial)}h0" for trial in trials if trial.measured),
-        chosen="".join(f"M{point(trial)}h0" for trial in trials if trial.chosen),
+    points = (
+        f"{_WIDTH * _across(trials, trial):.1f},{_y(min(severity(trial.budget_used), top), top):.1f}"
+        for trial in trials
+        if trial.chosen or not trial.measured
     )
+    return Chart(top, first, last, line="M" + "L".join(points), limit=f"M0,{_y(1, top):.1f}H{_WIDTH}")
+
+
+def at_trial(chart: Chart, trials: Sequence[TradeOff], trial: TradeOff) -> str:
+    """The style that puts a dot on one mix."""
+    return _position(_across(trials, trial), severity(trial.budget_used), chart.top)
+
+
+def _across(trials: Sequence[TradeOff], trial: TradeOff) -> float:
+    return trial.time_saved / (max(x.time_saved for x in trials) or 1)
+
+
+def _position(across: float, value: float, top: float) -> str:
+    return f"left: {100 * across:.1f}%; top: {_y(min(value, top), top):.1f}%"
 
 
 def _thinned(figures: Figures) -> list[float]:

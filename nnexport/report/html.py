@@ -6,9 +6,10 @@ rows and never builds markup, so a module's name stays text.
 
 import json
 import math
-import shlex
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -17,7 +18,8 @@ from markupsafe import Markup
 from nnexport import formatting
 from nnexport.report import charts, wording
 from nnexport.report.advice import ROUNDING, worst_layers
-from nnexport.report.offers import offers, saved_ms, worth_keeping
+from nnexport.report.mixes import measured_mixes
+from nnexport.report.offers import added_times, offers, worth_keeping
 from nnexport.results.folder import PAGE_FILE, store_report
 from nnexport.results.records import Layer, Report
 from nnexport.verdict import rule
@@ -26,7 +28,8 @@ _WORST_SHOWN, _OFFERED = 3, 6
 _RECURRENT_SHOWN = 12
 
 
-def render(report: Report) -> str:
+def render(report: Report, result: str | Path | None = None) -> str:
+    """`result` is the folder in which the model will lie."""
     environment = Environment(
         loader=PackageLoader("nnexport.report"),
         autoescape=True,
@@ -35,35 +38,44 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["breakable"] = _breakable
     measured = [layer for layer in report.layers if layer.status == "measured"]
     recurrent = [layer for layer in measured if layer.step_error]
     offered = worth_keeping(report)[:_OFFERED]
     return environment.get_template("report.html").render(
         report=report,
+        result=result,
         measured=measured,
         rows=outline(report.layers),
         absorbed=wording.absorbed_layers(report),
         offered=offered,
+        marked=[measured.index(layer) for layer in offered],
         worst=[layer for layer in _detailed_layers(report) if layer not in offered],
         recurrent=sorted(recurrent, key=lambda layer: -rule.severity(layer.error))[:_RECURRENT_SHOWN],
         recurrent_count=len(recurrent),
         largest_local=max(filter(math.isfinite, (layer.local_error or 0 for layer in measured)), default=0),
         offers=offers(report),
         choices=report.search.choices if report.search else [],
-        saved_ms=saved_ms(report),
+        added_times=added_times(report),
+        mixes=measured_mixes(report) if report.speed else [],
         words=wording,
         rule=rule,
         formatting=formatting,
         charts=charts,
-        start=_start(report),
+        command_with=partial(_command_with, report),
+        kept=json.dumps(report.settings.keep_float, ensure_ascii=False)[1:-1],
     )
 
 
-def _start(report: Report) -> str:
-    """What the next command, or the next list of `keep_float`, holds before any layer is ticked."""
-    if report.from_python:
-        return json.dumps(report.settings.keep_float, ensure_ascii=False)[1:-1]
-    return shlex.join(report.command or [])
+def _command_with(report: Report, flags: Sequence[str]) -> str:
+    """The command that made the report, with new values for these flags. In Python, only the new ones."""
+    words, given = [], iter([] if report.from_python else report.command or [])
+    for word in given:
+        if word in flags[::2]:
+            next(given, None)
+        else:
+            words.append(word)
+    return wording.arguments(report, [*words, *flags])
 
 
 def _detailed_layers(report: Report) -> list[Layer]:
@@ -114,7 +126,12 @@ def _shown(value: object) -> object:
     return formatting.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def write_report(folder: str | Path, report: Report) -> None:
-    """`report.json` and the page."""
+def _breakable(name: str) -> Markup:
+    """A long path may wrap after each of its dots."""
+    return Markup("<wbr>").join(re.split(r"(?<=\.)", formatting.visible(name)))
+
+
+def write_report(folder: str | Path, report: Report, result: str | Path | None = None) -> None:
+    """`report.json` and the page. `result` is the model's folder, as the user named it."""
     store_report(folder, report)
-    Path(folder, PAGE_FILE).write_text(render(report), encoding="utf-8")
+    Path(folder, PAGE_FILE).write_text(render(report, result), encoding="utf-8")

@@ -6,7 +6,6 @@ import shlex
 from collections import defaultdict
 from typing import NamedTuple
 
-from nnexport.formatting import duration
 from nnexport.graph.layers import lineage
 from nnexport.report import wording
 from nnexport.results.records import Layer, Report
@@ -47,9 +46,10 @@ def worth_keeping(report: Report) -> list[Layer]:
     return [layer for gain, layer in sorted(gains.values(), key=lambda x: -x[0]) if gain >= _NOTICEABLE]
 
 
-def saved_ms(report: Report) -> float | None:
-    """What the search's shares of time are shares of."""
-    return max(report.speed.fp32_ms - report.speed.result_ms, 0) if report.speed else None
+def added_times(report: Report) -> list[float]:
+    """For each of the search's choices, by the cost model. None for a GPU, or in an older report."""
+    choices = report.search.choices if report.search and not report.gpu else []
+    return [x.time_added for x in choices if x.time_added is not None]
 
 
 def _offer(report: Report, name: str, numbers: list[int]) -> Offer:
@@ -59,10 +59,10 @@ def _offer(report: Report, name: str, numbers: list[int]) -> Offer:
     if not (report.search and numbers):
         cause = "it has no rounded weight of its own" if report.search else "no search weighed the layers"
         return Offer(wording.arguments(report, flags), word, [], None, f"no estimate: {cause}")
-    choices, saved = [report.search.choices[number] for number in numbers], saved_ms(report)
+    choices = [report.search.choices[number] for number in numbers]
     gain = 1 - max(1 - sum(x.drift_share for x in choices), 0) ** 0.5
     effect = f"about {gain:.0%} less error" if gain >= _NOTICEABLE else "under 1% less error"
-    if saved is not None:
-        cost = saved * sum(x.time_share for x in choices)
-        effect += f", for {duration(round(cost, 3))}" if cost >= 0.001 else ", for no measurable time"
+    if times := added_times(report):
+        cost = sum(times[number] for number in numbers)
+        effect += f", for {f'{cost:.0%}' if cost >= _NOTICEABLE else 'under 1%'} more time"
     return Offer(wording.arguments(report, flags), word, numbers, gain, effect)

@@ -60,8 +60,9 @@ def print_benchmark(console: Console, benchmark: Benchmark) -> None:
         console.print(plain(f"With under {_CALLS_FOR_P99} calls, p99 is rough. Raise --seconds.", "dim"))
 
 
-def _one_line(text: str, style: str = "") -> Text:
-    return Text(formatting.visible(text), style=style, no_wrap=True, overflow="ellipsis")
+def _line(text: str, style: str = "") -> Text:
+    """Even a newline in a name stays visible. What is too long is wrapped."""
+    return Text(formatting.visible(text), style=style)
 
 
 def _verdict(report: Report) -> Text:
@@ -131,7 +132,7 @@ def _speed(report: Report) -> list[Text]:
     arithmetic = [plain(text) for text in wording.arithmetic(report)]
     if (speed := report.speed) is None:
         return [Text("not measured", "dim")] * bool(report.gpu) + arithmetic
-    line = _one_line(wording.speed_gain(speed))
+    line = _line(wording.speed_gain(speed))
     line.stylize("green" if speed.speedup >= 1 else "yellow")
     line.append(f": fp32 {formatting.duration(speed.fp32_ms)} -> {formatting.duration(speed.result_ms)}")
     line.append(formatting.visible(f", {wording.speed_setting(report, speed)}"), "dim")
@@ -150,29 +151,24 @@ def _size(report: Report) -> list[Text]:
 
 def _inputs(report: Report) -> list[Text]:
     rows = [
-        _one_line(str(entry.spec)).append_text(_one_line(f"  {wording.fixed_axes(entry)}", "dim"))
+        _line(str(entry.spec)).append_text(_line(f"  {wording.fixed_axes(entry)}", "dim"))
         for entry in report.inputs
     ]
     return _capped(rows, "input") + [plain(text, "yellow") for text in wording.size_range(report)]
 
 
 def _drift(report: Report) -> list[Text]:
+    """For each output the one figure that decides, and for the worst of them where it was found."""
+    outputs = wording.worst_outputs(report)
     rows = [
-        _one_line(
-            f"{_tail(output.name, 22)}: {wording.output_drift(output)}",
+        _line(
+            f"{_tail(output.name, 22)}: {wording.of_budget(wording.worst_part(report, output))}",
             "red" if wording.budget_used(report, output) > 1 else "",
         )
-        for output in wording.worst_outputs(report)
+        for output in outputs
     ]
-    basis = Text(f"on {wording.evidence(report)}; budget: {wording.budget(report)}", "dim")
-    return [*_capped(rows, "output"), *_worst_part(report), basis]
-
-
-def _worst_part(report: Report) -> Iterator[Text]:
-    for output in wording.worst_outputs(report)[:1]:
-        if output.parts and (item := wording.worst_part(report, output)).value:
-            name = f" of {_tail(output.name, 22)}" if report.outputs[1:] else ""
-            yield plain(f"worst part{name}: {rule.part_drift(item)} ({rule.interval_text(item)})")
+    worst, others = rows[:1], _capped(rows, "output")[1:]
+    return [*worst, *(_line(wording.basis(report, output), "dim") for output in outputs[:1]), *others]
 
 
 def _layers(report: Report, layer_count: int, width: int) -> list[Text]:
@@ -191,8 +187,8 @@ def _layers(report: Report, layer_count: int, width: int) -> list[Text]:
     room = min(room, max(len(text) for text in (heading, *titles)))
 
     def row(name: str, precision: str, local: str, total: str, style: str = "") -> Text:
-        line = _one_line(name, style)
-        line.truncate(room, pad=True)
+        line = _line(name, style)
+        line.truncate(room, overflow="ellipsis", pad=True)
         return line.append(f"  {precision:4} {local:>8} {total:>11}")
 
     return [row(heading, "", "adds", "accumulated", "dim")] + [
@@ -204,15 +200,16 @@ def _layers(report: Report, layer_count: int, width: int) -> list[Text]:
 def _passes(report: Report) -> list[Text]:
     rows = []
     for name, tally in wording.pass_tallies(report).items():
-        line = _one_line(f"{name}: {tally}")
+        line = _line(f"{name}: {tally}")
         for reason, _ in tally.refusals.most_common(1):
-            line.append_text(_one_line(f" ({'e.g. ' if len(tally.refusals) > 1 else ''}{reason})", "dim"))
+            line.append_text(_line(f" ({'e.g. ' if len(tally.refusals) > 1 else ''}{reason})", "dim"))
         rows.append(line)
     return rows
 
 
 def _footer(report: Report, path: str | Path | None) -> Iterator[Text]:
-    for advice in report.advice[:1]:
+    said = report.suggestion and (wording.suggestion(report.suggestion), report.suggestion.flags)
+    for advice in (x for x in report.advice[:1] if (x.text, x.flags) != said):  # that is the line "Faster"
         yield Text.assemble(("Next".ljust(_GUTTER), "bold"), plain(advice.text))
         if advice.flags:
             yield Text(" " * _GUTTER + formatting.visible(wording.arguments(report, advice.flags)), "cyan")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from nnexport import keywords
 from nnexport.compare.bounds import WHOLE
@@ -29,11 +29,12 @@ from nnexport.results.records import (
     TaskScore,
 )
 from nnexport.tasks import METRICS
-from nnexport.verdict.rule import amount, bound_used, limit_used, severity
+from nnexport.verdict.rule import amount, place, severity, urgency
 
 _LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric", "--task")
 _MESSAGES = {"problems", "doubts", "warnings", "notes", "detail", "fixed"}  # the fields that hold them
 _MESSAGES |= {"reason", "precision_reason", "scores_reason"}
+_SLOWER, _SMALL_GAIN = 0.95, 1.1  # speed-ups
 _MUCH = 0.1
 _KEPT_IN_FLOAT = {
     "budget": "is float to hold the budget",
@@ -66,10 +67,10 @@ def for_the_caller(report: Report) -> Report:
 
 
 def gpu_check(report: Report, folder: str | Path | None = None) -> str:
-    """What measures a simulated result on a GPU. Words in capitals stand for what the report lacks."""
+    """What measures a simulated result on a GPU. Words in capitals stand for what was a Python object."""
     words = report.command or ["nnexport", "optimize", "MODEL"]
     given = dict(pairwise(words[3:]))
-    folder = str(folder or given.get("-o", "DIR"))
+    folder = str(folder or given.get("-o", f"{report.model}.nnexport"))
     if report.from_python:
         return f"nnexport.assert_within_budget(model, {json.dumps(folder, ensure_ascii=False)}, data)"
     loading = {"--data": "DATA"} | {flag: given[flag] for flag in _LOADING_FLAGS if flag in given}
@@ -109,6 +110,29 @@ def speed_spread(speed: Speed) -> list[str]:
         return []
     low, high = (speed.low, speed.high) if speed.speedup >= 1 else (1 / speed.high, 1 / speed.low)
     return [f"{low:.2f}x to {high:.2f}x in most rounds" + "; the machine was busy" * speed.noisy]
+
+
+def is_slower(report: Report) -> bool:
+    return report.speed is not None and report.speed.speedup < _SLOWER
+
+
+def gains_little(report: Report) -> bool:
+    return report.speed is not None and report.speed.speedup < _SMALL_GAIN
+
+
+def held_back(report: Report) -> list[str]:
+    """What costs speed, if the result is slow or could be clearly faster."""
+    is_disappointing = is_slower(report) or (gains_little(report) and report.settings.precision != "fp32")
+    if not (report.ok and (report.suggestion or is_disappointing)):
+        return []
+    return arithmetic(report) + float_branch(report) * ((report.data.float_branch or 0) >= _MUCH)
+
+
+def mix_speed(time: float) -> str:
+    """From a mix's time as a multiple of the result's."""
+    if round(time, 2) == 1:
+        return "about as fast"
+    return f"about {1 / time:.2f}x as fast" if time < 1 else f"about {time:.2f}x as slow"
 
 
 def size_gain(size: Size) -> str:
@@ -171,11 +195,10 @@ def budget(report: Report) -> str:
     return f"error {settings.max_drift:g}" + (f", KL {settings.max_kl:g}" if judges_kl(report) else "") + loss
 
 
-def budget_items(report: Report, output: Output) -> list[Figure]:
-    """The worst part by each metric. The first release stored no parts, and judged the whole."""
+def judged_parts(report: Report, output: Output) -> list[Figure]:
+    """The first release stored no parts, and judged the whole."""
     if output.parts:
-        worst = {x.metric: x for x in sorted(output.parts, key=_used)}
-        return [worst[metric] for metric in get_args(Metric) if metric in worst]
+        return output.parts
     whole = partial(Figure, part=WHOLE, limit=report.settings.max_drift)
     if output.mismatch is not None:
         return [whole(metric="mismatch", value=output.mismatch)]
@@ -183,6 +206,12 @@ def budget_items(report: Report, output: Output) -> list[Figure]:
     if is_scores(output) and report.settings.max_kl is not None:
         items.append(whole(metric="KL", value=output.kl, limit=report.settings.max_kl))
     return items
+
+
+def budget_items(report: Report, output: Output) -> list[Figure]:
+    """The worst part by each metric, beginning with the one that decides."""
+    worst = {x.metric: x for x in sorted(judged_parts(report, output), key=urgency)}
+    return sorted(worst.values(), key=urgency, reverse=True)
 
 
 def with_bound(item: Figure) -> str:
@@ -198,21 +227,29 @@ def whole_figure(output: Output, metric: Metric, value: float | None) -> str:
 
 
 def worst_part(report: Report, output: Output) -> Figure:
-    return max(budget_items(report, output), key=_used)
+    return max(judged_parts(report, output), key=urgency)
 
 
 def budget_used(report: Report, output: Output) -> float:
     """Above 1, the output is over its budget, or too near it for these samples to tell."""
-    used = _used(worst_part(report, output))
+    _, used = urgency(worst_part(report, output))
     return min(used, 1.0) if report.ok and output.parts else used
 
 
-def _used(item: Figure) -> float:
-    return limit_used(item) if item.high is None else bound_used(item)
-
-
 def worst_outputs(report: Report) -> list[Output]:
-    return sorted(report.outputs, key=lambda output: (-budget_used(report, output), -(output.mismatch or 0)))
+    return sorted(report.outputs, key=lambda output: urgency(worst_part(report, output)), reverse=True)
+
+
+def of_budget(item: Figure) -> str:
+    """Such as "error 0.043 (up to 0.051) of a budget of 0.1"."""
+    what = f"{with_bound(item)} differ," if item.metric == "mismatch" else f"{item.metric} {with_bound(item)}"
+    return f"{what} of a budget of {amount(item, item.limit)}"
+
+
+def basis(report: Report, output: Output) -> str:
+    """Where the figure that decides was found, and on which samples."""
+    where = [place(worst_part(report, output)).strip(), f"on {evidence(report)}{_ties(output)}"]
+    return ", ".join(filter(None, where))
 
 
 def output_drift(output: Output) -> str:
@@ -256,8 +293,10 @@ def no_task(report: Report) -> list[str]:
 def purpose(report: Report, output: Output) -> str:
     """How an output was judged, and why."""
     task = next((x.task for x in reversed(report.tasks or ()) if output.name in x.outputs), None)
-    judged = {"unknown": "No task, so judged as numbers and as class scores", "features": "Judged as numbers"}
-    how = judged.get(task, f"Task {task}") if task else "Scores" if is_scores(output) else "Not scores"
+    if task == "unknown":
+        return "No task is known, so this output was judged as numbers and as class scores."
+    as_scores = "Judged as class scores" if is_scores(output) and not task else "Judged as numbers"
+    how = as_scores if task in (None, "features") else f"Task {task}"
     return f"{how}: {output.scores_reason}" if output.scores_reason else ""
 
 

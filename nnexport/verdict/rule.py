@@ -49,11 +49,15 @@ def amount(item: Figure, value: float | None) -> str:
     return share(value) if item.metric == "mismatch" and value is not None else figure(value)
 
 
+def place(item: Figure) -> str:
+    """Such as " in channel 3 of axis 1"; nothing for the whole output."""
+    is_scale = item.part.startswith(("the standard deviation", "what the model", "the gap"))
+    return "" if item.part == WHOLE else f" {'relative to' if is_scale else 'in'} {item.part}"
+
+
 def part_drift(item: Figure) -> str:
     """Such as "error 0.12 in channel 3 of axis 1"."""
-    is_scale = item.part.startswith(("the standard deviation", "what the model", "the gap"))
-    where = "" if item.part == WHOLE else f" {'relative to' if is_scale else 'in'} {item.part}"
-    return f"{item.metric} {amount(item, item.value)}{where}"
+    return f"{item.metric} {amount(item, item.value)}{place(item)}"
 
 
 def interval_text(item: Figure) -> str:

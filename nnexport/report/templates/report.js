@@ -2,15 +2,23 @@
 
 const byId = (id) => document.getElementById(id);
 const table = byId("layers");
+const scroller = table.parentElement;
 const rows = [...table.tBodies[0].rows].map(readRow);
 const layers = rows.filter((row) => row.status);
 const collator = new Intl.Collator("en", { numeric: true });
 let sorting = null; // or { key, sign }; without one the table is the outline
+let listed = rows; // in the table's order
+
+// A filter reaches into folded blocks, so its matches have folds of their own.
+const folds = { outline: new Set(), matches: new Set() };
+const isFiltered = () => Boolean(byId("filter").value.trim() || byId("status").value);
+const folded = () => (isFiltered() ? folds.matches : folds.outline);
 
 function readRow(element) {
   const [name, type, precision, local, error] = [...element.cells].map((cell) => cell.textContent);
   const number = (text) => (text === "inf" ? Infinity : text && Number(text));
   const data = element.dataset;
+  for (const control of element.querySelectorAll("button, input")) control.tabIndex = -1;
   return {
     element, name, type, precision,
     depth: Number(data.depth),
@@ -25,9 +33,16 @@ function readRow(element) {
   };
 }
 
+const path = [];
+for (const row of rows) {
+  path.length = row.depth;
+  row.blocks = [...path]; // those that hold it
+  path.push(row);
+}
+
 // The table
 
-// The closest match wins: a layer's whole name, with what it holds; then a part of a name; then any column.
+// The closest match wins: a whole name, with what it holds; then a part of a name; then any column.
 function matching(text) {
   const words = text.toLowerCase().split(/\s+/).filter(Boolean);
   const rules = [
@@ -35,90 +50,131 @@ function matching(text) {
     (row) => words.every((word) => row.name.toLowerCase().includes(word)),
     (row) => words.every((word) => row.text.includes(word)),
   ];
-  return rules.map((rule) => layers.filter(rule)).find((found) => found.length) ?? [];
-}
-
-// Matches begin at the top. When the filter is cleared, the row that was at the top stays there.
-function changeFilter() {
-  const box = table.parentElement;
-  const edge = () => box.getBoundingClientRect().top + box.clientTop + table.tHead.offsetHeight;
-  const top = edge();
-  const first = [...table.tBodies[0].rows].find((row) => !row.hidden && row.getBoundingClientRect().bottom > top + 1);
-  showRows();
-  box.scrollTop = 0;
-  const isCleared = !byId("filter").value.trim() && !byId("status").value;
-  if (isCleared && first && !first.hidden) box.scrollTop = first.getBoundingClientRect().top - edge();
+  return rules.map((rule) => rows.filter(rule)).find((found) => found.length) ?? [];
 }
 
 function showRows() {
-  const text = byId("filter").value.trim();
   const status = byId("status").value;
-  const flat = Boolean(sorting || status || text);
-  const shown = new Set(flat ? matching(text).filter((row) => !status || row.status === status) : unfoldedRows());
-  for (const row of rows) row.element.hidden = !shown.has(row);
-  table.classList.toggle("flat", flat);
-  byId("fold-all").disabled = byId("unfold-all").disabled = flat;
-  byId("count").textContent = `${layers.filter((row) => shown.has(row)).length} of ${layers.length} layers`;
-}
-
-function unfoldedRows() {
-  let foldedAt = Infinity;
-  return rows.filter((row) => {
-    if (row.depth > foldedAt) return false;
-    foldedAt = isFolded(row) ? row.depth : Infinity;
-    return true;
-  });
-}
-
-function isFolded(row) {
-  return row.element.classList.contains("folded");
-}
-
-function setFolded(chosen, folded) {
-  for (const row of chosen.filter((row) => row.fold)) {
-    row.element.classList.toggle("folded", folded);
-    row.fold.setAttribute("aria-expanded", !folded);
+  const isWanted = (row) => (status ? row.status === status : row.status || !sorting);
+  const found = new Set(matching(byId("filter").value.trim()).filter(isWanted));
+  const blocks = new Set([...found].flatMap((row) => row.blocks).filter((row) => found.has(row)));
+  const closed = new Set([...folded()].filter((row) => !sorting && blocks.has(row)));
+  for (const row of rows) {
+    row.element.hidden = !found.has(row) || row.blocks.some((block) => closed.has(block));
+    if (!row.fold) continue;
+    row.fold.hidden = !blocks.has(row);
+    row.fold.setAttribute("aria-expanded", !closed.has(row));
+    row.element.classList.toggle("folded", closed.has(row));
   }
+  table.classList.toggle("flat", Boolean(sorting));
+  byId("fold-all").disabled = byId("unfold-all").disabled = Boolean(sorting) || !blocks.size;
+  byId("count").textContent = `${layers.filter(isShown).length} of ${layers.length} layers`;
+  if (!current || !isShown(current)) makeCurrent(listed.find(isShown));
+}
+
+function isShown(row) {
+  return !row.element.hidden;
+}
+
+function setFolded(chosen, isFolded) {
+  for (const row of chosen) isFolded ? folded().add(row) : folded().delete(row);
   showRows();
 }
 
-// A figure sorts worst first, then best first, then not at all. Rows without one stay last.
+// Matches begin at the top. While the filter is being deleted, the row that was at the top stays there.
+let place = { filter: "", row: null, scrollTop: 0 };
+
+function changeFilter() {
+  const filter = byId("filter").value.trim();
+  const edge = () => scroller.getBoundingClientRect().top + scroller.clientTop + table.tHead.offsetHeight;
+  const top = edge();
+  const isDeleting = !isFiltered() || (filter !== place.filter && place.filter.includes(filter));
+  const kept = scroller.scrollTop === place.scrollTop && place.row;
+  const row = isDeleting && (kept || listed.find((x) => isShown(x) && x.element.getBoundingClientRect().bottom > top + 1));
+  folds.matches.clear();
+  setFolded(row && !isFiltered() ? row.blocks : [], false);
+  scroller.scrollTop = 0;
+  if (row && isShown(row)) {
+    scroller.scrollTop = row.element.getBoundingClientRect().top - edge();
+    makeCurrent(row);
+  }
+  place = { filter, row: isFiltered() && row, scrollTop: scroller.scrollTop };
+}
+
+// A figure sorts worst first, then best first, then not at all.
 function cycleSorting(header) {
   const key = header.dataset.key;
   const firstSign = "descending" in header.dataset ? -1 : 1;
-  if (sorting?.key !== key) sorting = { key, sign: firstSign };
-  else sorting = sorting.sign === firstSign ? { key, sign: -firstSign } : null;
-  for (const cell of header.parentElement.cells) cell.removeAttribute("aria-sort");
-  if (sorting) header.setAttribute("aria-sort", sorting.sign > 0 ? "ascending" : "descending");
-  const body = table.tBodies[0];
-  body.replaceChildren();
-  for (const row of sorting ? [...rows].sort(compareRows) : rows) body.append(row.element);
-  showRows();
-  table.parentElement.scrollTop = 0;
+  sortBy(sorting?.key !== key ? { key, sign: firstSign } : sorting.sign === firstSign ? { key, sign: -firstSign } : null);
+  scroller.scrollTop = 0;
   table.tHead.scrollIntoView({ block: "nearest" });
 }
 
+function sortBy(order) {
+  sorting = order;
+  for (const header of table.tHead.rows[0].cells) {
+    if (sorting && header.dataset.key === sorting.key) header.ariaSort = sorting.sign > 0 ? "ascending" : "descending";
+    else header.removeAttribute("aria-sort");
+  }
+  listed = sorting ? [...rows].sort(compareRows) : rows;
+  table.tBodies[0].replaceChildren();
+  for (const row of listed) table.tBodies[0].append(row.element);
+  showRows();
+  makeCurrent(listed.find(isShown));
+}
+
+// Rows without the figure stay last. A block gains as much as all its layers, so by gain it follows the layers.
 function compareRows(first, second) {
   const [a, b] = [first[sorting.key], second[sorting.key]];
   if (a === undefined || b === undefined) return (a === undefined) - (b === undefined);
-  return sorting.sign * (typeof a === "string" ? collator.compare(a, b) : (a > b) - (a < b));
+  const blocksLast = sorting.key === "gain" && Boolean(first.fold) - Boolean(second.fold);
+  return blocksLast || sorting.sign * (typeof a === "string" ? collator.compare(a, b) : (a > b) - (a < b));
 }
 
 function reveal(target) {
   byId("filter").value = byId("status").value = "";
-  setFolded(rows, false);
+  place = { filter: "" };
+  setFolded(target.blocks, false);
   for (const row of rows) row.element.classList.toggle("found", row === target);
   target.element.scrollIntoView({ block: "center" });
-  target.element.querySelector("input")?.focus({ preventScroll: true });
+  target.element.focus({ preventScroll: true });
+}
+
+// Tab stops at one row alone, so that a single press gets past the table.
+let current = null;
+
+function makeCurrent(row) {
+  if (current) current.element.tabIndex = -1;
+  current = row;
+  if (current) current.element.tabIndex = 0;
+}
+
+function pressInTable(event) {
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
+  const shown = listed.filter(isShown);
+  const step = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity }[event.key];
+  if (step) {
+    const { element } = shown[Math.max(0, Math.min(shown.length - 1, shown.indexOf(current) + step))];
+    element.focus({ preventScroll: true });
+    element.scrollIntoView({ block: "nearest" });
+  } else if (event.key === "ArrowLeft" || event.key === "ArrowRight") {
+    setFolded([current], event.key === "ArrowLeft");
+  } else if (event.key === " " && event.target === current.element) {
+    current.element.querySelector("input")?.click();
+  } else return;
+  event.preventDefault();
 }
 
 byId("filter").oninput = byId("status").onchange = changeFilter;
 byId("fold-all").onclick = () => setFolded(rows, true);
 byId("unfold-all").onclick = () => setFolded(rows, false);
-for (const row of rows) if (row.fold) row.fold.onclick = () => setFolded([row], !isFolded(row));
+table.tBodies[0].onkeydown = pressInTable;
+for (const row of rows) {
+  row.element.addEventListener("focusin", () => makeCurrent(row));
+  if (row.fold) row.fold.onclick = () => setFolded([row], !folded().has(row));
+}
 for (const header of table.querySelectorAll("th[data-key]")) header.onclick = () => cycleSorting(header);
 showRows();
-addEventListener("pageshow", showRows); // going back restores the controls, and fires none of their events
 
 // The plot of drift along the depth
 
@@ -148,7 +204,7 @@ function pointAt(row) {
 byId("depth")?.addEventListener("keydown", (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (step) pointAt(plotted[Math.max(0, Math.min(plotted.length - 1, pointed + step))]);
-  if (event.key === "Enter" && pointed >= 0) reveal(plotted[pointed]);
+  if (event.key === "Enter") reveal(plotted[Math.max(pointed, 0)]);
 });
 
 for (const plot of document.querySelectorAll("#depth svg")) {
@@ -157,9 +213,10 @@ for (const plot of document.querySelectorAll("#depth svg")) {
   plot.onpointermove = (event) => pointAt(layerAt(event));
 }
 
-// The next command. Each box's value was quoted, for a shell or for Python, when the page was written.
+// The next command. Each value was quoted, for a shell or for Python, when the page was written.
 
 const boxes = [...document.querySelectorAll(".offer input")];
+const mixes = [...document.querySelectorAll(".mix input")];
 const ticked = new Map(); // value -> the search's choices that it undoes
 
 function tick(box, checked) {
@@ -170,46 +227,82 @@ function tick(box, checked) {
 }
 
 function nextCommand() {
-  const data = byId("command").dataset;
-  const parts = [data.start, ...ticked.keys()].filter(Boolean);
-  return "python" in data && parts.length ? `keep_float=[${parts.join(", ")}]` : parts.join(" ");
+  const { start, kept } = byId("next").dataset;
+  const budget = mixes.find((mix) => mix.checked)?.value ?? start;
+  if (kept === undefined) return [budget, ...ticked.keys()].filter(Boolean).join(" ");
+  const names = [kept, ...ticked.keys()].filter(Boolean);
+  return [budget, names.length && `keep_float=[${names.join(", ")}]`].filter(Boolean).join(", ");
 }
 
 function totalEffect() {
-  const { saved, drift, time } = byId("next").dataset;
+  const { drift, time } = byId("next").dataset;
   const chosen = [...new Set([...ticked.values()].flat())];
   const total = (shares) => chosen.reduce((sum, number) => sum + Number(shares.split(" ")[number]), 0);
   const gain = Math.round(100 * (1 - Math.sqrt(Math.max(1 - total(drift), 0))));
-  const ms = total(time) * saved;
-  const cost = ms >= 0.001 ? `, for ${Number(ms.toPrecision(3))} ms` : ", for no measurable time";
-  const known = `Together: ${gain ? `about ${gain}` : "under 1"}% less error${saved ? cost : ""}`;
+  const cost = time && `, for ${Math.round(100 * total(time)) || "under 1"}% more time`;
+  const known = `Together: ${gain ? `about ${gain}` : "under 1"}% less error${cost}`;
   const without = [...ticked.values()].filter((choices) => !choices.length).length;
   const cause = drift ? "no rounded weight of their own" : "no search weighed the layers";
   const unknown = `No estimate for ${without} of the ${ticked.size} ticked: ${cause}`;
   return [chosen.length && known, without && unknown].filter(Boolean).join(". ");
 }
 
+// Once it differs from this result's, it stays in view.
 function showCommand() {
+  if (!byId("next")) return;
   byId("command").textContent = nextCommand();
   byId("effect").textContent = totalEffect();
   byId("copy").disabled = !byId("command").textContent;
   byId("copy").textContent = "Copy";
-  byId("copy-here").textContent = `Copy the command (${ticked.size} ticked)`;
-  byId("to-command").textContent = ticked.size ? `${ticked.size} ticked: see the command` : "";
-  byId("to-command").hidden = byId("copy-here").hidden = !ticked.size;
+  byId("next").classList.toggle("changed", ticked.size > 0 || mixes.some((mix) => mix.checked && !mix.defaultChecked));
+  byId("command").scrollTop = byId("command").scrollHeight; // what is new stands at its end
+  for (const dot of document.querySelectorAll(".dot")) dot.classList.toggle("picked", dot.control.checked);
 }
 
-if (boxes.length) {
-  for (const box of boxes) {
-    box.onchange = () => {
-      tick(box, box.checked);
-      box.closest("label").after(byId("copy-here")); // one Tab away, wherever the box is
-    };
-  }
-  byId("copy").onclick = byId("copy-here").onclick = ({ target }) => {
+for (const box of boxes) box.onchange = () => tick(box, box.checked);
+for (const mix of mixes) mix.onchange = showCommand;
+if (byId("next")) {
+  byId("command").tabIndex = -1;
+  byId("copy").onclick = ({ target }) => {
     getSelection().selectAllChildren(byId("command")); // for a browser that grants no access to the clipboard
     navigator.clipboard?.writeText(byId("command").textContent).then(() => (target.textContent = "Copied"), () => {});
   };
-  addEventListener("pageshow", () => boxes.filter((box) => box.checked).forEach((box) => tick(box, true)));
+}
+showCommand();
+
+// Going back. A page that is reloaded may be another result's, so it starts afresh.
+
+function save() {
+  const numbers = (set) => rows.flatMap((row, number) => (set.has(row) ? [number] : []));
+  return {
+    sorting,
+    filter: byId("filter").value,
+    status: byId("status").value,
+    folds: Object.entries(folds).map(([name, set]) => [name, numbers(set)]),
+    ticked: [...ticked.keys()],
+    mix: mixes.findIndex((mix) => mix.checked),
+    scrollTop: scroller.scrollTop,
+    scrollY,
+  };
+}
+
+function restore(saved) {
+  byId("filter").value = place.filter = saved.filter;
+  byId("status").value = saved.status;
+  for (const [name, numbers] of saved.folds) folds[name] = new Set(numbers.map((number) => rows[number]));
+  sortBy(saved.sorting);
+  if (mixes[saved.mix]) mixes[saved.mix].checked = true;
+  for (const value of saved.ticked) tick(boxes.find((box) => box.value === value), true);
   showCommand();
+  scroller.scrollTop = saved.scrollTop;
+  scrollTo(0, saved.scrollY);
+}
+
+try {
+  const key = `nnexport ${location.pathname}`;
+  const saved = sessionStorage.getItem(key);
+  addEventListener("pagehide", () => sessionStorage.setItem(key, JSON.stringify(save())));
+  if (saved && performance.getEntriesByType("navigation")[0]?.type === "back_forward") restore(JSON.parse(saved));
+} catch {
+  // A sandboxed frame has no storage.
 }
