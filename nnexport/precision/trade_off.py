@@ -17,7 +17,9 @@ from nnexport.verdict.budget import Budget
 from nnexport.verdict.rule import limit_used
 
 _MOST_ESTIMATES = 40
-_ROOM = 1.3  # the verdict sees other samples than the search did, and a worst part scatters by about this much
+_ROOM = (
+    1.3  # the verdict sees other samples than the search did, and a worst part scatters by about this much
+)
 
 
 class Stop(NamedTuple):
@@ -36,16 +38,17 @@ def trade_off(
     costs: Costs,
     budget: Budget,
 ) -> Search | None:
-    """`trials` are what was measured at some of the stops. None if no weight is rounded."""
+    """`trials` are what was measured at some of the stops. None if none of those has any drift."""
     measured = {count: trial.worst for count, trial in trials.items()}
-    chosen, figure = stops[taken], measured.get(taken)
-    if figure is None or not chosen.drift:
+    scales = [(stops[n].drift, x) for n, x in sorted(measured.items()) if x and stops[n].drift and n <= taken]
+    if not scales:
         return None
+    chosen, (drift, figure) = stops[taken], scales[-1]  # estimates start from the nearest measurement
     power = 1 if figure.metric == "KL" else 0.5  # sensitivities add up as squared errors do
 
     def trial(count: int) -> TradeOff:
         known, own = measured.get(count), stops[count]
-        used = limit_used(known) if known else limit_used(figure) * (own.drift / chosen.drift) ** power
+        used = limit_used(known) if known else limit_used(figure) * (own.drift / drift) ** power
         share = round((stops[-1].time - own.time) / (stops[-1].time - chosen.time or stops[-1].time or 1), 4)
         return TradeOff(
             time_saved=share,
@@ -62,13 +65,13 @@ def trade_off(
             costs.time_with(chosen.forms, weight, None) - costs.time_with(chosen.forms, weight, form), 0
         )
 
-    counts = {*measured, *np.linspace(0, len(stops) - 1, _MOST_ESTIMATES).round().astype(int).tolist()}
+    counts = {taken, *measured, *np.linspace(0, len(stops) - 1, _MOST_ESTIMATES).round().astype(int).tolist()}
     rounded = {weight: form for weight, form in chosen.forms.items() if form}
     saved = {w: max(costs.layer_time(w, None) - costs.layer_time(w, form), 0) for w, form in rounded.items()}
     choices = [
         Choice(
             layers=weight.layers,
-            drift_share=sensitivity.get((weight, form), 0) / chosen.drift,
+            drift_share=sensitivity.get((weight, form), 0) / (chosen.drift or 1),
             time_share=saved[weight] / (sum(saved.values()) or 1),
             time_added=added(weight, form) / chosen.time if chosen.time else None,
         )

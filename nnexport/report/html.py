@@ -127,8 +127,8 @@ def _shown(value: object) -> object:
 
 
 def _breakable(name: str) -> Markup:
-    """A long path may wrap after each of its dots."""
-    return Markup("<wbr>").join(re.split(r"(?<=\.)", formatting.visible(name)))
+    """A long path may wrap after each of its dots, but a number may not."""
+    return Markup("<wbr>").join(re.split(r"(?<=\D\.)|(?<=\.)(?=\D)", formatting.visible(name)))
 
 
 def write_report(folder: str | Path, report: Report, result: str | Path | None = None) -> None:

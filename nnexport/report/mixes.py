@@ -13,7 +13,9 @@ class MeasuredMix(NamedTuple):
 
 def measured_mixes(report: Report) -> list[MeasuredMix]:
     """From the fastest to the most exact. An older report has no times, and so none."""
-    trials = [x for x in (report.search.trials if report.search else ()) if x.measured and x.time]
+    trials = [
+        x for x in (report.search.trials if report.search else ()) if (x.measured or x.chosen) and x.time
+    ]
     own = next((n for n, trial in enumerate(trials) if trial.chosen), 0)
     return [
         MeasuredMix(trial, [] if n == own else _flags(report, trial.limits, is_faster=n < own))

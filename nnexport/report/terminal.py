@@ -30,7 +30,7 @@ Section = tuple[str, str, Sequence[RenderableType]]  # heading, its style, rows
 def print_summary(console: Console, report: Report, path: str | Path | None = None) -> None:
     """`path` is the folder that the report was written to, if any."""
     footer = list(_footer(report, path))
-    for layer_count in (5, 4, 3):  # warnings are never cut, so the list of layers gives way
+    for layer_count in (5, 4, 3, 2):  # warnings and reasons are never cut, so the list of layers gives way
         body = _grid(_sections(report, layer_count, console.width - _GUTTER))
         lines = console.render_lines(body, pad=False)
         if 1 + len(lines) + sum(-(-line.cell_len // console.width) for line in footer) <= _SCREEN_LINES:
@@ -102,11 +102,7 @@ def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
         ("Drift", "", _drift(report)),
         ("Layers", "", _layers(report, layer_count, width)),
         ("Passes", "", _passes(report)),
-        (
-            "Cache",
-            "",
-            [plain("reused work from an earlier run on this model and data")] * bool(report.reused),
-        ),
+        ("Cache", "", [plain(text) for text in wording.reused(report)]),
         *(("Warning", "yellow", [plain(text)]) for text in report.warnings),
         *(("Note", "", [plain(text)]) for text in report.notes),
     ]

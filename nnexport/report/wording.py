@@ -269,6 +269,11 @@ def _ties(output: Output) -> str:
     return f"; {share(output.tied)} follow near ties" if output.tied else ""
 
 
+def reused(report: Report) -> list[str]:
+    """One line if anything came from the cache."""
+    return ["reused work from an earlier run on this model and data"] * bool(report.reused)
+
+
 def size_range(report: Report) -> list[str]:
     """One line, or none if the file takes every size."""
     conditions = " and ".join(report.size_conditions)

@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from nnexport.results import records
 from nnexport.results.records import (
     Check,
+    Choice,
     Data,
+    Figure,
     Histogram,
     Input,
     Layer,
@@ -12,9 +15,11 @@ from nnexport.results.records import (
     Output,
     Pass,
     Report,
+    Search,
     Settings,
     Size,
     Speed,
+    TradeOff,
 )
 
 HOSTILE_NAMES = [
@@ -124,3 +129,53 @@ def make_report(**changes):
         "checks": [Check(name="second batch size", passed=True, detail="batch 3 agrees with batch 1")],
     }
     return Report(**fields | changes)
+
+
+NAMES = "#layers tbody .name"
+LAYERS = [
+    Layer(name="body.0.conv", type="Conv2d", status="absorbed", into="body.0.bn"),
+    measured("body.0.bn", 0.02, type="BatchNorm2d"),
+    measured("body.0", 2e-7, type="Block"),
+    measured("body.10", 0.3),
+    measured("body2", None),
+    Layer(name="check", type="Assert", status="unmeasured", reason="it returns no tensor"),
+]
+
+
+SEARCH = Search(
+    choices=[
+        Choice(layers=["body.0.conv", "body.0.bn"], drift_share=0.19, time_share=0.1, time_added=0.1),
+        Choice(layers=["body.10"], drift_share=0.56, time_share=0.4, time_added=0.4),
+    ],
+    trials=[
+        TradeOff(time_saved=1.25, time=0.75, budget_used=2, measured=True, limits={"max_drift": 0.33}),
+        TradeOff(time_saved=1, time=1, budget_used=0.5, measured=True, chosen=True),
+        TradeOff(time_saved=0.5, time=1.5, budget_used=0.2, measured=True, limits={"max_drift": 0.033}),
+        TradeOff(time_saved=0, time=2, budget_used=0),
+    ],
+)
+
+
+def box(name):
+    return f"#layers input[aria-label='Keep {name} in float']"
+
+
+def with_parts(output, **values):
+    parts = [
+        Figure(part=x.replace("_", " "), metric="error", value=y, high=1.5 * y, limit=0.1)
+        for x, y in values.items()
+    ]
+    return output.model_copy(update={"parts": parts})
+
+
+def answers(text="Paris"):
+    pair = records.AnswerPair(prompt=text, shared="It is ", reference=text, result="Lyon", gap=0.05)
+    return records.Answers(prompts=16, tokens=32, equal=12, usual_gap=0.01, largest_gap=0.05, examples=[pair])
+
+
+def decoder_report():
+    task = records.TaskScore(
+        metric="perplexity", reference=30980, result=30990, samples=9, loss=0, low=0, high=1
+    )
+    generation = records.Generation(tokens="input_ids", context=99, vocabulary=9)
+    return make_report(task=task, generation=generation, answers=answers(), layers=LAYERS)

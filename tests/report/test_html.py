@@ -1,63 +1,38 @@
 import re
 import shlex
-import shutil
 
 import pytest
 
 from nnexport import formatting
 from nnexport.report import charts
 from nnexport.report.advice import advise
-from nnexport.report.html import outline, render
+from nnexport.report.html import outline
 from nnexport.results import records
 from nnexport.results.records import (
     Advice,
     Check,
     Choice,
-    Figure,
     Input,
-    Layer,
     Output,
     Pass,
     Search,
-    TradeOff,
 )
-from tests.report.browser import Browser
-from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
+from tests.report.samples import (
+    HOSTILE_NAMES,
+    LAYERS,
+    NAMES,
+    SEARCH,
+    answers,
+    box,
+    decoder_report,
+    make_report,
+    measured,
+    resnet_layers,
+    scores,
+    with_parts,
+)
 
-NAMES = "#layers tbody .name"
-LAYERS = [
-    Layer(name="body.0.conv", type="Conv2d", status="absorbed", into="body.0.bn"),
-    measured("body.0.bn", 0.02, type="BatchNorm2d"),
-    measured("body.0", 2e-7, type="Block"),
-    measured("body.10", 0.3),
-    measured("body2", None),
-    Layer(name="check", type="Assert", status="unmeasured", reason="it returns no tensor"),
-]
 OUTLINE = ["body", "body.0", "body.0.conv", "body.0.bn", "body.10", "body2", "check"]
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if not (executable := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    browser = Browser(executable, tmp_path_factory.mktemp("profile"))
-    yield browser
-    browser.close()
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report. Whatever the test then does, the page must not fail or fetch anything."""
-
-    def show(report, **options):
-        (tmp_path / "report.html").write_text(render(report), encoding="utf-8")
-        browser.open(tmp_path / "report.html", **options)
-        return browser
-
-    yield show
-    assert browser.seen("Runtime.exceptionThrown") == []
-    fetched = [event["request"]["url"] for event in browser.seen("Network.requestWillBeSent")]
-    assert set(fetched) <= {(tmp_path / name).as_uri() for name in ("report.html", "other.html")}
 
 
 def test_the_outline_puts_containers_first_and_keeps_calls_apart():
@@ -87,7 +62,7 @@ def test_the_page_opens_with_the_verdict_and_the_figures(show):
     page = show(make_report(ok=False, problems=["Over budget."], simulated=True, outputs=[scores(0.2)]))
     assert page.texts("#verdict > *") == ["Failed", "Over budget."]
     assert page.texts("header .tag") == ["simulated"]
-    assert page.texts(".big") == ["2.01x faster", "3.92x smaller", "0.2 error"]
+    assert page.texts(".big") == ["2.01x faster", "3.92x smaller", "error 0.2"]
     assert page.texts("#outputs .over .name") == ["logits"]
     assert page.texts("#worst h3")[0] == "layer2.1.conv2 + bn2"
     assert len(page.texts("#worst .card:first-child :is(.histogram .area, .channels .bars)")) == 2
@@ -168,40 +143,23 @@ def test_names_are_text_wherever_they_appear(show):
 def test_a_report_with_next_to_nothing(show):
     output = Output(name="ids", dtype="int64", error=None, max_abs=None, cosine=None, mismatch=0.5)
     page = show(make_report(layers=[], outputs=[output], passes=[], speed=None, size=None))
-    assert page.texts(".big") == ["50.0% mismatch"]
+    assert page.texts(".big") == ["mismatch 50.0%"]
     assert page.texts("#count") == ["0 of 0 layers"]
-
-
-SEARCH = Search(
-    choices=[
-        Choice(layers=["body.0.conv", "body.0.bn"], drift_share=0.19, time_share=0.1),
-        Choice(layers=["body.10"], drift_share=0.56, time_share=0.4),
-    ],
-    trials=[
-        TradeOff(time_saved=1.25, budget_used=2, measured=True),
-        TradeOff(time_saved=1, budget_used=0.5, measured=True, chosen=True),
-        TradeOff(time_saved=0, budget_used=0),
-    ],
-)
-
-
-def box(name):
-    return f"#layers input[aria-label='Keep {name} in float']"
 
 
 def test_from_the_worst_layers_to_the_next_command(show):
     page = show(make_report(layers=LAYERS, search=SEARCH, command=["nnexport", "optimize", "my net.pt"]))
     assert page.texts("#offered .flag") == ["--keep-float body.10", "--keep-float body.0.bn"]
-    assert page.texts("#offered .effect")[1] == "about 10% less error, for 1.21 ms"
+    assert page.texts("#offered .effect")[1] == "about 10% less error, for 10% more time"
     for name in ("body.10", "body.0", "body.0.bn"):
         page.click(box(name))
     flags = "--keep-float body.10 --keep-float body.0 --keep-float body.0.bn"
     assert page.texts("#command") == [f"nnexport optimize 'my net.pt' {flags}"]
-    assert page.texts("#effect") == ["Together: about 50% less error, for 6.05 ms"]
+    assert page.texts("#effect") == ["Together: about 50% less error, for 50% more time"]
     assert page.evaluate("document.querySelectorAll('#offered :checked').length") == 2
     page.click("#copy")
     assert page.evaluate("getSelection().toString().trim()") == page.texts("#command")[0]
-    assert page.evaluate("document.querySelector('#trade-off .chosen').getAttribute('d')") == "M800.0,75.0h0"
+    assert page.evaluate("document.querySelector('.dot.chosen').style.cssText") == "left: 80%; top: 75%;"
 
 
 def test_a_flag_is_one_word_for_a_shell_and_matches_only_its_layer(show):
@@ -220,7 +178,8 @@ def test_sorting_shows_the_top(show):
 def test_the_keyboard_reaches_every_control_and_the_plot(show):
     page = show(make_report(layers=LAYERS, search=SEARCH, command=["nnexport"]))
     controls = "[...document.querySelectorAll('button, input, select, summary, [tabindex]')]"
-    count = page.evaluate(f"(window.left = new Set({controls}.filter(e => e.checkVisibility()))).size")
+    stops = "e => e.checkVisibility() && !e.closest('tbody, pre') && (e.type != 'radio' || e.checked)"
+    count = page.evaluate(f"(window.left = new Set([current.element, ...{controls}.filter({stops})])).size")
     for _ in range(count):
         page.press("Tab", 9)
         assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
@@ -229,7 +188,7 @@ def test_the_keyboard_reaches_every_control_and_the_plot(show):
     page.evaluate("byId('depth').focus()")
     for key, code in (("ArrowRight", 39), ("ArrowRight", 39), ("Enter", 13)):
         page.press(key, code)
-    assert page.texts(".found .name") == ["body.0"]
+    assert page.texts(".found:focus .name") == ["body.0"]
 
 
 def test_a_dark_phone(show):
@@ -257,7 +216,7 @@ def test_going_back_restores_the_table_and_the_command_with_the_controls(show, t
     assert page.texts(NAMES) == ["body.10"]
     assert sorted(page.texts("#command")[0].split(" --keep-float ")) == ["body.0", "body.10", "nnexport"]
     ticked = page.evaluate("[...document.querySelectorAll('#layers :checked')].map(e => e.ariaLabel)")
-    assert ticked == ["Keep body.0 in float", "Keep body.10 in float"]
+    assert sorted(ticked) == ["Keep body.0 in float", "Keep body.10 in float"]
 
 
 def test_a_python_caller_gets_arguments_to_paste(show):
@@ -272,7 +231,7 @@ def test_a_python_caller_gets_arguments_to_paste(show):
     page = show(report.model_copy(update={"advice": advise(report)}))
     assert page.texts("#offered .flag")[0] == 'keep_float=["body.10"]'
     advice = ['keep_float=["body.10", "body.0.bn"]', 'precision="fp32"', 'target="openvino"']
-    assert page.texts("#advice pre") == advice
+    assert page.texts(".advice pre") == advice
     page.click(box("body.10"))
     page.click("#layers tbody tr:last-child input")
     assert eval(f"dict({page.texts('#command')[0]})") == {"keep_float": ["head", "body.10", 'it\'s "[[]0]"']}
@@ -282,29 +241,21 @@ def test_a_python_caller_gets_arguments_to_paste(show):
 def test_layers_are_offered_and_sorted_by_their_gain_and_say_why_they_have_none(show):
     layers = [measured("noisy", 0.5), measured("quiet", 0.001), measured("relu", 0.3), measured("mid", 0.01)]
     shares = {"noisy": 0.0, "quiet": 0.64, "mid": 0.19}
-    choices = [Choice(layers=[name], drift_share=x, time_share=x) for name, x in shares.items()]
+    choices = [Choice(layers=[name], drift_share=x, time_share=x, time_added=x) for name, x in shares.items()]
     page = show(make_report(layers=layers, search=Search(choices=choices, trials=SEARCH.trials)))
     assert page.texts("#offered h3") == ["quiet", "mid"]
     page.click("th[data-key=gain] button")
     assert page.texts(NAMES) == ["quiet", "mid", "noisy", "relu"]
     assert page.texts("#layers .effect")[2:] == [
-        "under 1% less error, for no measurable time",
+        "under 1% less error, for under 1% more time",
         "no estimate: it has no rounded weight of its own",
     ]
     for name in ("mid", "relu"):
         page.click(box(name))
     assert page.texts("#effect") == [
-        "Together: about 10% less error, for 2.3 ms. "
+        "Together: about 10% less error, for 19% more time. "
         "No estimate for 1 of the 2 ticked: no rounded weight of their own"
     ]
-
-
-def with_parts(output, **values):
-    parts = [
-        Figure(part=x.replace("_", " "), metric="error", value=y, high=1.5 * y, limit=0.1)
-        for x, y in values.items()
-    ]
-    return output.model_copy(update={"parts": parts})
 
 
 @pytest.mark.parametrize(
@@ -325,9 +276,11 @@ def test_one_banner_says_whether_it_can_ship(show, changes, verdict, tone):
 
 def test_a_part_and_the_whole_are_named_and_each_has_its_upper_bound(show):
     page = show(make_report(outputs=[with_parts(scores(0.02), all_values=0.02, channel_3=0.04)]))
-    tile = " ".join(page.texts("#drift")[0].split())
-    assert "0.04 (up to 0.06) of 0.1" in tile and "Worst part: channel 3" in tile
-    assert "as a whole: error 0.02," in tile
+    assert page.texts("#drift p") == [
+        "error 0.04",
+        "in channel 3, on 64 held-out samples",
+        "error 0.04 (up to 0.06) of a budget of 0.1",
+    ]
     assert page.texts("#outputs [data-label=Error]") == ["0.02 (up to 0.03)"]
 
 
@@ -347,7 +300,7 @@ def test_a_tensorrt_result_shows_its_engine_and_claims_no_speed(show):
 
 def test_the_filter_singles_out_a_name(show):
     layers = [measured("2", 0.1), measured("12", 0.1), measured("0", 0.1, type="Conv2d")]
-    layers += [measured("head", 0.1), measured("head.0", 0.1), measured("attn", 0.1, type="Multihead")]
+    layers += [measured("head.0", 0.1), measured("head", 0.1), measured("attn", 0.1, type="Multihead")]
     page = show(make_report(layers=layers))
     for text, names in (
         ("2", ["2"]),
@@ -378,19 +331,6 @@ def test_copy_is_one_tab_from_a_ticked_row(show):
     assert page.evaluate("getSelection().toString().trim()") == "nnexport --keep-float layer2.1.bn2"
 
 
-def answers(text="Paris"):
-    pair = records.AnswerPair(prompt=text, shared="It is ", reference=text, result="Lyon", gap=0.05)
-    return records.Answers(prompts=16, tokens=32, equal=12, usual_gap=0.01, largest_gap=0.05, examples=[pair])
-
-
-def decoder_report():
-    task = records.TaskScore(
-        metric="perplexity", reference=30980, result=30990, samples=9, loss=0, low=0, high=1
-    )
-    generation = records.Generation(tokens="input_ids", context=99, vocabulary=9)
-    return make_report(task=task, generation=generation, answers=answers(), layers=LAYERS)
-
-
 def test_a_decoder_shows_its_answers_side_by_side_and_what_was_timed(show):
     page = show(decoder_report())
     assert page.texts(".pair div p") == ["It is Paris", "It is Lyon"]
@@ -408,7 +348,7 @@ def test_a_phone_shows_the_drift_at_once_and_has_boxes_to_tap(show):
     assert page.evaluate("ticked.size") == 1
 
 
-@pytest.mark.parametrize("width", [920, 1001])
+@pytest.mark.parametrize("width", [920, 1121])
 def test_no_heading_of_the_table_is_clipped(show, width):
     page = show(make_report(), width=width)
     page.click("th[data-key=error] button")
@@ -419,4 +359,7 @@ def test_a_closed_loop_shows_its_error_over_time(show):
     state = records.State(pairs={"h": "next"}, steps=200, exact=False, errors=[0.0, 0.01, 0.02])
     page = show(make_report(state=state))
     assert page.texts("#stream .x span") == ["step 1", "step 200"]
-    assert page.evaluate("document.querySelector('#stream .line').getAttribute('d')").endswith("L833.3,0.0")
+    assert page.evaluate("document.querySelector('#stream .line').getAttribute('d')").endswith("L1000.0,0.0")
+    assert "at 3 of the 200 steps" in page.texts("#stream figcaption")[0]
+    dots = page.evaluate("document.querySelector('#stream .dots').getAttribute('d')")
+    assert dots == "M0.0,100.0h0M500.0,50.0h0M1000.0,0.0h0"

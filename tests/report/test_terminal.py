@@ -8,7 +8,7 @@ from nnexport import formatting
 from nnexport.report.advice import advise
 from nnexport.report.html import render
 from nnexport.report.terminal import print_summary
-from nnexport.results.records import Advice, Data, Layer, Output, Pass, Size, Speed
+from nnexport.results.records import Advice, Data, Layer, Output, Pass, Size, Speed, Suggestion
 from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
 
 
@@ -25,8 +25,8 @@ def test_the_summary_gives_the_figures():
         "Speed 2.01x faster: fp32 24.1 ms -> 12 ms, 2 threads, x=1,3,224,224",
         "Size 3.92x smaller: fp32 102 MB -> 26 MB",
         "Inputs x=batch,3,224,224 axis 1 fixed; axes 2, 3 fixed: fc needs it",
-        "Drift logits: error 0.042, KL 0.011, top-1 agrees 98.4%",
-        "on 64 held-out samples; budget: error 0.1, KL 0.02",
+        "Drift logits: KL 0.011 of a budget of 0.02",
+        "on 64 held-out samples",
         "Layers the worst of 92 (1 unmeasured) adds accumulated",
         "layer2.1.conv2 + bn2 int8 0.06 0.0679",
     ]
@@ -74,7 +74,22 @@ def test_the_output_that_is_over_budget_is_not_among_those_left_out():
     text = summary(make_report(outputs=outputs))
     assert "Drift   broken: error NaN" in text
     assert "and 29 more outputs" in text
-    assert "ids: 25.0% of elements differ" in summary(make_report(outputs=outputs[-2:]))
+    assert "ids: 25.0% differ, of a budget of 10.0%" in summary(make_report(outputs=outputs[-2:]))
+
+
+def test_a_long_reason_is_wrapped_and_not_cut():
+    reason = "'start_logits' holds the padded positions: give them up with --zero-padding or --output"
+    report = make_report(passes=[Pass(name="skip_padding", layers=[], applied=False, reason=reason)])
+    report.inputs[0].fixed = {2: reason}
+    text = summary(report, width=72)
+    assert " ".join(text.split()).count(reason) == 2
+    assert "\u2026" not in text and max(map(len, text.splitlines())) <= 72
+
+
+def test_the_change_that_buys_speed_is_said_once():
+    report = make_report(suggestion=Suggestion(cause="task", flags=["--task", "classify"], speedup=1.6))
+    report.advice = advise(report)
+    assert summary(report).count("--task classify") == summary(report).count("1.6x") == 1
 
 
 def test_a_loss_is_called_one():

@@ -29,7 +29,7 @@ function readRow(element) {
     gain: number(data.gain),
     fold: element.querySelector(".fold"),
     readout: `${name} (${type}): adds ${local}, accumulated ${error}`,
-    text: [name, type, precision, element.cells[5].firstChild?.data].join("\n").toLowerCase(),
+    text: [name, type, precision, element.querySelector(".note").textContent].join("\n").toLowerCase(),
   };
 }
 
