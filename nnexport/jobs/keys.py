@@ -12,6 +12,7 @@ from torch import fx
 
 from nnexport.cache import Cache, private_folder
 from nnexport.graph.graph import Graph
+from nnexport.loading.fingerprints import tensor_fingerprint
 from nnexport.results.machine import describe_machine
 from nnexport.results.records import Origin, Settings
 
@@ -61,5 +62,4 @@ def _tensors(graph: Graph) -> Iterator[Any]:
     for name, x in graph.module.named_buffers(remove_duplicate=False):
         weight = names.get(x.data_ptr())
         is_weight = weight is not None and weight[1:] == (x.shape, x.stride())
-        values = weight if is_weight else x.reshape(-1).contiguous().view(torch.uint8).numpy()
-        yield name, str(x.dtype), x.shape, values
+        yield name, str(x.dtype), weight if is_weight else tensor_fingerprint(x)

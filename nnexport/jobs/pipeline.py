@@ -282,9 +282,8 @@ class _Job:
         measured = target.measure(
             graph.original, target.measurable(shipped, split, scratch), split, budget, scratch
         )
-        return Verdict(
-            shipped.file, chosen, built, budget, measured, not (provisional and measured.problems(budget))
-        )
+        is_final = not (provisional and measured.problems(budget))
+        return Verdict(shipped.file, chosen, built, budget, measured, is_final)
 
     def _against_stock(self, verdict: Verdict) -> Comparison:
         job = (verdict.file, self.graph, self.exported, self.split, self.emulated, self.cache)
@@ -294,10 +293,9 @@ class _Job:
 
 
 def _kernels(target: Target, min_runtime: str | None) -> Kernels:
-    kernels = replace(
-        target, settings=target.settings.model_copy(update={"min_runtime": min_runtime})
-    ).kernels
-    return replace(kernels, rates=None) if "weigh_costs" in target.settings.skip else kernels
+    settings = target.settings.model_copy(update={"min_runtime": min_runtime})
+    kernels = replace(target, settings=settings).kernels
+    return replace(kernels, rates=None) if "weigh_costs" in settings.skip else kernels
 
 
 def _too_few_samples(budget: Budget, split: Split, settings: Settings) -> tuple[int, list[str]]:

@@ -53,6 +53,10 @@ def weights_fingerprint(module: nn.Module, left_out: Container[str] = ()) -> str
     return _hashed((name, hashes[id(value)]) for name, value in sorted(named, key=lambda pair: pair[0]))
 
 
+def tensor_fingerprint(tensor: torch.Tensor) -> str:
+    return _hashed(_described(tensor))
+
+
 def samples_fingerprint(samples: Samples) -> str:
     """Of what `forward` is given, batch by batch and in order, and of the labels."""
     return _hashed(_sample_parts(samples))

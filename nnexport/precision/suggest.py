@@ -64,9 +64,12 @@ def suggestion(
 
 
 def _timed_gain(chooser: Chooser, mix: Mix, shipped: Forms, forms: Forms) -> float:
-    stopwatch = Stopwatch(chooser.scratch, chooser.split.served)
+    """The cache keeps only a gain that the timing confirms, so that one disturbed timing does not hide it."""
     cache = mix.place(shipped).at(mix.place(forms).key, stage="timings")
-    return cache.kept(lambda: stopwatch.speedup(mix.lowered(shipped), mix.lowered(forms)))
+    if speedup := cache.read():
+        return speedup
+    speedup = Stopwatch(chooser.scratch, chooser.split.served).speedup(*map(mix.lowered, (shipped, forms)))
+    return cache.write(speedup) if speedup >= _WORTH_SAYING else speedup
 
 
 def _with_samples(chooser: Chooser, count: int) -> Suggestion | None:
