@@ -1,5 +1,6 @@
 """Check the user's options before any long work."""
 
+import glob
 import json
 import math
 import numbers
@@ -166,14 +167,25 @@ def check_patterns(patterns: Sequence[str], modules: Iterable[str]) -> None:
             raise InputError(f"--keep-float {pattern} matches no module. {hint}")
 
 
-def idle_patterns(patterns: Sequence[str], called: Iterable[str]) -> list[str]:
-    """Warnings. A module may only hold weights for another's forward, as an attention's `out_proj` does."""
+def layers_around(patterns: Sequence[str], modules: Iterable[str], called: Iterable[str]) -> list[str]:
+    """Patterns for the layers that only read the weights of a matching module, such as an `out_proj`."""
+    names = {name for module in called for name in lineage(module)}
+    layers = names - {name.rpartition(".")[0] for name in names} - {""}
+    parts = (x for x in modules if x not in names and any(matches(x, pattern) for pattern in patterns))
+    found = {layer for part in parts for layer in layers.intersection(lineage(part))}
+    return [
+        glob.escape(x) for x in sorted(found) if not any(matches(y, z) for y in lineage(x) for z in patterns)
+    ]
+
+
+def idle_patterns(patterns: Sequence[str], modules: Sequence[str], called: Iterable[str]) -> list[str]:
+    """Warnings. A module may be unused, or only hold weights for a forward that calls other modules too."""
     names = {name for module in called for name in lineage(module)}
     return [
         f"--keep-float {pattern} keeps nothing in float, because no such module is called. Name the module "
         "that uses its weights."
         for pattern in patterns
-        if not any(matches(name, pattern) for name in names)
+        if not (any(matches(name, pattern) for name in names) or layers_around([pattern], modules, names))
     ]
 
 

@@ -49,7 +49,15 @@ from nnexport.results.folder import check_destination, staged
 from nnexport.results.records import Pass, Report, Settings
 from nnexport.runtimes.decoding.options import unapplied_settings
 from nnexport.runtimes.scratch import Scratch, Stopwatch
-from nnexport.settings import as_list, check_patterns, command, idle_patterns, make_settings, with_task
+from nnexport.settings import (
+    as_list,
+    check_patterns,
+    command,
+    idle_patterns,
+    layers_around,
+    make_settings,
+    with_task,
+)
 from nnexport.targets import target_for
 from nnexport.targets.target import Profile, Shipped, Target
 from nnexport.tasks.choice import Intent
@@ -157,7 +165,9 @@ def optimize(
         check_patterns(settings.keep_float, original.module_names())
         cache = cache_for(origin, settings, lasting=not no_cache)
         prepared = (prepare_decoder if settings.generate else prepare)(original, samples, settings, scratch)
-        prepared.warnings += idle_patterns(settings.keep_float, (x.name for x in prepared.exported.layers))
+        names = list(original.module_names()), [x.name for x in prepared.exported.layers]
+        prepared.warnings += idle_patterns(settings.keep_float, *names)
+        runtime.settings.keep_float += layers_around(settings.keep_float, *names)
 
         with staged(path) as folder:
             purposes = _purposes(runtime.settings, intent, program, prepared, samples, own)

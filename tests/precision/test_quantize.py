@@ -189,10 +189,12 @@ def test_without_the_search_that_model_is_over_budget_and_says_so(tmp_path):
         assert not optimize(sensitive_model(), torch.randn(128, 32), tmp_path, skip=ALL_INT8).report.ok
 
 
-def test_keep_float_warns_of_a_module_that_is_never_called(tmp_path):
+def test_keep_float_covers_the_layer_that_reads_a_modules_weights_and_warns_of_an_unused_one(tmp_path):
     model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), torch.randn(12, 5, 8)
-    report = optimize(model, x, tmp_path, keep_float=["*.out_proj", "linear1"], precision="fp32").report
-    assert ["*.out_proj" in text for text in report.warnings if "keeps nothing" in text] == [True]
+    model.unused = nn.Linear(2, 2)
+    report = optimize(model, x, tmp_path, keep_float=["*.out_proj", "unused"], skip=ALL_INT8).report
+    assert [layers(report)[name].precision for name in ("self_attn", "linear2")] == ["fp32", "int8"]
+    assert ["unused" in text for text in report.warnings if "keeps nothing" in text] == [True]
 
 
 def test_keep_float_covers_a_container_and_what_is_fused(tmp_path):
