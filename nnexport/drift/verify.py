@@ -71,7 +71,8 @@ def verify(
 
     A `provisional` file that does not pass will be replaced, so nothing more is measured on it.
     """
-    found = budget.measure(run, split.held_out, stage="Measuring drift on held-out samples")
+    stage = "Measuring drift on held-out samples"
+    found = budget.measure(run, split.held_out, stage=stage, provisional=provisional)
     if provisional and any(budget.problems(found)):
         return Measurement(found, [], [], split.record(found.samples), [])
     max_drift = budget.max_drift

@@ -34,7 +34,7 @@ class Contender:
         is_scored = budget.max_loss is not None
         cache = None if is_scored or budget.questioner else self._place(budget, samples, "with intervals")
         if cache is None:
-            return budget.measure(self.run, samples, scored=is_scored)
+            return budget.measure(self.run, samples, scored=is_scored, provisional=True)
         own = cache.at(budget.max_drift, budget.max_kl)
         if kept := cache.read():
             drift = _restored_drift(kept, budget)

@@ -53,9 +53,12 @@ class Questioner:
     files: Path
 
     def judge(
-        self, decoder: Decoder, samples: Part, limits: Limits, looks: int, shown: bool
+        self, decoder: Decoder, samples: Part, limits: Limits, looks: int, shown: bool, provisional: bool
     ) -> tuple[Answers, list[Figure]]:
-        """Without a limit on KL, there is no figure to hold. Answers that are `shown` come with examples."""
+        """Without a limit on KL, there is no figure to hold. Answers that are `shown` come with examples.
+
+        A `provisional` decoder gets no more prompts once the figure itself is over the limit.
+        """
         generator, found, figures = Generator(decoder, self.files), list[_Compared](), list[Figure]()
         for look, count in enumerate(_DRAWS, looks + 1):
             batches = [samples.samples[index] for index in samples.indices[len(found) : count]]
@@ -63,7 +66,8 @@ class Questioner:
             if limits.max_kl is None:
                 break
             figures = [_figure([x.gap for x in found], gap_limit(limits.max_kl), look, limits.rounded)]
-            if rule.is_within(figures[0]) or rule.is_over(figures[0]) or len(found) == len(samples):
+            is_over = rule.limit_used(figures[0]) > 1 if provisional else rule.is_over(figures[0])
+            if rule.is_within(figures[0]) or is_over or len(found) == len(samples):
                 break
         parted = sorted((x for x in found if x.shared < len(x.row.new)), key=lambda x: -x.gap)
         answers = Answers(

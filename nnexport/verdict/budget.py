@@ -28,6 +28,7 @@ from nnexport.verdict.purposes import Purposes
 from nnexport.verdict.state import Feedback, find_state
 
 _ROUNDING = 1e-9
+_DECODER_LOOKS = 3  # each doubles the samples
 
 
 class Loss(NamedTuple):
@@ -48,6 +49,7 @@ class Drift(NamedTuple):
     answers: Answers | None = None
     agreements: tuple[Agreement, ...] = ()  # the lowest first
     unlabelled: tuple[Agreement, ...] = ()  # those of them that no labels score
+    given_up: bool = False  # it does not pass, and there were samples left that might have changed that
 
     @property
     def figures(self) -> list[Figure]:
@@ -116,10 +118,19 @@ class Budget(Limits):
             output.parts = [x for x in output.parts if x.part in (WHOLE, REAL, WITHIN)]
         return Drift(outputs, samples=len(samples))
 
-    def measure(self, run: Runner, samples: Part, *, scored: bool = True, stage: str | None = None) -> Drift:
+    def measure(
+        self,
+        run: Runner,
+        samples: Part,
+        *,
+        scored: bool = True,
+        stage: str | None = None,
+        provisional: bool = False,
+    ) -> Drift:
         """Draws more of `samples` for as long as the verdict is in doubt.
 
         `scored` adds the agreement and the task's score. With a `stage`, the user is told of its progress.
+        A `provisional` model gives way to a more exact one unless it passes, so a no needs no proof.
         """
         tally, late, answers = OutputTally(self), OutputTally(self), _AnswerTally(self, samples, scored)
         for case in self.loop.cases(run, samples, self.rounded) if self.loop else ():
@@ -139,15 +150,28 @@ class Budget(Limits):
             drift = drift if self.max_loss is None else answers.added_to(drift)
             if not self.is_in_doubt(drift):
                 break
+            if provisional and drawn < len(samples) and self._is_not_worth_more(drift):
+                return drift._replace(given_up=True)
         drift = answers.added_to(drift) if self.max_loss is None else drift
         if not self.questioner or any(x.value is None for x in drift.figures):
+            return drift
+        if provisional and not self.passes(drift):
             return drift
         if stage:
             announce("Comparing generated answers")
         decoder, shown = cast(Stepwise, run).decoder, bool(stage)
-        generated, figures = self.questioner.judge(decoder, samples, self, self.looks, shown)
+        generated, figures = self.questioner.judge(decoder, samples, self, self.looks, shown, provisional)
         _with_parts(drift.outputs, [(drift.outputs[0].name, figure) for figure in figures])
         return drift._replace(answers=generated)
+
+    def _is_not_worth_more(self, drift: Drift) -> bool:
+        """A decoder's sample takes about a second, so settling one close call could take a quarter hour.
+
+        Only --max-loss needs that many samples whatever the mix is.
+        """
+        if not self.questioner or self.max_loss is not None:
+            return False
+        return not self.lacks_samples(drift) or drift.looks - self.looks >= _DECODER_LOOKS
 
     def at_best(self, samples: Part, interval: bool = True) -> Drift:
         """The answers of a result that equals the original."""
@@ -179,7 +203,7 @@ class Budget(Limits):
     def lacks_samples(self, drift: Drift) -> bool:
         """Every figure is within its limit, and only the width of an interval keeps it from passing."""
         is_within = all(rule.limit_used(x) <= 1 for x in drift.figures) and self.allows(drift.loss.value)
-        return is_within and not self.passes(drift)
+        return is_within and not drift.given_up and not self.passes(drift)
 
     def allows(self, loss: float) -> bool:
         return self.max_loss is None or loss <= self.max_loss + _ROUNDING

@@ -1,12 +1,16 @@
 """Generated answers count against the budget where they part at a clear choice, and not at a near tie."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import nnexport
+from nnexport import models
 from nnexport.jobs.remeasure import drift
+from nnexport.verdict.budget import Budget
 from tests import jobs
 
 TOKENS = 400
@@ -43,3 +47,28 @@ def test_a_token_that_flips_only_in_free_generation(margin, ok, tmp_path):
     if not ok:
         with pytest.raises(AssertionError, match="generated answers"):
             nnexport.assert_within_budget(Counting(-margin).eval(), result.path, ids, threads=1)
+
+
+def test_a_decoder_that_will_be_replaced_is_not_measured_to_the_end(tmp_path, monkeypatch):
+    measure, found = Budget.measure, {}
+
+    def under_other_limits(budget, run, samples, **options):
+        """The verdict's own call, with a limit on KL that is so many times the figure."""
+        if options.get("stage") and not found:
+            samples = replace(samples, first_draw=8)
+            kl = measure(budget, run, samples.first(8)).outputs[0].kl
+            for times in (0.95, 1.1, 1000):
+                limited = replace(budget, max_kl=times * kl)
+                drifts = (measure(limited, run, samples, provisional=x) for x in (True, False))
+                found[times] = [(x.samples, bool(x.answers), limited.passes(x), x.figures) for x in drifts]
+        return measure(budget, run, samples, **options)
+
+    monkeypatch.setattr(Budget, "measure", under_other_limits)
+    ids = np.random.default_rng(0).integers(20, size=(400, 8))
+    model = models.TransformerLM(vocab_size=20, d_model=32, nhead=2, num_layers=1, max_length=16).eval()
+    jobs.optimize(model, ids, tmp_path, generate=True, skip=jobs.ALL_INT8)
+
+    for times, drawn in ((0.95, 8), (1.1, 32)):
+        provisional, final = found[times]
+        assert provisional[:3] == (drawn, False, False) and final[0] > 32 and final[1]
+    assert found[1000][0] == found[1000][1] and found[1000][0][1:3] == (True, True)
