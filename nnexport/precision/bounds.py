@@ -5,6 +5,7 @@ such a value, and it stays one through the block behind it. A tanh or a table li
 range that reaches that limit would be too coarse for a small input, so they do not count.
 """
 
+import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -23,6 +24,19 @@ _LIKE_FIRST = {
     *("MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceMax", "ReduceMin"),
 }
 _LIKE_ALL = {"Add", "Sub", "Mul", "Concat", "Max", "Min", "MatMul", "Gemm"}
+_LEAST = {"Relu": 0.0, "Gelu": -0.1701, "HardSwish": -0.375}
+_LEAST_SILU = -0.2785
+
+
+def least_value(value: ir.Value) -> float:
+    """The floor of the activation that gives this value, or minus infinity."""
+    if (node := value.producer()) is None:
+        return -math.inf
+    if node.op_type == "Mul":
+        gates = ((source(node, n), source(node, 1 - n).producer()) for n in range(2))
+        if any(gate and gate.op_type == "Sigmoid" and source(gate) is x for x, gate in gates):
+            return _LEAST_SILU
+    return _LEAST.get(node.op_type, -math.inf)
 
 
 def raw_values(graph: ir.Graph, inputs: Iterable[ir.Value] | None = None) -> set[ir.Value]:

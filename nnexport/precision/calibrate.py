@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from nnexport.export.editing import source
 from nnexport.export.exporter import Exported
@@ -53,6 +54,7 @@ class Calibrator:
     samples: Part
     kernels: Kernels
     scratch: Scratch
+    _addends: dict[str, regions.Addend] = field(default_factory=dict)
 
     def blocks(self, forms: Mapping[Weight, Sequence[Form]]) -> Iterator[tuple[list[Weight], Calibration]]:
         """The weights in blocks, in the order in which they run. The first finds the convolutions' ranges."""
@@ -77,12 +79,13 @@ class Calibrator:
         static = [w for w, found in forms.items() if w.op != "Linear" and any(x.clips for x in found)]
         values, inherited = _values_to_quantize(graph, {node for weight in static for node in weight.nodes})
         ranges = {name: ChannelPeaks() for name in values}
+        self._addends = regions.flattened_addends(graph, values)
         some = self.samples.first(max(len(self.samples) // _EQUALIZING_SHARE, _FEWEST_TO_EQUALIZE))
         for _, seen in Sections(self.exported.model, some, self.scratch).run(
             values, "Equalizing the channels"
         ):
-            for name, x in seen.items():
-                ranges[name].add(x.nan_to_num(0, 0, 0))
+            for name in seen:
+                ranges[name].add(self._unflattened(name, seen).nan_to_num(0, 0, 0))
         equalize(self.exported, list(forms), ranges)
         by_name = ir.convenience.create_value_mapping(graph)
         entering = {str(x.name) for stretch in regions.stretches(graph) for x in stretch.inputs}
@@ -105,12 +108,12 @@ class Calibrator:
             for weight in (weight for weight in forms if weight.op != "Linear"):
                 weight.unfit = _NOT_FINITE
             return {}
-        signed, floors = self.kernels.signed, dict[str, float]()
-        for _ in range(3):  # an addend's floor follows from the other's range, which has a floor too
-            found = {n: x.tested(x.qparams(signed, floors.get(n, -np.inf))) for n, x in histograms.items()}
-            found |= {name: x.qparams(signed) for name, x in entries.items()}
-            found |= {n: found[origin]._replace(test=None, floored=False) for n, origin in inherited.items()}
-            floors = regions.floors(self.exported.model.graph, {name: x.high for name, x in found.items()})
+        signed = self.kernels.signed
+        found = {
+            n: x.tested(x.qparams(signed)._replace(floored=n in self._addends)) for n, x in histograms.items()
+        }
+        found |= {name: x.qparams(signed) for name, x in entries.items()}
+        found |= {n: found[origin]._replace(test=None, floored=False) for n, origin in inherited.items()}
         for stretch in regions.stretches(self.exported.model.graph):
             shares = (entries[str(x.name)].share_outside for x in stretch.inputs if x.name in entries)
             if max(shares, default=0) > _MOST_OUTSIDE:
@@ -120,6 +123,14 @@ class Calibrator:
                             "its samples differ too much in size, or not at all, for one fixed range"
                         )
         return found
+
+    def _unflattened(self, name: str, seen: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """The value, raised at each position to the least that still changes a result there."""
+        if (addend := self._addends.get(name)) is None:
+            return seen[name]
+        x, floor = seen[name], addend.floor - sum(seen[other].relu() for other in addend.others)
+        spread = [n for n, size in enumerate(floor.shape) if size > x.shape[n]]
+        return torch.maximum(x, floor.amin(spread, keepdim=True) if spread else floor)
 
     def _empty_statistics(self, forms: Mapping[Weight, Sequence[Form]]) -> Calibration:
         result = Calibration()
@@ -142,7 +153,7 @@ class Calibrator:
         for count, seen in sections.run(inputs, stage, beyond=others):
             share = count / len(self.samples)
             for name, statistic in others.items():
-                statistic.add(seen[name])
+                statistic.add(self._unflattened(name, seen))
             for weight, moments in result.moments.items():
                 wanted = max(_ROWS_PER_COLUMN * (moments.block or 0), _FEWEST_ROWS)
                 for node in weight.nodes:

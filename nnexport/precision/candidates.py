@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from nnexport.export.editing import RECURRENT, array, laid_out, operand, rank, source
 from nnexport.precision import regions
+from nnexport.precision.bounds import least_value
 from nnexport.precision.calibrate import Calibration, Calibrator
 from nnexport.precision.forms import CENTRED, DYNAMIC, STATIC, Form, QParams, QuantizedWeight, feeding_norm
 from nnexport.precision.joining import partner
@@ -163,6 +164,7 @@ def _smoothing(weight: Weight, form: Form, calibration: Calibration, kernels: Ke
             signed=kernels.signed,
             centred=form.centred and weight.normalized,  # a shift would drown a small input too
             levels=form.weight_format.largest,
+            floor=min(least_value(source(node)) for node in weight.nodes),
         )
     return found if weight.normalized else with_even_columns(weight.array, found)
 

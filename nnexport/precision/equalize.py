@@ -7,7 +7,7 @@ where all the convolutions that write or read the stream share one s, and it is 
 networks work: their channels' ranges differ widely, and their weights absorb any s for free.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,7 +43,7 @@ def equalize(exported: Exported, weights: Sequence[Weight], ranges: Mapping[str,
         shapes = {x.low.shape for x in found.values()}  # they differ where an addition broadcasts
         if not stream.closed or not stream.readers or [len(shape) for shape in shapes] != [1]:
             continue
-        scale = _scale(exported.model.graph, found)
+        scale = _scale(found.values())
         for known in found.values():
             known.low, known.high = known.low / scale, known.high / scale
         _apply(editor, exported, stream, scale.numpy())
@@ -67,20 +67,12 @@ def _apply(editor: Editor, exported: Exported, stream: _Stream, scale: np.ndarra
         _scale_inputs(weight, scale)
 
 
-def _scale(graph: ir.Graph, ranges: Mapping[str, ChannelPeaks]) -> torch.Tensor:
+def _scale(ranges: Collection[ChannelPeaks]) -> torch.Tensor:
     """A channel that peaks alike in every sample is raised to the size of the largest channel.
 
     One that only a few samples excite may well be larger in a later sample, so it is hardly raised.
     """
-
-    def sizes(ends: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
-        floors = regions.floors(graph, {name: high.clamp(min=0) for name, (_, high) in ends.items()})
-        return torch.stack(
-            [high.maximum(-low.clamp(min=floors.get(name, -np.inf))) for name, (low, high) in ends.items()]
-        )
-
-    extreme = sizes({name: (x.low, x.high) for name, x in ranges.items()})
-    typical = sizes({name: x.typical for name, x in ranges.items()})
+    extreme, typical = torch.stack([x.size for x in ranges]), torch.stack([x.typical for x in ranges])
     largest = extreme.amax(1, keepdim=True).clamp(min=1e-30)
     extreme, typical = (extreme / largest).amax(0), (typical / largest).amax(0)
     steadiness = typical / extreme.clamp(min=1e-30)

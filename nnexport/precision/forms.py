@@ -59,7 +59,7 @@ class QParams(NamedTuple):
     zero_point: int
     signed: bool = False
     test: RangeTest | None = None
-    floored: bool = False  # what lies below the range would change no result either
+    floored: bool = False  # the lower end needs no test: no value lies below it, or a later one is flattened
 
     @classmethod
     def spanning(cls, low: float, high: float, signed: bool = False) -> "QParams":

@@ -1,7 +1,7 @@
 """The stretches of a convolutional network that can stay in int8 from one convolution to the next."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -87,24 +87,30 @@ def bounds_of(value: ir.Value) -> tuple[float, float]:
     return -np.inf if low is None else low, np.inf if high is None else high
 
 
-def floors(graph: ir.Graph, highs: Mapping[str, Any]) -> dict[str, Any]:
-    """For each value that only a sum reads, the bound below which it no longer changes a result.
+class Addend(NamedTuple):
+    """A value that only a sum reads, behind which an activation flattens all that lies below `floor`."""
 
-        relu(a + b)   is   relu(max(a, -high) + b)   if b is at most `high`
+    others: tuple[str, ...]  # what is added to it
+    floor: float
 
-    `highs` has a number for each value, or one for each of its channels, and none is below zero. A sum that
-    feeds another hands its floor on.
+
+def flattened_addends(graph: ir.Graph, names: Collection[str]) -> dict[str, Addend]:
+    """Among the values of these names. Such an addend needs no range below what the others can make up for:
+
+        relu(a + b)   is   relu(max(a, -relu(b)) + b)
+
+    A sum that feeds another hands its floor on.
     """
-    found: dict[str, Any] = {}
+    found: dict[str, Addend] = {}
     for node in (node for node in reversed(graph) if node.op_type == "Add"):
         total, clip = result_of(node)
-        floor = found.get(str(total.name)) if clip is None else clip[0]
-        if floor is None or any(x.name not in highs for x in (total, source(node), source(node, 1))):
+        later, floor = found.get(str(total.name), ((), None)) if clip is None else ((), clip[0])
+        if floor is None or any(x.name not in names for x in (total, source(node), source(node, 1))):
             continue
         for own, other in ((source(node), source(node, 1)), (source(node, 1), source(node))):
             readers = [use for use in own.uses() if use.node.op_type not in _SIZES]
             if len(readers) == 1 and not own.is_graph_output():
-                found[str(own.name)] = floor - highs[str(other.name)]
+                found[str(own.name)] = Addend((*later, str(other.name)), floor)
     return found
 
 

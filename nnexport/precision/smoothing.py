@@ -21,6 +21,9 @@ _WORTH_SCALING, _WORTH_SHIFTING = 1.5, 1.5
 _COMPENSATED = 0.4  # about what GPTQ leaves of the weights' squared error
 _MOST_ROWS = 512
 _SPARE_STEPS = 1.5  # at each end of a fixed range; rounding the zero point may take half a step
+# A row outside a fixed range takes time, and among hundreds of features one often passes its extreme by a
+# little. Not so behind an activation, whose rare peaks are far out: there, room costs more than it saves.
+_ROOM = 1.2
 _UNEVEN_TAPS = 4  # from this factor on, a kernel is worth rounding a second time
 _LEAST_COLUMN = 1 / 2  # of the largest column of a weight whose input may have any size
 
@@ -41,10 +44,12 @@ def choose_smoothing(
     signed: bool,
     centred: bool = True,
     levels: int = 127,
+    floor: float = -np.inf,
 ) -> Smoothing:
     """`per_row` is for activations that get a scale for each row; `free` if a LayerNorm absorbs it all.
 
-    Only a `centred` input is shifted. `levels` is the largest integer of a weight.
+    Only a `centred` input is shifted. `levels` is the largest integer of a weight. A fixed range reaches down
+    to the input's `floor`, if it has one.
     """
     sample = torch.tensor(weight[:: -(-len(weight) // _MOST_ROWS)]).double()
     power = sample.square().mean(0)
@@ -52,10 +57,13 @@ def choose_smoothing(
     rows, variance = moments.rows, moments.variance.double()
     best, least = Smoothing(None, None, CENTRED), torch.inf
 
-    middle = moments.mean if per_row else (ranges.low + ranges.high) / 2
+    floored = floor > -np.inf
+    lows = torch.full_like(ranges.low, floor) if floored else ranges.low
+    room = headroom(moments.count) if floored else max(headroom(moments.count), _ROOM)
+    middle = moments.mean if per_row else (lows + ranges.high) / 2
     for shift in (None, middle) if centred else (None,):
         offset = 0 if shift is None else shift
-        low, high = ((end - offset) * headroom(moments.count) for end in (ranges.low, ranges.high))
+        low, high = ((end - offset) * room for end in (lows, ranges.high))
         size = (variance + (moments.mean - offset) ** 2).sqrt() if per_row else torch.maximum(-low, high)
         size = _floored(size.double(), 0.5)
         for own, theirs in ((0.0, 0.0), *_STRENGTHS):
@@ -64,7 +72,7 @@ def choose_smoothing(
                 qparams, step = _row_qparams((rows - offset) / scale, signed)
             else:
                 qparams = _fixed_qparams(float((low / scale).min()), float((high / scale).max()))
-                step = qparams.scale
+                qparams, step = qparams._replace(floored=floored), qparams.scale
             weight_step = (sample * scale).abs().amax(1) / min(120, levels + 2)
             error = step**2 * (power * scale**2).sum()
             error += _COMPENSATED * weight_step.square().mean() * (variance / scale**2).sum()

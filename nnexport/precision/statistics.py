@@ -16,7 +16,8 @@ from nnexport.precision.pixels import Levels
 _BINS, _SPARSELY = 2048, 31
 # Clipping hits the strongest responses, and always in one direction, so it costs more than its square.
 _CLIPPING_WEIGHT = 8.0
-_NARROWEST = 0.2  # the least share of the observed range that clipping leaves
+_NARROWEST, _WIDEST = 0.2, 3.0  # a range's least and greatest share of the observed one
+_PEAKS = 8  # so many of the samples' peaks show how long their tail is
 _BAND = 256  # a covariance is summed in bands of this many rows, from as many samples at once
 _MARGIN = 1.1  # the range that enters a stretch of convolutions is this much wider than its samples
 # A sample takes the float branch if it spreads over less than this share of what the calibration's did: where
@@ -74,10 +75,9 @@ class ChannelPeaks(Ranges):
                 self._samples += len(x)
 
     @property
-    def typical(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The range of an average sample, widened to hold zero."""
-        below, above = self._sums / self._samples
-        return -below, above
+    def typical(self) -> torch.Tensor:
+        """The size of each channel in an average sample."""
+        return self._sums.amax(0) / self._samples
 
 
 class ClippingHistogram:
@@ -93,12 +93,17 @@ class ClippingHistogram:
         self._widen(low, high)
         self.rows = self.rounded = self.values = 0
         self.shape: tuple[int, ...] = ()  # of the first sample
+        self.peaks = torch.empty(0, 2)  # the samples' largest, below and above zero
 
     def add(self, x: torch.Tensor) -> None:
         self.rows += x.numel() // max(x.shape[1], 1)
         self.values += x.numel()
         self.shape = self.shape or tuple(x.shape[1:])
-        low, high = map(float, x.aminmax()) if x.numel() else self._extremes
+        if not x.numel():
+            return
+        peaks = torch.stack([-x.flatten(1).amin(1), x.flatten(1).amax(1)], 1)
+        self.peaks = torch.cat([self.peaks, peaks]).sort(0, descending=True).values[:_PEAKS]
+        low, high = -float(self.peaks[0, 0]), float(self.peaks[0, 1])
         self.finite &= math.isfinite(high - low)
         if self.finite and not self._extremes[0] <= low <= high <= self._extremes[1]:
             self._widen(low, high)
@@ -123,19 +128,31 @@ class ClippingHistogram:
     def _centres(self) -> np.ndarray:
         return self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
 
-    def qparams(self, signed: bool, floor: float = -np.inf) -> QParams:
-        """Values below `floor` change no result, so they need no range."""
-        counts, centres = self.counts, self._centres.clip(floor)
-        shares = np.linspace(1, _NARROWEST, 33)
-        lows, highs = (self.low * shares).clip(floor), self.high * shares
-        below = (np.maximum(lows[:, None] - centres, 0) ** 2 * counts).sum(1)
-        above = (np.maximum(centres - highs[:, None], 0) ** 2 * counts).sum(1)
+    def qparams(self, signed: bool) -> QParams:
+        shares = np.linspace(_WIDEST, _NARROWEST, 113)
+        lows, highs = (np.clip(end * shares, *self.bounds) for end in (self.low, self.high))
+        below = self._clipping(-self._centres, -lows, self.peaks[:, 0].numpy(), -self.bounds[0])
+        above = self._clipping(self._centres, highs, self.peaks[:, 1].numpy(), self.bounds[1])
         span = 2 * np.maximum(-lows[:, None], highs) if signed else highs - lows[:, None]
         error = (span / 255) ** 2 / 12 * self.rounded + _CLIPPING_WEIGHT * (below[:, None] + above)
         low, high = np.unravel_index(error.argmin(), error.shape)
         ends = np.array([lows[low], highs[high]]) * headroom(self.rows) if self.high > self.low else [-1, 1]
-        least, greatest = max(float(ends[0]), self.bounds[0], floor), min(float(ends[1]), self.bounds[1])
-        return QParams.spanning(least, greatest, signed)._replace(floored=least == floor)
+        return QParams.spanning(*map(float, np.clip(ends, *self.bounds)), signed)
+
+    def _clipping(self, centres: np.ndarray, ends: np.ndarray, peaks: np.ndarray, bound: float) -> np.ndarray:
+        """The squared error of clipping at each of the upper `ends`. No value lies above `bound`.
+
+        Later samples will pass these samples' peaks. So beyond the least of the `peaks`, the values are also
+        taken to thin out exponentially, as slowly as the peaks do. A value of which a sample has few then
+        gets a wider range, since rounding costs little there, and one peak that clips costs much.
+        """
+        seen = (np.maximum(centres - ends[:, None], 0) ** 2 * self.counts).sum(1)
+        peaks = peaks.astype(float).clip(max=bound)
+        if not peaks[1:].size or not peaks[0] > peaks[-1] > 0:
+            return seen
+        start, excess = peaks[-1], (peaks[:-1] - peaks[-1]).mean()
+        count = self.counts[centres > start].sum() * np.exp(-(ends - start).clip(0) / excess)
+        return np.maximum(seen, count * np.minimum(2 * excess**2, (bound - ends) ** 2))
 
     def tested(self, qparams: QParams) -> QParams:
         """With the test of an inner value. An end that an activation sets clips nothing."""

@@ -244,6 +244,22 @@ def test_no_range_is_spent_where_a_sum_is_flattened(addends, tmp_path):
     assert layers(result.report)["deep"].error < 0.02  # what is flattened is no error of that layer
 
 
+def test_an_addend_has_no_range_for_what_the_other_lifts_only_at_other_positions(tmp_path):
+    """`deep` is far below zero just where `y` is zero, and `y` is large elsewhere."""
+
+    def forward(m, x):
+        y = F.relu(m.stem(x))
+        return m.out(F.relu(m.deep(x) + y))
+
+    model = Net(forward, stem=nn.Conv2d(8, 8, 3), deep=nn.Conv2d(8, 8, 3), out=nn.Conv2d(8, 8, 1))
+    model.deep.load_state_dict({name: 2 * x for name, x in model.stem.state_dict().items()})
+    result = optimize(model, torch.randn(48, 8, 8, 8), tmp_path, skip=ALL_INT8)
+    graph = onnx.load(result.path / "model.onnx").graph
+    (add,) = (node for node in graph.node if node.op_type == "QLinearAdd")
+    zeros = [onnx.numpy_helper.to_array(x) for x in graph.initializer if x.name in add.input[2::3]]
+    assert zeros and not np.any(zeros)
+
+
 def test_an_addend_with_another_reader_keeps_its_range(tmp_path):
     def forward(m, x):
         x = F.relu(m.stem(x))

@@ -33,3 +33,12 @@ def test_a_rare_outlier_is_clipped_and_a_full_range_is_not():
         histogram.add(bulk)
         ends.append(255 * histogram.qparams(signed=False).scale / high)
     assert ends[0] == pytest.approx(1, abs=0.01) and ends[1] < 0.6
+
+
+@pytest.mark.parametrize(("tail", "least", "most"), [("exponential", 1.4, 3), ("uniform", 1, 1.2)])
+def test_a_range_leaves_room_for_later_peaks_where_they_have_a_long_tail(tail, least, most):
+    x = torch.tensor(getattr(np.random.default_rng(0), tail)(size=(24, 16, 20)), dtype=torch.float32)
+    histogram = ClippingHistogram(0, 1, (0, np.inf))
+    for batch in x.split(5):
+        histogram.add(batch)
+    assert least < histogram.qparams(signed=False).high / x.max() < most

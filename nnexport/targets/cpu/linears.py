@@ -178,11 +178,14 @@ def _static_product(
         x -> QuantizeLinear -> is no integer 0 or 255? -> If -> the product
 
     Calibration leaves those two integers to what lies outside its range. The other rows keep their integers,
-    so they give the same result in both branches.
+    so they give the same result in both branches. A range that holds its activation's floor has only one end
+    to test. It is mirrored, which puts that end at 0, where NaN goes too.
     """
-    op, (scale, zero) = editor.op, weight.input.operands()
+    op, fixed = editor.op, weight.input
+    scale, zero = (QParams(-fixed.scale, 255 - fixed.zero_point) if fixed.floored else fixed).operands()
     integers = op("QuantizeLinear", x, scale, zero)
-    wrapped = op("Add", integers, np.uint8(1))  # 255 becomes 0, so that one minimum finds both ends
+    # 255 becomes 0, so that one minimum finds both ends.
+    marks, least = (integers, 1) if fixed.floored else (op("Add", integers, np.uint8(1)), 2)
 
     def times_weight(integers: ir.Value) -> ir.Value:
         return op(_PRODUCT, integers, matrix, scale, weight.scale, zero, None, bias)
@@ -190,7 +193,7 @@ def _static_product(
     with editor.branch() as usual:
         usual.outputs.append(times_weight(integers))
     with editor.branch() as rescaling:
-        outside = op("Less", op("ReduceMin", wrapped, [-1], keepdims=0), np.uint8(2))
+        outside = op("Less", op("ReduceMin", marks, [-1], keepdims=0), np.uint8(least))
         rows = op("Transpose", op("NonZero", outside), perm=[1, 0])
         values = op("GatherND", x, rows)
         size = op("ReduceMax", op("Abs", values), [-1])
@@ -204,7 +207,7 @@ def _static_product(
         rescaling.outputs.append(op("ScatterND", y, rows, own if bias is None else op("Add", own, bias)))
     for branch in (usual, rescaling):
         branch.outputs[0].dtype = ir.DataType.FLOAT
-    inside = op("Greater", op("ReduceMin", wrapped, keepdims=0), np.uint8(1))
+    inside = op("Greater", op("ReduceMin", marks, keepdims=0), np.uint8(least - 1))
     return op("If", inside, then_branch=usual, else_branch=rescaling)
 
 

@@ -56,6 +56,36 @@ def test_a_rare_token_changes_no_other_row(shipped):
     np.testing.assert_array_equal(after[1, 2], run_plain(shipped[1], x=x[1:2, 2:3])[0][0, 0])
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Hardswish()])
+def test_behind_an_activation_the_range_holds_its_floor(activation, tmp_path):
+    """Only the upper end is tested there. The samples never take a neuron below zero, and one token does."""
+    model = encoder()
+    model.activation = activation
+    model.up.bias.data.fill_(4)
+    model = Net(lambda m, x: m.net.down(m.net.activation(m.net.up(m.net.norm(m.net.words(x))))), net=model)
+    model.net.up.weight.data[:32, 7] = 0.33
+    result = optimize(model, common(64, 12), tmp_path, skip=ALL_INT8)
+    assert layers(result.report)["net.down"].lowering == "static"
+    x = torch.tensor([RARE])
+    for ours, original in zip(run_plain(result, x=x)[0][0], model(x)[0], strict=True):
+        assert error(original, ours) < 0.05
+
+
+def test_nan_passes_through_the_layers(tmp_path):
+    model = Net(
+        lambda m, x: m.down(m.up(m.norm(m.first(x).tanh())).relu()),
+        first=nn.Linear(8, 64),
+        norm=nn.LayerNorm(64),
+        up=nn.Linear(64, 64),
+        down=nn.Linear(64, 32),
+    )
+    result = optimize(model, torch.randn(64, 8), tmp_path, skip=ALL_INT8, keep_float="first")
+    assert layers(result.report)["down"].lowering == "static"
+    x = torch.randn(3, 8)
+    x[1, 0] = torch.nan
+    assert np.isnan(run_plain(result, x=x)[0]).all(1).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize("option", ["min_runtime=1.18", "target=tensorrt", "target=openvino"])
 def test_a_file_that_cannot_test_its_rows_has_no_fixed_range(option, tmp_path):
     if "openvino" in option and (obstacle := openvino_obstacle()):
