@@ -3,7 +3,7 @@
 `canonical` gives reading and collecting steps one form. `hoisting` takes out the work that needs no state,
 and `detection` finds a loop in the rest. `polynomials` and `cells` decide whether its step is a standard
 cell, and `replacement` puts one operation in its place. `lengths` makes time dynamic, and verifies it,
-with the help of `limits`.
+with the help of `limits` and `tested_numbers`.
 """
 
 import dataclasses

@@ -4,7 +4,6 @@ Capture turned the length into plain numbers all over the graph. The model is ro
 whichever numbers differ between the two graphs are computed from a tensor's size instead.
 """
 
-import bisect
 import contextlib
 import math
 import operator
@@ -22,7 +21,7 @@ from nnexport.graph.capture import size_tests, source_line
 from nnexport.graph.conditions import Condition, Operation, broken, sizes_of
 from nnexport.graph.graph import Graph, shape
 from nnexport.graph.loops import TimeAxis, traced_size
-from nnexport.graph.rolling.limits import TracedJoins, telling_steps
+from nnexport.graph.rolling.limits import TracedJoins, Trials, longest_right
 from nnexport.graph.rolling.sequences import MIN_STEPS
 from nnexport.tensors import Batch, resized
 from nnexport.torch_private import python_kernels
@@ -185,22 +184,22 @@ def _limit(graph: Graph, time: TimeAxis, fake_mode: Any) -> list[Condition]:
             return max(map(math.prod, sizes)) <= _MOST_ELEMENTS
         return False
 
-    right, branches = 0, [x for x in graph.conditions if x.is_branch and x.is_computable]
-    for steps in telling_steps(graph.original, graph.example):
-        length = steps * time.stride
-        sizes = sizes_of(graph.example) | dict.fromkeys(time.axes, length)
-        if steps > _MOST_STEPS or broken(branches, sizes):
-            continue
-        if steps > _CHECKED_STEPS[-1] and not fits_memory(length):
-            break
-        if steps not in _CHECKED_STEPS and differs(length):
-            right += bisect.bisect_left(range(right + 1, length), True, key=differs)
-            name, axis = time.axes[0]
-            if any(right < x[name].shape[axis] for x in (graph.example, graph.sample or graph.example)):
-                raise _unforeseen(f"length {right + 1}")
-            return [Condition(Operation("<=", (time.axes[0], right)), is_branch=True)]
-        right = length
-    return []
+    def is_allowed(length: int) -> bool:
+        return not broken(branches, sizes_of(graph.example) | dict.fromkeys(time.axes, length))
+
+    def is_feasible(length: int) -> bool:
+        is_short = length <= max(own, _CHECKED_STEPS[-1] * time.stride)
+        return is_short or (length <= _MOST_STEPS * time.stride and fits_memory(length))
+
+    branches = [x for x in graph.conditions if x.is_branch and x.is_computable]
+    name, axis = time.axes[0]
+    own = max(x[name].shape[axis] for x in (graph.example, graph.sample or graph.example))
+    longest = longest_right(Trials(graph.original, batch, time.stride, is_allowed, is_feasible, differs))
+    if longest is None:
+        return []
+    if longest < own:
+        raise _unforeseen(f"length {longest + 1}")
+    return [Condition(Operation("<=", (time.axes[0], longest)), is_branch=True)]
 
 
 def _unforeseen(label: str) -> FixedLengthError:

@@ -1,3 +1,5 @@
+from collections import deque
+
 import onnx_ir as ir
 import pytest
 import torch
@@ -31,6 +33,7 @@ def check(model, cells, *, onnx=None, lengths=(1, 4, 17), **inputs):
     graph, outcomes = packed(model, **inputs)
     assert all(outcome.applied for outcome in outcomes), outcomes
     assert recurrences(graph) == cells
+    assert not [condition for condition in graph.conditions if condition.is_branch]
     assert_layers_accounted_for(graph)
     assert_right(graph, in_torch(graph), inputs, lengths)
     if onnx:
@@ -311,7 +314,50 @@ def _last_ones(y, limit):
     return (y[:, -limit:] if y.shape[1] > limit else y).mean(1)
 
 
+WINDOW, SCALES = 40, {75: 0.5}
+
+
+def _warm_up():
+    return 3 * WINDOW
+
+
+def _nested(h, t):
+    if t > 80:
+        patience = 50
+        if t - patience == 80:
+            return -h
+    return h
+
+
+def _counting_down(_, states):
+    left = 100
+    for _ in states:
+        left -= 1
+        if not left:
+            return -states[-1]
+    return states[-1]
+
+
+def _doubled_if(test):
+    return _after_the_loop(lambda _, states: states[-1] * (1 + test(len(states))))
+
+
 LATE_BRANCHES = {
+    "worked out": (_with_loop(lambda h, t: -h if t > 2 * WINDOW + 20 else h), 101),
+    "in seconds": (_with_loop(lambda h, t: -h if t * 0.03 > 4 else h), 134),
+    "from a function": (_with_loop(lambda h, t: -h if t == _warm_up() else h), 120),
+    "nested": (_with_loop(_nested), 130),
+    "a far counter": (_with_loop(lambda h, t: -h if t >= 50_000 else h), 50_000),
+    "a square": (_with_loop(lambda h, t: -h if t * t == 22_500 else h), 150),
+    "a quotient": (_with_loop(lambda h, t: -h if t // 50 == 3 else h), 150),
+    "a middle one": (_with_loop(lambda h, t: -h if [t == n for n in (900, 99, 700)][1] else h), 99),
+    "a table": (_with_loop(lambda h, t: h * SCALES.get(t, 1.0)), 75),
+    "a countdown": (_after_the_loop(_counting_down), 99),
+    "a worked out slice": (_after_the_loop(lambda m, s: torch.stack(s[-2 * m.window :]).mean(0)), 180),
+    "a queue": (_after_the_loop(lambda m, s: torch.stack(list(deque(s, maxlen=m.window + 5))).mean(0)), 95),
+    "behind multiples": (_doubled_if(lambda n: n % 16 == 0 and n > 70), 79),
+    "a short span of lengths": (_doubled_if(lambda n: n // 7 == 13), 90),
+    "a far span of lengths": (_doubled_if(lambda n: n // 50 == 9), 128),
     "a stacked output": (_after_the_loop(lambda _, states: _last_ones(torch.stack(states, 1), 100)), 100),
     "beyond any trial": (_after_the_loop(lambda _, states: _last_ones(torch.stack(states, 1), 10**6)), 10**6),
     "joined features": (_after_the_loop(lambda _, states: _last_ones(torch.cat(states, 1), 10**6)), 250_000),
@@ -327,7 +373,8 @@ LATE_BRANCHES = {
 
 
 @pytest.mark.parametrize(
-    "name", mostly_slow(list(LATE_BRANCHES), ["beyond any trial", "a slice of the list", "each sixteenth"])
+    "name",
+    mostly_slow(list(LATE_BRANCHES), ["nested", "beyond any trial", "a slice of the list", "each sixteenth"]),
 )
 def test_a_branch_beyond_the_lengths_that_are_always_tried_becomes_a_condition(name):
     model, last = LATE_BRANCHES[name]
@@ -345,6 +392,22 @@ def test_a_branch_below_the_samples_length_fixes_the_length():
 
 def test_a_number_that_changes_nothing_sets_no_limit():
     graph, _ = packed(_after_the_loop(lambda m, states: torch.stack(states, 1)[:, :, : m.window]), x=X)
+    assert isinstance(graph.inputs[0].shape[1], str)
+    assert not [condition for condition in graph.conditions if condition.is_branch]
+
+
+def _logged(h, t):
+    if t % 100 == 0 or t in (3, 250):
+        LOG.append(t)
+    return h
+
+
+LOG = []
+
+
+@pytest.mark.slow
+def test_a_branch_that_changes_nothing_sets_no_limit():
+    graph, _ = packed(_with_loop(_logged), x=X)
     assert isinstance(graph.inputs[0].shape[1], str)
     assert not [condition for condition in graph.conditions if condition.is_branch]
 
