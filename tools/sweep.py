@@ -158,9 +158,11 @@ def drift(model: torch.nn.Module, session: Any, samples: Iterable[Batch], case: 
             pairs = [pair for n in range(0, len(pairs), 3) for pair in _matched(pairs[n : n + 3])]
         if any(a.shape != b.shape for a, b in pairs):
             raise ValueError(f"PyTorch's and the file's shapes: {[(a.shape, b.shape) for a, b in pairs]}")
-        squares.append([(np.square(a - b).sum(), np.square(a).sum()) for a, b in pairs])
+        read = batch[case.read_where] != 0 if case.read_where else True
+        squares.append([(np.square(a - b).sum(where=read), np.square(a).sum(where=read)) for a, b in pairs])
         if case.class_axis is not None:
-            p, q = (log_softmax(np.moveaxis(y, case.class_axis, -1).astype(np.float64)) for y in pairs[0])
+            scores = (np.where(read, y.astype(np.float64), -1e4) for y in pairs[0])
+            p, q = (log_softmax(np.moveaxis(y, case.class_axis, -1)) for y in scores)
             divergences.append((np.exp(p) * (p - q)).sum(-1).mean())
     differences, norms = np.sum(squares, 0).T
     return float(np.sqrt(differences / np.maximum(norms, 1e-30)).max()), float(np.mean(divergences or 0))

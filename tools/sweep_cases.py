@@ -42,6 +42,7 @@ class Case:
     sizes: tuple[int, int]  # given to the exporter, and checked at
     class_axis: int | None = -1  # of the first output, if that holds scores
     detections: bool = False  # the outputs are ranked lists, whose order may change on a near tie
+    read_where: str | None = None  # a mask; its task reads no other positions, and the file leaves them out
 
     def model(self, given: Batch) -> nn.Module:
         """In eval mode. Weights that start at zero are filled, and BatchNorms get the samples' statistics."""
@@ -354,8 +355,16 @@ KINDS: dict[str, dict[str, Case]] = {
     "text encoder": {
         "bert": _transformers("BertForSequenceClassification", num_labels=5, **_TEXT),
         "roberta": _transformers("RobertaForMaskedLM", partial(_text, padding=1), **_TEXT),
-        "distilbert": _transformers(
-            "DistilBertForQuestionAnswering", vocab_size=_WORDS, dim=64, n_layers=1, n_heads=4, hidden_dim=128
+        "distilbert": replace(
+            _transformers(
+                "DistilBertForQuestionAnswering",
+                vocab_size=_WORDS,
+                dim=64,
+                n_layers=1,
+                n_heads=4,
+                hidden_dim=128,
+            ),
+            read_where="attention_mask",
         ),
         "albert": _transformers("AlbertModel", class_axis=None, embedding_size=32, **_TWO_LAYERS),
         "deberta-v2": _transformers(
