@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from nnexport.compare.closeness import FLOAT_NOISE
 from nnexport.errors import InputError, first_line
 from nnexport.graph import axes
@@ -242,6 +244,7 @@ def resized_case(
     """`sample` with one axis resized, and the original's outputs for it: None if it refuses that size.
 
     Axes may have to be equal without the trace saying so, so we also try with all those of the same size.
+    Some tokens may not occur twice, such as a picture's in a prompt, so we also try repeating the last alone.
     """
     groups = axes.named_axes(specs)
     sizes = {other: sample[group[0][0]].shape[group[0][1]] for other, group in groups.items()}
@@ -249,7 +252,12 @@ def resized_case(
     for chosen in dict.fromkeys((tuple(groups[name]), tuple(alike))):
         batch = resized(sample, chosen, size)
         if (expected := original.attempt(batch)) is not None:
-            break
+            return batch, expected
+    if size > sizes[name] and all(sample[key].dtype.kind in "ib" for key, _ in groups[name]):
+        batch = dict(sample)
+        for key, axis in groups[name]:
+            batch[key] = np.take(batch[key], np.arange(size), axis, mode="clip")
+        expected = original.attempt(batch)
     return batch, expected
 
 

@@ -197,6 +197,18 @@ def test_the_comparison_with_stock_export_can_fail(tmp_path):
         assert_as_dynamic_as_stock(model, {"x": x}, report)
 
 
+def test_a_prompt_whose_first_tokens_stand_for_a_picture(tmp_path):
+    def forward(m, x):
+        is_patch = x == 0
+        torch._check((is_patch.sum() == 8 * x.shape[0]).item())
+        return m.words(x) + is_patch[..., None]
+
+    model = Net(forward, words=nn.Embedding(9, 4)).eval()
+    short, long = (nn.functional.pad(torch.randint(1, 9, (4, n)), (8, 0)) for n in (2, 30))
+    result = optimize(model, short, tmp_path, precision="fp32")
+    assert error(model(long), *run_plain(result, x=long)) < 1e-5
+
+
 def test_a_fixed_axis_names_the_line_and_one_that_was_asked_for_is_a_warning(tmp_path):
     def forward(m, x):
         scale = int(x.shape[1])
