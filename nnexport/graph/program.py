@@ -23,6 +23,7 @@ from nnexport.loading.model import Source
 from nnexport.tensors import Axis, Batch, Padding
 
 _SEARCHED = 64  # samples, for the values that a mask takes
+_EDGE = 3  # positions that a convolution may add or lose
 
 
 @dataclass(frozen=True)
@@ -153,16 +154,41 @@ def find_padding(
             yield found
 
 
+def is_length(x: np.ndarray) -> bool:
+    """Whether one sample's array has the form of a length."""
+    return x.size == 1 and x.dtype.kind == "i"
+
+
+def returned_length(original: Original, sample: Batch, positions: int) -> str | None:
+    """The output in which a model that shortens `sample` to `positions` tells how many of them are real.
+
+    It counts about all of them if a length among the inputs says that all are, and else in proportion.
+    """
+    for name in (name for name, x in sample.items() if is_length(x)):
+        for size in {
+            size for x in sample.values() for size in x.shape if size >= max(sample[name].item(), 2)
+        }:
+            whole, half = (
+                original.attempt(sample | {name: np.full_like(sample[name], n)}) or {}
+                for n in (size, size // 2)
+            )
+            for key in (key for key, y in whole.items() if key in half and is_length(y)):
+                most, fewer = whole[key].item(), half[key].item()
+                if fewer < most and max(abs(most - positions), abs(fewer - positions / 2)) <= _EDGE:
+                    return key
+    return None
+
+
 def _readings(
     samples: Samples, name: str, values: np.ndarray, length: int
 ) -> Iterator[tuple[Padding, int, np.ndarray, np.ndarray]]:
     """Each way in which an input might mark padding: a position, and the input that hides it and shows it.
 
-    The first position is tried too, since in a causal model the last one reaches no other in any case.
+    An earlier position is tried too, since in a causal model the last one reaches no other in any case.
     """
     x = samples[0][name]
-    if x.size == 1 and x.dtype.kind == "i" and len(values) > 1:
-        yield Padding(name, None), length - 1, np.full_like(x, length - 1), np.full_like(x, length)
+    for end in (length - 1, length - 2) if is_length(x) else ():
+        yield Padding(name, None), end, np.full_like(x, end), np.full_like(x, length)
     if x.size == length and len(values) == 2:
         for end in (length - 1, 0):
             for padded, real in (values, values[::-1]):
@@ -180,7 +206,10 @@ def _confirmed(
     hiding: np.ndarray,
     showing: np.ndarray,
 ) -> Padding | None:
-    """Another value at the position `end` has to reach other positions if it is shown, and not if hidden."""
+    """Another value at the position `end` has to reach other positions if it is shown, and not if hidden.
+
+    For a length it is enough that the value reaches its own position if shown, and nothing at all if hidden.
+    """
     name, axis = sequence
     rows = np.moveaxis(sample[name].copy(), axis, 0)
     rows[end] = next((row for row in rows if not np.array_equal(row, rows[end])), rows[end])
@@ -198,9 +227,11 @@ def _confirmed(
         return {key: _confined(before[key], after[key], only_end) for key in changed}
 
     hidden = changes(hiding)
-    if hidden is None or None in hidden.values() or None not in (changes(showing) or {}).values():
+    if hidden is None or None in hidden.values() or not (shown := changes(showing)):
         return None
-    return replace(padding, outputs={key: axes for key, axes in hidden.items() if axes})
+    if None in shown.values() or (padding.value is None and not hidden):
+        return replace(padding, outputs={key: axes for key, axes in hidden.items() if axes})
+    return None
 
 
 def _confined(before: np.ndarray, after: np.ndarray, positions: np.ndarray) -> tuple[int, int] | None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnexport.errors import InputError
-from nnexport.graph.program import probe
+from nnexport.graph.program import probe, returned_length
 from nnexport.loading.data.samples import load_samples
 from nnexport.loading.model import Source
 
@@ -52,6 +52,29 @@ HIDING = {
 def test_the_padded_positions_are_known(name):
     program, batch = probed(*HIDING[name])
     np.testing.assert_array_equal(program.padded(batch, "output", (4, 8, 8)), ~REAL[..., None], strict=True)
+
+
+def up_to(marks):
+    return torch.arange(LENGTH) < marks[:, None]
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (lambda x, marks: causal(x, up_to(marks)), ["marks"]),
+        (lambda x, marks: x.tanh() * up_to(marks)[..., None], ["marks"]),
+        (lambda x, marks: x + up_to(marks)[..., None], []),
+    ],
+    ids=["causal", "each position alone", "a place where something changes"],
+)
+def test_lengths_where_the_last_position_reaches_no_other(function, names):
+    assert [padding.name for padding in probed(function, LENGTHS)[0].padding] == names
+
+
+def test_a_returned_length_counts_only_the_positions_that_it_fits():
+    program, batch = probed(lambda x, n: {"y": x, "label": x.sum((1, 2)).long(), "left": n * 4}, LENGTHS)
+    sample = {name: x[:1] for name, x in batch.items()}
+    assert [returned_length(program.original, sample, n) for n in (32, 64)] == ["left", None]
 
 
 def test_each_output_has_its_own_axes():

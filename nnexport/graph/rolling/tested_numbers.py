@@ -32,7 +32,7 @@ class Test(NamedTuple):
 
 _UNKNOWN, _NULL, _TENSOR = object(), object(), torch.empty(0)
 _MOST_LISTED = 16  # a longer list of numbers holds no steps that someone chose
-_NUMBERS = (int, float, np.integer, np.floating)
+_NUMBERS: Any = (int, float, np.integer, np.floating)
 _LISTS = (list, tuple, deque)
 _CONTAINERS = (*_LISTS, torch.Size, dict, set, frozenset, range)
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
