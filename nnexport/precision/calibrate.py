@@ -128,7 +128,8 @@ class Calibrator:
         """The value, raised at each position to the least that still changes a result there."""
         if (addend := self._addends.get(name)) is None:
             return seen[name]
-        x, floor = seen[name], addend.floor - sum(seen[other].relu() for other in addend.others)
+        x, first, *rest = seen[name], *(seen[other].relu() for other in addend.others)
+        floor = addend.floor - sum(rest, first)
         spread = [n for n, size in enumerate(floor.shape) if size > x.shape[n]]
         return torch.maximum(x, floor.amin(spread, keepdim=True) if spread else floor)
 

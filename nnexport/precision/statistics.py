@@ -137,7 +137,8 @@ class ClippingHistogram:
         error = (span / 255) ** 2 / 12 * self.rounded + _CLIPPING_WEIGHT * (below[:, None] + above)
         low, high = np.unravel_index(error.argmin(), error.shape)
         ends = np.array([lows[low], highs[high]]) * headroom(self.rows) if self.high > self.low else [-1, 1]
-        return QParams.spanning(*map(float, np.clip(ends, *self.bounds)), signed)
+        least, greatest = np.clip(ends, *self.bounds).tolist()
+        return QParams.spanning(least, greatest, signed)
 
     def _clipping(self, centres: np.ndarray, ends: np.ndarray, peaks: np.ndarray, bound: float) -> np.ndarray:
         """The squared error of clipping at each of the upper `ends`. No value lies above `bound`.
