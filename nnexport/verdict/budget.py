@@ -28,7 +28,6 @@ from nnexport.verdict.purposes import Purposes
 from nnexport.verdict.state import Feedback, find_state
 
 _ROUNDING = 1e-9
-_DECODER_LOOKS = 3  # each doubles the samples
 
 
 class Loss(NamedTuple):
@@ -49,7 +48,6 @@ class Drift(NamedTuple):
     answers: Answers | None = None
     agreements: tuple[Agreement, ...] = ()  # the lowest first
     unlabelled: tuple[Agreement, ...] = ()  # those of them that no labels score
-    given_up: bool = False  # it does not pass, and there were samples left that might have changed that
 
     @property
     def figures(self) -> list[Figure]:
@@ -148,10 +146,8 @@ class Budget(Limits):
             further = [*_late_steps(late.record(looks)), *answers.figures(looks)]
             drift = Drift(_with_parts(tally.record(looks), further), None, drawn, looks)
             drift = drift if self.max_loss is None else answers.added_to(drift)
-            if not self.is_in_doubt(drift):
+            if not self.is_in_doubt(drift) or (provisional and self._is_out_of_reach(drift, len(samples))):
                 break
-            if provisional and drawn < len(samples) and self._is_not_worth_more(drift):
-                return drift._replace(given_up=True)
         drift = answers.added_to(drift) if self.max_loss is None else drift
         if not self.questioner or any(x.value is None for x in drift.figures):
             return drift
@@ -164,14 +160,14 @@ class Budget(Limits):
         _with_parts(drift.outputs, [(drift.outputs[0].name, figure) for figure in figures])
         return drift._replace(answers=generated)
 
-    def _is_not_worth_more(self, drift: Drift) -> bool:
-        """A decoder's sample takes about a second, so settling one close call could take a quarter hour.
+    def _is_out_of_reach(self, drift: Drift, samples: int) -> bool:
+        """A decoder's figure would be in doubt on all `samples` too: intervals narrow with their root.
 
-        Only --max-loss needs that many samples whatever the mix is.
+        Each of its samples takes about a second and holds many answers, so a few foretell the rest well.
         """
-        if not self.questioner or self.max_loss is not None:
-            return False
-        return not self.lacks_samples(drift) or drift.looks - self.looks >= _DECODER_LOOKS
+        narrower = math.sqrt(drift.samples / samples)
+        ends = ((rule.limit_used(x), rule.bound_used(x)) for x in drift.figures)
+        return bool(self.questioner) and any(value + (high - value) * narrower > 1 for value, high in ends)
 
     def at_best(self, samples: Part, interval: bool = True) -> Drift:
         """The answers of a result that equals the original."""
@@ -203,7 +199,7 @@ class Budget(Limits):
     def lacks_samples(self, drift: Drift) -> bool:
         """Every figure is within its limit, and only the width of an interval keeps it from passing."""
         is_within = all(rule.limit_used(x) <= 1 for x in drift.figures) and self.allows(drift.loss.value)
-        return is_within and not drift.given_up and not self.passes(drift)
+        return is_within and not self.passes(drift)
 
     def allows(self, loss: float) -> bool:
         return self.max_loss is None or loss <= self.max_loss + _ROUNDING

@@ -57,7 +57,7 @@ def test_a_decoder_that_will_be_replaced_is_not_measured_to_the_end(tmp_path, mo
         if options.get("stage") and not found:
             samples = replace(samples, first_draw=8)
             kl = measure(budget, run, samples.first(8)).outputs[0].kl
-            for times in (0.95, 1.1, 1000):
+            for times in (0.95, 1.03, 1.7):
                 limited = replace(budget, max_kl=times * kl)
                 drifts = (measure(limited, run, samples, provisional=x) for x in (True, False))
                 found[times] = [(x.samples, bool(x.answers), limited.passes(x), x.figures) for x in drifts]
@@ -68,7 +68,7 @@ def test_a_decoder_that_will_be_replaced_is_not_measured_to_the_end(tmp_path, mo
     model = models.TransformerLM(vocab_size=20, d_model=32, nhead=2, num_layers=1, max_length=16).eval()
     jobs.optimize(model, ids, tmp_path, generate=True, skip=jobs.ALL_INT8)
 
-    for times, drawn in ((0.95, 8), (1.1, 32)):
-        provisional, final = found[times]
-        assert provisional[:3] == (drawn, False, False) and final[0] > 32 and final[1]
-    assert found[1000][0] == found[1000][1] and found[1000][0][1:3] == (True, True)
+    for provisional, final in (found[0.95], found[1.03]):
+        assert provisional[:3] == (8, False, False) and final[0] > 32 and final[1:3] == (True, False)
+    provisional, final = found[1.7]  # it needs more samples, and gets them
+    assert provisional == final and final[0] > 8 and final[2]
