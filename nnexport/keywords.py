@@ -15,7 +15,7 @@ from pathlib import Path
 
 FROM_PYTHON = ContextVar("from_python", default=True)  # the command line says otherwise
 
-_SWITCHES = ("--chat", "--generate", "--prune", "--trust-pickle", "--zero-padding")
+_SWITCHES = ("--chat", "--generate", "--no-cache", "--prune", "--trust-pickle", "--zero-padding")
 _NUMBERS = ("--max-drift", "--max-kl", "--max-loss", "--threads")
 _LISTS = ("--keep-float", "--skip")
 _ONLY_FLAGS = ("--batch", "--json", "--seconds")  # what they belong to has no function in Python

@@ -230,9 +230,9 @@ def test_decoders_are_compared_step_by_step_and_only_with_each_other(fed):
     first, second = (fed[str(path)]["input_ids"] for path in decoders)
     assert first.shape == (2, 31) and np.array_equal(first, second)  # their context is 32
     assert all(row.timings[0].first_token_ms for row in benchmark.models) and "tokens" in printed(benchmark)
-    with pytest.raises(InputError, match="other results of --generate"):
+    with pytest.raises(InputError, match="other results of generate=True"):
         compare(decoders[0], decoders[0] / "model.onnx")
-    with pytest.raises(InputError, match="Leave out --data"):
+    with pytest.raises(InputError, match="Leave out `data=`"):
         compare(*decoders, data=Path("texts.txt"))
 
 
