@@ -69,7 +69,7 @@ def on_outputs(lead: Entrant, other: Entrant, apart: dict[str, float]) -> Iterat
         yield f"No output of {other} has the shape of one of {lead}'s. They may not be the same model."
     elif not hashes[1:] and (least := min(apart.values())) > _UNRELATED:
         amount = f"by {figure(least)} of their deviation" if math.isfinite(least) else "altogether"
-        yield f"The outputs of {other} differ from {lead}'s {amount}. They may not be the same model."
+        yield f"The outputs of {other} differ from {lead}'s {amount}: it is another model, or one drifts far."
     if apart and len(own) != len(theirs):
         yield f"{other} computes {listed(own)}, and {lead} computes {listed(theirs)}."
 

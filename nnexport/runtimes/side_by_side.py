@@ -21,7 +21,7 @@ from nnexport.runtimes.shared_inputs import SharedInputs
 from nnexport.runtimes.timing import interleaved, ratio
 from nnexport.tensors import Batch
 
-_BUSY = "The machine was busy, so trust the column `speed` more than the times."
+_BUSY = "The machine was busy, so the times are rough. Run it again when it is quiet, or raise --seconds."
 _FIRST_TOKEN_ROUNDS = 3
 
 
