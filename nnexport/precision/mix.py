@@ -25,7 +25,7 @@ from nnexport.verdict.budget import Budget
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float layers' time
 # A fallback is taken even within the budget if 1% more time spares this many percent of the budget.
-_ALWAYS_WORTH = 30
+_ALWAYS_WORTH = 6
 
 Options = dict[Weight, list[Option[Form | None]]]
 
