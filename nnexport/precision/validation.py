@@ -71,12 +71,22 @@ class HeldOutValidation(Validation):
         return budget.passes(drift)
 
 
+def _limit(figure: Figure, drift_share: float, kl_share: float) -> tuple[str, float]:
+    """The option that sets the figure's limit, and the share that goes with it."""
+    return ("max_kl", kl_share) if figure.metric in ("KL", "gap") else ("max_drift", drift_share)
+
+
+def _widening(figure: Figure, used: float) -> float:
+    """The limit of a gap follows the root of its option."""
+    return used * used if figure.metric == "gap" else used
+
+
 def _needs(drift: Drift, budget: Budget) -> dict[str, float]:
     needs: dict[str, float] = {}
     for figure in drift.figures:
-        name, share = ("max_kl", _KL_SHARE) if figure.metric in ("KL", "gap") else ("max_drift", _DRIFT_SHARE)
+        name, share = _limit(figure, _DRIFT_SHARE, _KL_SHARE)
         need = max(rule.limit_used(figure) / share, rule.bound_used(figure))
-        needs[name] = max(needs.get(name, 0), need * need if figure.metric == "gap" else need)
+        needs[name] = max(needs.get(name, 0), _widening(figure, need))
     if budget.max_loss is not None:
         needs["max_loss"] = rule.share_of(
             max(drift.loss.value / _LOSS_SHARE, drift.loss.high), budget.max_loss
@@ -93,7 +103,7 @@ def _over(
     """The limits of which a figure spends more than its share, as `Spent.over` has them."""
     over = {} if drift.outputs else {"max_drift": math.inf}
     for figure in drift.figures:
-        name, share = ("max_kl", kl_share) if figure.metric == "KL" else ("max_drift", drift_share)
+        name, share = _limit(figure, drift_share, kl_share)
         if used(figure) > share:
-            over[name] = max(over.get(name, 0), used(figure) / share)
+            over[name] = max(over.get(name, 0), _widening(figure, used(figure) / share))
     return over
