@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import onnx_ir as ir
 
@@ -24,8 +24,9 @@ from nnexport.runtimes.scratch import Scratch
 from nnexport.verdict.budget import Budget
 
 _SIZE_WORTH = 0.1  # storing every weight in int8 is worth this share of the float layers' time
-# A fallback is taken even within the budget if 1% more time spares this many percent of the budget.
-_ALWAYS_WORTH = 6
+# A fallback is taken even within the budget if 1% more time spares this many percent of the squared error,
+# which counts as at least this share of the budget.
+_ALWAYS_WORTH, _LEAST_DRIFT = 12, 0.5
 
 Options = dict[Weight, list[Option[Form | None]]]
 
@@ -88,18 +89,21 @@ class Mix:
         """The mixes from the fastest to float, and the first of them that is not needlessly inexact."""
         costs, forms = self.speeds.costs, self.speeds.fastest()
         steps, whole = self._steps(), costs.time(forms)
-        sure = takewhile(lambda step: step.efficiency * whole >= _ALWAYS_WORTH, steps)
-        always = len(list(sure)) if self.kernels.timed else 0
-        mixes = [forms]
-        for step in steps:
-            mixes.append(mixes[-1] | {step.weight: step.form})
+        mixes = list(accumulate(steps, lambda mix, step: mix | {step.weight: step.form}, initial=forms))
+        worth = (
+            step.efficiency * whole >= _ALWAYS_WORTH * max(self._drift(before), _LEAST_DRIFT)
+            for step, before in zip(steps, mixes, strict=False)
+        )
+        always = sum(takewhile(bool, worth)) if self.kernels.timed else 0
         stops: dict[int, Stop] = {}
         least = float("inf")
         for count, forms in reversed(list(enumerate(map(self.speeds.settled, mixes)))):
             if (time := costs.time(forms)) <= least:  # or a more exact mix is faster, having fewer borders
-                drift = sum(self._sensitivity.get((w, form), 0) for w, form in forms.items() if form)
-                stops[count], least = Stop(forms, time, drift), time
+                stops[count], least = Stop(forms, time, self._drift(forms)), time
         return list(reversed(stops.values())), sum(count < always for count in stops)
+
+    def _drift(self, forms: Forms) -> float:
+        return sum(self._sensitivity.get((weight, form), 0) for weight, form in forms.items() if form)
 
     def _steps(self) -> list[Fallback[Weight, Form | None]]:
         """A convolution that goes to float makes it cheaper for its neighbours to follow."""
