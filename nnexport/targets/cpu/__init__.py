@@ -128,7 +128,7 @@ def lower(exported: Exported, plan: Plan, using: Collection[str] = FUSIONS) -> i
     borders.seal_borders(editor)
     for node in editor.each("Linear", domain=DOMAIN):
         if (weight := plan.weight_of(node)) and weight.form.integer:
-            linears.lower_linear(editor, node, weight, moved)
+            linears.lower_linear(editor, node, weight, moved, exported.taps)
     lower_recurrences(editor, plan)
     drop_zero_states(editor)
     _lower_lookups(editor, plan)

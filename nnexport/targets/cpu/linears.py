@@ -4,13 +4,15 @@
 other rows, so no form uses it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
+from itertools import pairwise, starmap
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from nnexport.export.editing import RECURRENT, Editor, is_lookup, rank, source
+from nnexport.export.editing import RECURRENT, Editor, array, attribute, is_lookup, operand, rank, source
 from nnexport.export.layer_map import Moved
 from nnexport.export.needs import EIGHT_BIT_BLOCKS
 from nnexport.precision.forms import (
@@ -132,9 +134,34 @@ def oldest_runtime(form: Form) -> Version:
     return EIGHT_BIT_BLOCKS if isinstance(form, Blockwise) else OLDEST
 
 
-def lower_linear(editor: Editor, node: ir.Node, weight: QuantizedWeight, moved: Moved) -> None:
+def lower_linear(
+    editor: Editor, node: ir.Node, weight: QuantizedWeight, moved: Moved, measured: Container[str]
+) -> None:
+    """Layers that were merged side by side share their rounded input. Each then gets a product of its own,
+    which spares the copy that splitting one result takes. A result that is `measured` stays whole.
+    """
     x, tied = weight.smoothed_input(editor, node, moved), any(map(is_lookup, source(node, 1).consumers()))
-    editor.replace(node.outputs[0], product(editor, x, weight, weight.bias(node), tied=tied))
+    y, bias = node.outputs[0], weight.bias(node)
+    if weight.form is not STATIC or tied or y.name in measured or not (pieces := _pieces(y)):
+        editor.replace(y, product(editor, x, weight, bias, tied=tied))
+        return
+    parts = [
+        _Part(editor.constant(weight.values[rows].T), weight, rows, None if bias is None else bias[rows])
+        for rows in pieces.values()
+    ]
+    for old, new in zip(pieces, _static_products(editor, x, weight.input, parts), strict=True):
+        editor.replace(old, new)
+
+
+def _pieces(y: ir.Value) -> dict[ir.Value, slice]:
+    """If a split of its features is all that reads `y`: the pieces, each with its features."""
+    if [node.op_type for node in y.consumers()] != ["Split"] or y.is_graph_output():
+        return {}
+    (split,) = y.consumers()
+    sizes = array(operand(split, 1))
+    if sizes is None or attribute(split, "axis", 0) not in (-1, (rank(y) or 0) - 1):
+        return {}
+    return dict(zip(split.outputs, starmap(slice, pairwise([0, *sizes.cumsum()])), strict=True))
 
 
 def product(
@@ -159,7 +186,7 @@ def product(
         )
     matrix = op("Transpose", weight.values, perm=[1, 0]) if tied else editor.constant(weight.values.T)
     if form is STATIC:
-        return _static_product(editor, x, weight, matrix, bias)
+        return _static_products(editor, x, weight.input, [_Part(matrix, weight, slice(None), bias)])[0]
     zero_point = weight.input.zero_point
     above = op("Mul", op("ReduceMax", x, [-1]), np.float32(1 / (255 - zero_point)))
     below = op("Mul", op("ReduceMin", x, [-1]), np.float32(-1 / zero_point))
@@ -170,9 +197,16 @@ def product(
     return y if bias is None else op("Add", y, bias)
 
 
-def _static_product(
-    editor: Editor, x: ir.Value, weight: QuantizedWeight, matrix: ir.Value, bias: np.ndarray | None
-) -> ir.Value:
+class _Part(NamedTuple):
+    """Some `rows` of a weight, with their integers as the kernel takes them, and their bias."""
+
+    matrix: ir.Value
+    weight: QuantizedWeight
+    rows: slice
+    bias: np.ndarray | None
+
+
+def _static_products(editor: Editor, x: ir.Value, fixed: QParams, parts: list[_Part]) -> Sequence[ir.Value]:
     """With one fixed scale, but for the rows that it would clip: each of those gets a scale of its own.
 
         x -> QuantizeLinear -> is no integer 0 or 255? -> If -> the product
@@ -181,34 +215,37 @@ def _static_product(
     so they give the same result in both branches. A range that holds its activation's floor has only one end
     to test. It is mirrored, which puts that end at 0, where NaN goes too.
     """
-    op, fixed = editor.op, weight.input
+    op = editor.op
     scale, zero = (QParams(-fixed.scale, 255 - fixed.zero_point) if fixed.floored else fixed).operands()
     integers = op("QuantizeLinear", x, scale, zero)
     # 255 becomes 0, so that one minimum finds both ends.
     marks, least = (integers, 1) if fixed.floored else (op("Add", integers, np.uint8(1)), 2)
 
-    def times_weight(integers: ir.Value) -> ir.Value:
-        return op(_PRODUCT, integers, matrix, scale, weight.scale, zero, None, bias)
+    def times(integers: ir.Value, part: _Part) -> ir.Value:
+        return op(_PRODUCT, integers, part.matrix, scale, part.weight.scale[part.rows], zero, None, part.bias)
 
     with editor.branch() as usual:
-        usual.outputs.append(times_weight(integers))
+        usual.outputs.extend(times(integers, part) for part in parts)
     with editor.branch() as rescaling:
         outside = op("Less", op("ReduceMin", marks, [-1], keepdims=0), np.uint8(least))
         rows = op("Transpose", op("NonZero", outside), perm=[1, 0])
         values = op("GatherND", x, rows)
         size = op("ReduceMax", op("Abs", values), [-1])
         centred = op("QuantizeLinear", op("Div", values, size), *_UNIT.operands())
-        y = times_weight(op("ScatterND", integers, rows, centred))
-        # The product took these integers for those of the fixed range: undo its offset and its scale.
+        mended = op("ScatterND", integers, rows, centred)
+        # The product takes these integers for those of the fixed range: undo its offset and its scale.
         shift = np.float64(scale) * (_UNIT.zero_point - int(zero))
-        offset = shift * weight.scale * weight.values.sum(1) + (0 if bias is None else bias)
-        own = op("Sub", op("GatherND", y, rows), offset.astype(np.float32))
-        own = op("Mul", own, op("Mul", size, np.float32(_UNIT.scale) / scale))
-        rescaling.outputs.append(op("ScatterND", y, rows, own if bias is None else op("Add", own, bias)))
-    for branch in (usual, rescaling):
-        branch.outputs[0].dtype = ir.DataType.FLOAT
+        factor = op("Mul", size, np.float32(_UNIT.scale) / scale)
+        for part in parts:
+            y, (_, weight, features, bias) = times(mended, part), part
+            offset = shift * weight.scale[features] * weight.values[features].sum(1)
+            offset += 0 if bias is None else bias
+            own = op("Mul", op("Sub", op("GatherND", y, rows), offset.astype(np.float32)), factor)
+            rescaling.outputs.append(op("ScatterND", y, rows, own if bias is None else op("Add", own, bias)))
+    for y in (*usual.outputs, *rescaling.outputs):
+        y.dtype = ir.DataType.FLOAT
     inside = op("Greater", op("ReduceMin", marks, keepdims=0), np.uint8(least - 1))
-    return op("If", inside, then_branch=usual, else_branch=rescaling)
+    return editor.node("If", inside, outputs=len(parts), then_branch=usual, else_branch=rescaling).outputs
 
 
 def look_up(editor: Editor, table: QuantizedWeight, ids: ir.Value) -> ir.Value:

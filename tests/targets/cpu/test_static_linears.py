@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from nnexport.runtimes.openvino import openvino_obstacle
-from tests.jobs import ALL_INT8, error, layers, optimize, run_plain
+from tests.jobs import ALL_INT8, error, layers, op_types, optimize, run_plain
 from tests.support import Net
 
 RARE = [98, 99]  # no sample holds these tokens
@@ -69,6 +69,21 @@ def test_behind_an_activation_the_range_holds_its_floor(activation, tmp_path):
     x = torch.tensor([RARE])
     for ours, original in zip(run_plain(result, x=x)[0][0], model(x)[0], strict=True):
         assert error(original, ours) < 0.05
+
+
+def test_layers_side_by_side_share_their_test_and_copy_no_result(tmp_path):
+    def forward(m, x):
+        y = m.norm(m.words(x))
+        return m.up(y) * m.gate(y)
+
+    parts = encoder()
+    model = Net(forward, words=parts.words, norm=parts.norm, up=parts.up, gate=nn.Linear(256, 64, bias=False))
+    result = optimize(model, common(64, 12), tmp_path, skip=ALL_INT8)
+    assert op_types(result).count("QuantizeLinear") == 1 and "Split" not in op_types(result)
+    assert all(0 < layers(result.report)[name].error < 0.03 for name in ("up", "gate"))
+    x = torch.tensor([[1, *RARE]])
+    for ours, original in zip(run_plain(result, x=x)[0][0], model(x)[0], strict=True):
+        assert error(original, ours) < 0.15
 
 
 def test_nan_passes_through_the_layers(tmp_path):
