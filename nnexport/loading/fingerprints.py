@@ -85,10 +85,13 @@ def _constant(value: Any) -> Any:
 
 def _described(value: torch.Tensor | Array) -> Iterator[Any]:
     """Its dtype and shape, and then its values."""
+    if isinstance(value, torch.Tensor) and value.is_nested:  # only its rows have a shape
+        yield [_hashed(_described(row)) for row in value.unbind()]
+        return
     yield str(value.dtype).removeprefix("torch."), tuple(value.shape)
     if isinstance(value, torch.Tensor):
         yield from _tensor_values(value.detach())
-    elif value.dtype == object:
+    elif value.dtype.hasobject:
         yield map_leaves(_constant, value[...].tolist())
     else:
         yield from (piece for _, piece in chunks(value))

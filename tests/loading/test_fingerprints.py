@@ -38,6 +38,8 @@ class Model(nn.Module):
         lambda m: setattr(m, "bins", m.bins.view(np.int64)),
         lambda m: setattr(m.third, "weight", m.second.weight),
         lambda m: m.bfloat16(),
+        lambda m: setattr(m, "bins", np.zeros(2, [("name", "O"), ("edge", "f4")])),
+        lambda m: setattr(m, "bins", torch.nested.nested_tensor([m.scale, m.scale[1:]], layout=torch.jagged)),
     ],
 )
 def test_a_changed_weight_changes_the_hash(change):
