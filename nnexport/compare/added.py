@@ -13,7 +13,7 @@ def added_squares(x: np.ndarray, y: np.ndarray, where: np.ndarray) -> np.ndarray
 
     `x` is brought to `y`'s shape by resizing or by cropping, and to its units. The closer way counts.
     """
-    if x.dtype.kind != "f" or x.ndim != y.ndim or x.shape[0] != y.shape[0] or not x.size:
+    if x.dtype.kind != "f" or x.ndim != y.ndim or not x.ndim or x.shape[0] != y.shape[0] or not x.size:
         return None
     x = np.nan_to_num(x.astype(np.float32), posinf=0, neginf=0)
     is_larger = any(a > b for a, b in zip(x.shape, y.shape, strict=True))

@@ -57,7 +57,7 @@ def _sequences(
         pairs = [(own, axis) for own in range(1, x.ndim) for axis in axes if x.shape[own] == shape[axis]]
         if not pairs and len(axes) == 1 and 1 < x.ndim < 4:  # subsampled, as the frames of a speech model are
             pairs = [(1 + int(np.argmax(x.shape[1:])), axes[0])]
-        for own, axis in pairs if x.size and len(x) == shape[0] else ():
+        for own, axis in pairs if x.ndim and x.size and len(x) == shape[0] else ():
             yield name, np.moveaxis(x, own, 1).reshape(len(x), x.shape[own], -1), axis
 
 

@@ -37,8 +37,8 @@ def linear(editor: Editor, node: ir.Node) -> ir.Value:
 
 def attention(editor: Editor, node: ir.Node, masks: "Masks") -> ir.Value:
     query, key, value = (source(node, n) for n in range(3))
-    assert query.shape is not None and query.dtype is not None
-    axes = list(range(len(query.shape)))
+    assert key.shape is not None
+    axes = list(range(len(key.shape)))
     keys = editor.op("Transpose", _repeat_heads(editor, key, query), perm=[*axes[:-2], axes[-1], axes[-2]])
     scores = editor.op("MatMul", query, keys)
     if attribute(node, "scale") != 1:

@@ -52,7 +52,8 @@ def _range(graph: Graph, node: fx.Node, of: Callable[[fx.Node], Ends]) -> Ends:
         low, high = of(floats[0])
         return (low * terms, high * terms) if isinstance(terms, int) else _ANY
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or kind in ("log_sigmoid",)
-    return _tried(node, of) if is_pointwise and len(node.all_input_nodes) <= 3 else _ANY
+    has_one_result = isinstance(node.meta.get("val"), torch.Tensor)
+    return _tried(node, of) if is_pointwise and has_one_result and len(node.all_input_nodes) <= 3 else _ANY
 
 
 def _holds_floats(node: fx.Node) -> bool:
