@@ -34,6 +34,14 @@ def tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def outputs(result: Any) -> list[torch.Tensor]:
+    """As a file returns them. ONNX has no complex numbers, so the two parts lie along a new last axis."""
+    resolved = (
+        y.resolve_conj() if y.is_conj() else y.resolve_neg() if y.is_neg() else y for y in tensors(result)
+    )
+    return [torch.view_as_real(y) if y.is_complex() else y for y in resolved]
+
+
 def output_names(result: Any, taken: Collection[str]) -> list[str]:
     """`output` for a lone tensor, `output_0` in a tuple, the key in a dict; never the name of an input."""
     names: list[str] = []

@@ -57,7 +57,7 @@ class Original:
     def __call__(self, batch: Batch) -> Batch:
         result = self.call(batch)
         names = structure.output_names(result, batch)
-        return {name: y.detach().numpy() for name, y in zip(names, structure.tensors(result), strict=True)}
+        return {name: y.detach().numpy() for name, y in zip(names, structure.outputs(result), strict=True)}
 
     def attempt(self, batch: Batch) -> Batch | None:
         """The outputs for a shape that the model may not be meant for; None if it fails or gives NaN."""

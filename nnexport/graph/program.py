@@ -93,7 +93,7 @@ def keep_outputs(module: torch.nn.Module, samples: Samples, wanted: Sequence[str
 
 
 def _named(result: Any, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return dict(zip(structure.output_names(result, inputs), structure.tensors(result), strict=True))
+    return dict(zip(structure.output_names(result, inputs), structure.outputs(result), strict=True))
 
 
 def _selected(wanted: Sequence[str], result: Any, inputs: Mapping[str, torch.Tensor]) -> Any:

@@ -191,7 +191,7 @@ def _outputs(call: Callable[[], Any]) -> Outputs:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         try:
-            return [y.detach().to("cpu", copy=True) for y in structure.tensors(call())]
+            return [y.detach().to("cpu", copy=True) for y in structure.outputs(call())]
         except Exception:  # the user's code may raise anything
             return None
 

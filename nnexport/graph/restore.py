@@ -70,7 +70,11 @@ def _check_sizes(body: fx.Graph, graph: Graph, inputs: Mapping[str, fx.Node]) ->
 
 def _nested(body: fx.Graph, like: Any, results: Iterator[fx.Node]) -> Any:
     if isinstance(like, torch.Tensor):
-        return next(results)
+        return (
+            body.call_function(torch.view_as_complex, (next(results),))
+            if like.is_complex()
+            else next(results)
+        )
     items = structure.children(like)
     if items is None:
         return like if isinstance(like, int | float | str) else None

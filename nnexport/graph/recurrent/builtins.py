@@ -39,10 +39,9 @@ class Builtins(TorchFunctionMode):
         return x in self._padded
 
     def outputs(self, result: Any) -> tuple[Tensor, ...]:
-        tensors = tuple(structure.tensors(result))
-        if any(map(self.is_packed, tensors)):
+        if any(map(self.is_packed, structure.tensors(result))):
             raise InputError("it returns a PackedSequence; call pad_packed_sequence first")
-        return tensors
+        return tuple(structure.outputs(result))
 
     @contextmanager
     def tracing(self, model: nn.Module) -> Iterator[None]:

@@ -88,7 +88,7 @@ def _try_once(module: torch.nn.Module, binding: Binding, batch: Batch) -> Trial:
             trial.error = first_line(error, 200).rstrip(".") + raised_at(error)
             trial.own_fault = _own_fault(error, trial.error)
         else:
-            trial.outputs = structure.tensors(result)
+            trial.outputs = structure.outputs(result)
     return trial
 
 
