@@ -479,6 +479,11 @@ def onnx_decompositions(opset: int) -> dict[Any, Callable[..., Any]]:
     return _decomp.create_onnx_friendly_decomposition_table(translated) | aliasing
 
 
+def own_decompositions(operators: Collection[Any]) -> dict[Any, Callable[..., Any]]:
+    """torch's definitions of these operators in plainer ones."""
+    return dict(torch._decomp.get_decompositions(list(operators)))
+
+
 def needs_decomposing(graph: torch.fx.Graph, table: Collection[Any]) -> bool:
     """Whether `graph` has to be traced with that table before the ONNX exporter can translate it."""
     operators = (node.target for node in graph.nodes if node.op == "call_function")
@@ -486,8 +491,10 @@ def needs_decomposing(graph: torch.fx.Graph, table: Collection[Any]) -> bool:
 
 
 @contextmanager
-def quick_onnx_export(table: dict[Any, Callable[..., Any]], opset: int) -> Iterator[None]:
-    """`torch.onnx.export` decomposes by `table`, keeps its translations, and does not trace without need."""
+def quick_onnx_export(
+    needing: Collection[Any], table: dict[Any, Callable[..., Any]], opset: int
+) -> Iterator[None]:
+    """`torch.onnx.export` keeps its translations, and decomposes by `table` only for an op in `needing`."""
     from torch.onnx._internal.exporter import _fx_passes, _registration
     from torch.onnx._internal.fx.passes import type_promotion
 
@@ -497,7 +504,9 @@ def quick_onnx_export(table: dict[Any, Callable[..., Any]], opset: int) -> Itera
     promote = promoter.run_node
 
     def decompose(program: torch.export.ExportedProgram, _registry: Any) -> torch.export.ExportedProgram:
-        return program.run_decompositions(dict(table)) if needs_decomposing(program.graph, table) else program
+        return (
+            program.run_decompositions(dict(table)) if needs_decomposing(program.graph, needing) else program
+        )
 
     def promote_if_mixed(self: Any, node: torch.fx.Node) -> Any:
         is_known = node.op == "call_function" and "val" in node.meta

@@ -146,8 +146,12 @@ def test_a_returned_distribution(tmp_path):
 
 @pytest.mark.slow
 def test_samples_of_several_lengths_are_not_blamed_for_a_missing_translation(tmp_path):
-    with pytest.raises(InputError, match=f"^ONNX cannot express aten.erfinv.default at {HERE}"):
-        optimize(net(lambda m, x: m.fc(x).tanh().erfinv()), [torch.randn(2, n, 4) for n in (5, 6)], tmp_path)
+    with pytest.raises(InputError, match=f"^ONNX cannot express aten.linalg_matrix_exp.default at {HERE}"):
+        optimize(
+            net(lambda m, x: torch.linalg.matrix_exp(m.fc(x).mT @ x)),
+            [torch.randn(2, n, 4) for n in (5, 6)],
+            tmp_path,
+        )
 
 
 @pytest.mark.slow

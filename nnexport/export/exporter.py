@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -19,7 +18,11 @@ from nnexport.export import loops, portable, stable, translations
 from nnexport.export.doubles import narrow_doubles, widen_sizes
 from nnexport.export.editing import clean_up
 from nnexport.export.negative_ids import refuse_negative_ids
+from nnexport.export.not_finite import keep_missing_values
+from nnexport.export.ordering import mark_stable_sorts
 from nnexport.export.probes import Encoding
+from nnexport.export.rules import LONG, rules_for, stock_rules, with_capture_rules
+from nnexport.export.solving import MOST_ROWS, SOLVING
 from nnexport.graph import axes, conditions, markers
 from nnexport.graph.capture import plain_capture, source_line
 from nnexport.graph.graph import Graph, owners, taps
@@ -66,6 +69,8 @@ def export(graph: Graph, extra: dict | None = None) -> Exported:
 
     `extra` are the translations of further operators.
     """
+    for node in graph.nodes(*LONG):
+        _fold(graph, node)
     while True:
         try:
             return _export(graph, translations.OURS | (extra or {}))
@@ -88,9 +93,9 @@ def _fold(graph: Graph, node: fx.Node) -> bool:
 
 def _export(graph: Graph, table: dict) -> Exported:
     marked, tapped = _marked(graph)
-    rules = _decompositions(table) | stable.STABLE
+    rules = rules_for(graph, table, OPSET)
     is_plain = not torch_private.needs_decomposing(marked.graph, rules)
-    program = torch_private.program_of(marked) if is_plain else _decomposed(marked, graph, rules)
+    program = torch_private.program_of(marked) if is_plain else _traced(marked, graph)
     result = _to_onnx(program, table, rules, graph, optimize=False)
     model = result.model
     assert result.exported_program is not None
@@ -110,6 +115,8 @@ def _export(graph: Graph, table: dict) -> Exported:
     stable.exact_sigmoids(model)
     stable.flush_subnormal_weights(model)
     portable.centre_norms(model, portable.norms_of_offset_values(graph))
+    mark_stable_sorts(model, graph)
+    keep_missing_values(model)
     portable.compare_wide_integers(model)
     portable.count_only_real_values(model)
     _name_nodes(exported)
@@ -118,24 +125,16 @@ def _export(graph: Graph, table: dict) -> Exported:
     return exported
 
 
-def _decompositions(translated: dict) -> dict:
-    return {op: rule for op, rule in torch_private.onnx_decompositions(OPSET).items() if op not in translated}
-
-
-def _decomposed(module: fx.GraphModule, graph: Graph, rules: dict) -> ExportedProgram:
-    """Trace `module` again, with the operators that ONNX lacks written in others."""
+def _traced(module: fx.GraphModule, graph: Graph) -> ExportedProgram:
+    """A program that torch can decompose, which one that was only put together is not."""
     inputs = tuple(torch.tensor(graph.example[spec.name]) for spec in graph.inputs)
-    with torch.no_grad(), ExitStack() as stack:
-        module.register_forward_pre_hook(
-            lambda *_: stack.enter_context(torch_private.decomposing(rules)) and None
-        )
-        module.register_forward_hook(lambda *_: stack.close(), always_call=True)
+    with torch.no_grad():
         return torch.export.export(module, inputs, dynamic_shapes=axes.dynamic_shapes(graph.inputs))
 
 
 def export_stock(graph: Graph, sample: Batch) -> ir.Model:
     """What `torch.onnx.export` makes of the user's model at these sizes: the baseline for speed and size."""
-    rules = _decompositions(translations.BOTH)
+    rules = stock_rules(translations.BOTH, OPSET)
     program = plain_capture(graph.original, sample, graph.inputs, rules | torch_private.aliasing_composites())
     model = _to_onnx(program, translations.BOTH, rules, graph, optimize=True).model
     for value, spec in zip(model.graph.inputs, graph.inputs, strict=True):
@@ -152,7 +151,7 @@ def _to_onnx(
         program, lambda step: _to_onnx(step, table, rules, graph, optimize=False).model
     )
     try:
-        with torch_private.quick_onnx_export(rules, OPSET):
+        with torch_private.quick_onnx_export(rules, with_capture_rules(rules), OPSET):
             result = torch.onnx.export(
                 program, opset_version=OPSET, custom_translation_table=table, optimize=optimize, verbose=False
             )
@@ -175,6 +174,8 @@ def _cannot_express(error: Exception, graph: Graph) -> InputError:
         f"{node.target}{source_line(node)}" if node else named[1] if named else "an operation of this model"
     )
     why = "the exporter has no translation" if "No ONNX function" in str(cause) else first_line(cause, 200)
+    if failed is not None and failed.target in SOLVING:
+        why = f"it is written out only for real matrices of up to {MOST_ROWS} rows"
     refusal = _Inexpressible(f"ONNX cannot express {what}: {why.rstrip('.')}.\n{REWRITE}")
     refusal.node = node
     return refusal

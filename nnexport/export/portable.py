@@ -58,18 +58,26 @@ def centre_norms(model: ir.Model, offset: Collection[str]) -> None:
     Before 1.27, LayerNormalization takes the variance as mean(x^2) - mean(x)^2, which is negative for air
     pressures. In every release, InstanceNormalization's mean of such values is off by more than their spread.
     """
-    editor, layered = Editor(model), set[ir.Value | None]()
-    for node in editor.each():
-        is_raw = layered.isdisjoint(node.inputs)
-        if node.op_type in NORMS and (is_raw or node.metadata_props.get("origin") in offset):
+    editor, raw = Editor(model), before_layers(model)
+    for node in editor.each(*NORMS):
+        if node in raw or node.metadata_props.get("origin") in offset:
             x, axes = source(node), worked_axes(node)
             if axes and x.shape is not None:
                 mean = editor.op("ReduceMean", x, axes)
                 mean.type = x.type
                 mean.shape = ir.Shape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
                 node.replace_input_with(0, _like(x, editor.op("Sub", x, mean)))
+
+
+def before_layers(model: ir.Model) -> set[ir.Node]:
+    """The nodes whose inputs have passed no layer."""
+    raw, layered = set(), set[ir.Value | None]()
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if is_raw := layered.isdisjoint(node.inputs):
+            raw.add(node)
         if not is_raw or node.op_type in (*WEIGHTED, *NORMS, "MatMul") or is_lookup(node):
             layered.update(node.outputs)
+    return raw
 
 
 def compare_wide_integers(model: ir.Model) -> None:

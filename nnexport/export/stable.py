@@ -9,10 +9,12 @@ import numpy as np
 import onnx_ir as ir
 import torch
 import torch.nn.functional as F
+from numpy.polynomial import chebyshev
 from torch import Tensor
 
 from nnexport import torch_private
 from nnexport.export.editing import RECURRENT, WEIGHTED, Editor, array, source
+from nnexport.export.running import running
 
 aten = torch.ops.aten
 
@@ -52,42 +54,51 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a, b) + F.softplus(-torch.where(a == b, 0.0, a - b).abs())  # both may be -inf
 
 
-def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    """Each step doubles the number of earlier elements that a position has taken in."""
-    if not x.ndim:
-        return x.clone()
-    y = x.movedim(dim, -1)
-    length, positions = y.shape[-1], torch.arange(y.shape[-1])
-    for step in range((length if isinstance(length, int) else torch.iinfo(torch.int32).max).bit_length()):
-        earlier = positions - 2**step
-        y = _logaddexp(y, torch.where(earlier < 0, -math.inf, y.index_select(-1, earlier.clamp(min=0))))
-    return y.movedim(-1, dim)
-
-
 def _hypot(a: Tensor, b: Tensor) -> Tensor:
     small, large = torch.minimum(a.abs(), b.abs()), torch.maximum(a.abs(), b.abs())
     return large * (1 + torch.where(small == large, 1.0, small / large).square()).sqrt()
 
 
 @functools.cache
-def _erfcx_polynomial() -> list[float]:
-    """With t = 2 / (2 + z), erfcx(z) / t is smooth for all z >= 0. Highest power of 2t - 1 first."""
+def _coefficients(exact: Callable[[Tensor], Tensor], degree: int) -> list[float]:
+    """Of the polynomial that is close to `exact` from -1 to 1. The highest power comes first."""
 
-    def exact(u: Any) -> Any:
-        with torch_private.untraced():
-            return torch.special.erfcx(torch.from_numpy(4 / (u + 1) - 2)).numpy() * 2 / (u + 1)
+    def on_arrays(u: Any) -> Any:
+        return exact(torch.from_numpy(u)).numpy()
 
-    return np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(exact, 12))[
-        ::-1
-    ].tolist()
+    with torch_private.untraced():
+        series: Any = chebyshev.chebinterpolate(on_arrays, degree)
+    return chebyshev.cheb2poly(series)[::-1].tolist()
+
+
+def _fitted(exact: Callable[[Tensor], Tensor], degree: int, u: Tensor) -> Tensor:
+    y = torch.zeros_like(u)
+    for coefficient in _coefficients(exact, degree):
+        y = y * u + coefficient
+    return y
+
+
+def _smooth_erfcx(u: Tensor) -> Tensor:
+    return torch.special.erfcx(4 / (u + 1) - 2) * 2 / (u + 1)
 
 
 def _erfcx_of_magnitude(x: Tensor) -> Tensor:
+    """With t = 2 / (2 + z), erfcx(z) / t is smooth in u = 2t - 1 for all z >= 0."""
     t = 2 / (2 + x.abs())
-    u, y = 2 * t - 1, torch.zeros_like(t)
-    for coefficient in _erfcx_polynomial():
-        y = y * u + coefficient
-    return t * y
+    return t * _fitted(_smooth_erfcx, 12, 2 * t - 1)
+
+
+def _smooth_erfinv(u: Tensor) -> Tensor:
+    w = 4 * (1.2 * (u + 1)).expm1()
+    x = (-(-w).expm1()).sqrt()
+    return -torch.special.ndtri((-w).exp() / (1 + x) / 2) / math.sqrt(2) / x
+
+
+def _erfinv(x: Tensor) -> Tensor:
+    """With w = -log(1 - x^2), erfinv(x) / x is smooth in u = log(1 + w / 4) / 1.2 - 1, up to w = 40."""
+    x = _real(x)
+    w = -((1 - x) * (1 + x)).log()
+    return x * torch.where(x.abs() == 1, math.inf, _fitted(_smooth_erfinv, 18, (1 + w / 4).log() / 1.2 - 1))
 
 
 def _erfcx(x: Tensor) -> Tensor:
@@ -108,11 +119,12 @@ STABLE: dict[Any, Callable[..., Tensor]] = {
     aten.special_expm1.default: _expm1,
     aten.logaddexp.default: _logaddexp,
     aten.logaddexp2.default: lambda a, b: _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
-    aten.logcumsumexp.default: _logcumsumexp,
+    aten.logcumsumexp.default: functools.partial(running, _logaddexp, -math.inf),
     aten.hypot.default: _hypot,
     aten.erfc.default: _erfc,
     aten.special_erfc.default: _erfc,
     aten.special_erfcx.default: _erfcx,
+    aten.erfinv.default: _erfinv,
 }
 
 

@@ -9,10 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from nnexport.graph.fourier import TRANSFORMS
 from nnexport.graph.graph import same, same_shape
+from nnexport.graph.selections import SELECTIONS
+from nnexport.graph.substitutes import adaptive_windows, for_each_axis
 
 aten = torch.ops.aten
+
+_SOLVERS = (
+    *(aten.inverse, aten.linalg_inv, aten.linalg_inv_ex, aten.cholesky_inverse),
+    *(aten.linalg_solve, aten.linalg_solve_ex, aten.linalg_solve_triangular),
+)
 
 
 def _copy(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
@@ -110,15 +119,147 @@ def _ignoring_nan(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda a, b: torch.where(compare(a, b) | (b != b), a, b)
 
 
+def _copysign(self: Tensor, other: Any) -> Tensor:
+    """A product keeps the sign of a zero, and ONNX Runtime's Where does not."""
+    dtype = torch.result_type(self * 1.0, other)
+    if not isinstance(other, Tensor):
+        return self.to(dtype).abs() * math.copysign(1, other)
+    return self.to(dtype).abs() * torch.where(other.signbit(), -1, 1).to(dtype)
+
+
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    """The exporter's gives -pi where `y` is zero and `x` is negative, and the wrong sign where `x` is -0."""
-    half_turn = torch.where(y < 0, -math.pi, math.pi)
-    slope = torch.atan(y / x)
-    return torch.where(x == 0, y.sign() * (math.pi / 2), torch.where(x < 0, slope + half_turn, slope))
+    """The exporter's heeds no sign of a zero, and gives NaN for two infinities."""
+    rise, run = y.abs(), x.abs()
+    angle = torch.atan(torch.where(rise == run, y != 0, rise / run))
+    return _copysign(torch.where(x.signbit(), math.pi - angle, angle), y)
 
 
-def _angle(self: Tensor) -> Any:
-    return _atan2(*torch.view_as_real(self).unbind(-1)[::-1]) if self.is_complex() else NotImplemented
+def _angle(self: Tensor) -> Tensor:
+    if self.is_complex():
+        return _atan2(*torch.view_as_real(self).unbind(-1)[::-1])
+    return torch.where(self < 0, math.pi, torch.where(self != self, self, 0))
+
+
+def _put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    index = index.flatten()
+    scatter = torch.scatter_add if accumulate else torch.scatter
+    cells = torch.where(index < 0, index + self.numel(), index)
+    return scatter(self.flatten(), 0, cells, source.flatten()).reshape(self.shape)
+
+
+def _roll(self: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    """The exporter takes only constant shifts."""
+    if not dims or all(isinstance(shift, int) for shift in shifts):
+        return NotImplemented
+    for shift, axis in zip(shifts, dims, strict=True):
+        self = self.index_select(axis, (torch.arange(self.shape[axis]) - shift) % self.shape[axis])
+    return self
+
+
+def _repeats(repeats: Tensor, *, output_size: Any = None) -> Any:
+    """The exporter takes no `output_size`."""
+    if output_size is None:
+        return NotImplemented
+    return torch.searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True).to(repeats.dtype)
+
+
+def _over_all_axes(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
+    """The exporter needs the axes spelled out."""
+
+    def reduced(self: Tensor, dim: Any = (), keepdim: bool = False) -> Any:
+        if not self.ndim:
+            return self.clone()
+        return NotImplemented if dim else reduce(self, list(range(self.ndim)), keepdim)
+
+    return reduced
+
+
+def _squeeze(self: Tensor, dim: Any) -> Any:
+    """torch passes over an axis whose size is not 1, and ONNX fails."""
+    named = [dim] if isinstance(dim, int) else dim
+    ones = [axis for axis in named if self.ndim and guard_or_false(self.shape[axis] == 1)]
+    if not ones:
+        return aten.alias(self)
+    return NotImplemented if len(ones) == len(named) else self.squeeze(ones)
+
+
+def _cov(
+    self: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Any:
+    """torch's own looks at the weights' values, to warn of them."""
+    if self.is_complex():
+        return NotImplemented
+    x = (self if self.ndim == 2 else self.reshape(1, -1)) * 1.0
+    weights = torch.ones_like(x[0])
+    for factor in (fweights, aweights):
+        weights = weights if factor is None else weights * factor
+    total = weights.sum()
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    return (centred @ (centred * weights).T / (total - lost).clamp(min=0)).squeeze()
+
+
+def _corrcoef(self: Tensor) -> Any:
+    if (c := _cov(self)) is NotImplemented or not c.ndim:
+        return c if c is NotImplemented else c / c
+    deviations = c.diagonal().sqrt()
+    return (c / deviations[:, None] / deviations).clamp(-1, 1)
+
+
+def _summing_pool(count: int, pool: Callable[..., Tensor]) -> Callable[..., Any]:
+    """The exporter ignores `divisor_override`. A window is cut off where the padding ends."""
+
+    def pooled(
+        self: Tensor,
+        kernel_size: Any,
+        stride: Any = (),
+        padding: Any = (0,),
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Any:
+        if divisor_override is None:
+            return NotImplemented
+        y = pool(self, kernel_size, stride, padding, ceil_mode, False)
+        options = (for_each_axis(x, count) for x in (kernel_size, stride or kernel_size, padding))
+        for axis, size, step, pad in zip(range(-count, 0), *options, strict=True):
+            starts = torch.arange(y.shape[axis]) * step - pad
+            inside = (starts + size).clamp(max=self.shape[axis]) - starts.clamp(min=0)
+            y = y * inside[(..., *[None] * (-axis - 1))]
+        return y / divisor_override
+
+    return pooled
+
+
+def _adaptive_max_pool(self: Tensor, output_size: Any) -> tuple[Tensor, Tensor]:
+    """With the indices. The last axis comes first, so that the first of equal values wins."""
+    sizes = self.shape[-len(output_size) :]
+    indices = torch.arange(math.prod(sizes)).reshape(sizes).expand_as(self)
+    for axis in range(-1, -len(sizes) - 1, -1):
+        self, best = adaptive_windows(self, axis, output_size[axis])[0].max(axis)
+        places = adaptive_windows(indices, axis, output_size[axis])[0]
+        indices = places.gather(axis, best.unsqueeze(axis)).squeeze(axis)
+    return self, indices
+
+
+def _replicating_pad(self: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    """A negative width may cut away the very edge that is repeated."""
+    if mode != "replicate" or not any(isinstance(width, int) and width < 0 for width in pad):
+        return NotImplemented
+    for axis, before, after in zip(range(-1, -4, -1), pad[::2], pad[1::2], strict=False):
+        size = self.shape[axis]
+        self = self.index_select(axis, torch.arange(-before, size + after).clamp(0, size - 1))
+    return self
+
+
+def _fixing_rows(matrix: int = 0) -> Callable[..., Any]:
+    """The export writes out the steps for one size of a matrix, so that size is fixed, and no other."""
+
+    def fixed(*args: Any, **_: Any) -> Any:
+        int(args[matrix].shape[-1]), int(args[matrix].shape[-2])
+        return NotImplemented
+
+    return fixed
 
 
 def _complex_product(self: Tensor, other: Any) -> Any:
@@ -155,7 +296,8 @@ def _lgamma(self: Tensor) -> Tensor:
     series = (1 / 12 - (1 / 360 - 1 / 1260 / (z * z)) / (z * z)) / z
     y = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series - steps.log().sum(-1)
     sine = ((self - self.round()).double() * math.pi).sin().abs()
-    return torch.where(self < 0.5, math.log(math.pi) - sine.log() - y, y).to(torch.result_type(self, 1.0))
+    y = torch.where(self < 0.5, math.log(math.pi) - sine.log() - y, y)
+    return torch.where(self.abs() == math.inf, math.inf, y).to(torch.result_type(self, 1.0))
 
 
 def _digamma(self: Tensor) -> Tensor:
@@ -164,11 +306,32 @@ def _digamma(self: Tensor) -> Tensor:
     series = (1 / 12 - (1 / 120 - 1 / 252 / (z * z)) / (z * z)) / (z * z)
     y = z.log() - 0.5 / z - series - steps.reciprocal().sum(-1)
     tangent = ((self - self.round()).double() * math.pi).tan()
-    return torch.where(self < 0.5, y - math.pi / tangent, y).to(torch.result_type(self, 1.0))
+    y = torch.where(tangent == 0, torch.where(self == 0, -1 / self, math.nan), y - math.pi / tangent).where(
+        self < 0.5, y
+    )
+    return y.to(torch.result_type(self, 1.0))
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **TRANSFORMS,
+    **SELECTIONS,
     aten.copy.default: _copy,
+    aten.put.default: _put,
+    aten.repeat_interleave.Tensor: _repeats,
+    aten.roll.default: _roll,
+    aten.amax.default: _over_all_axes(torch.amax),
+    aten.amin.default: _over_all_axes(torch.amin),
+    **dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeeze),
+    aten.cov.default: _cov,
+    aten.corrcoef.default: _corrcoef,
+    aten.avg_pool2d.default: _summing_pool(2, aten.avg_pool2d.default),
+    aten.avg_pool3d.default: _summing_pool(3, aten.avg_pool3d.default),
+    **{getattr(aten, f"adaptive_max_pool{n}d").default: _adaptive_max_pool for n in (1, 2, 3)},
+    **{op.default: _fixing_rows() for op in _SOLVERS},
+    aten.linalg_matrix_power.default: lambda self, n: _fixing_rows()(self) if n < 0 else NotImplemented,
+    aten.cholesky_solve.default: _fixing_rows(matrix=1),
+    aten.pad.default: _replicating_pad,
+    **dict.fromkeys((aten.copysign.Tensor, aten.copysign.Scalar), _copysign),
     aten.scatter.src: _trimming(aten.scatter.src),
     aten.scatter_add.default: _trimming(aten.scatter_add.default),
     aten.scatter.reduce: _scatter_combining,

@@ -147,26 +147,29 @@ def _adaptive_pool(
         return None
     if all(same(sizes[axis], 1) for axis in changed):
         return _reduced(kind, input, changed) if changed else input.clone()
-    if kind == "avg" and all(isinstance(input.shape[axis], int) for axis in changed):
+    if kind == "avg" and count < 3 and all(isinstance(input.shape[axis], int) for axis in changed):
         return None
     for axis in changed:
         input = _over_windows(kind, input, axis, sizes[axis])
     return input
 
 
-def _over_windows(kind: str, x: Tensor, axis: int, count: int) -> Tensor:
-    """Gather `count` windows along `axis`, the short ones padded with their last element, and reduce."""
+def adaptive_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
+    """`count` windows along `axis`, short ones padded with their last element; and what is no padding."""
     length = x.shape[axis]
     window = torch.arange(count, device=x.device).unsqueeze(1)
     start, end = window * length // count, ((window + 1) * length + count - 1) // count
     positions = start + torch.arange(length // count + 2, device=x.device)
-    gathered = x.index_select(axis, torch.minimum(positions, end - 1).flatten()).unflatten(
-        axis, positions.shape
-    )
+    gathered = x.index_select(axis, torch.minimum(positions, end - 1).flatten())
+    return gathered.unflatten(axis, positions.shape), positions < end
+
+
+def _over_windows(kind: str, x: Tensor, axis: int, count: int) -> Tensor:
+    windows, is_own = adaptive_windows(x, axis, count)
     if kind == "max":
-        return gathered.amax(axis)
-    weights = (positions < end).to(x.dtype) / (end - start).to(x.dtype)
-    return (gathered * weights[(..., *[None] * (-axis - 1))]).sum(axis)
+        return windows.amax(axis)
+    weights = is_own.to(x.dtype) / is_own.sum(1, keepdim=True).to(x.dtype)
+    return (windows * weights[(..., *[None] * (-axis - 1))]).sum(axis)
 
 
 def _bags(

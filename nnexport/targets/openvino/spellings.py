@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.errors import InputError
-from nnexport.export.editing import RECURRENT, Editor, attribute, operand, source
+from nnexport.export.editing import RECURRENT, Editor, array, attribute, operand, rank, source
 from nnexport.export.exporter import Exported
+from nnexport.export.ordering import STABLE_SORT
 
 
 def respelled(exported: Exported) -> Exported:
@@ -19,10 +20,32 @@ def respelled(exported: Exported) -> Exported:
     for node in editor.each("MaxPool", "AveragePool"):
         if attribute(node, "ceil_mode", 0):
             _without_ceil_mode(editor, node, result)
+    for node in editor.each("TopK"):
+        if STABLE_SORT in node.metadata_props:
+            raise _refusal(result, node, "it does not keep the order of equal values")
+    for node in editor.each("DFT"):
+        _plain_transform(editor, node, result)
     for node in editor.each("Mod"):
         if node.outputs[0].dtype == ir.DataType.FLOAT:
             _exact_fmod(editor, node)
     return result
+
+
+def _plain_transform(editor: Editor, node: ir.Node, exported: Exported) -> None:
+    """OpenVINO transforms axis 1, whichever is named, and reads only a whole complex signal rightly."""
+    op, x, axis, count = editor.op, source(node), array(operand(node, 2)), rank(source(node))
+    if axis is None or count is None or (attribute(node, "inverse") and attribute(node, "onesided")):
+        raise _refusal(exported, node, "it misreads this form of the transform")
+    order = list(range(count))
+    order[1], order[int(axis)] = order[int(axis)], order[1]
+    x = op("Transpose", x, perm=order)
+    x = op("Concat", x, op("Sub", x, x), axis=-1) if source(node).shape[-1] == 1 else x  # type: ignore[index]
+    y = op("DFT", x, None, np.int64(1), inverse=attribute(node, "inverse", 0))
+    if attribute(node, "onesided"):
+        y = op("Slice", y, [0], op("Add", op("Div", op("Shape", x, start=1, end=2), [2]), [1]), [1])
+    editor.replace(node.outputs[0], op("Transpose", y, perm=order))
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
 
 
 def _exact_fmod(editor: Editor, node: ir.Node) -> None:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from nnexport.errors import InputError
 from nnexport.export import standard
 from nnexport.export.editing import DOMAIN, array, attribute, operand, rank, source
+from nnexport.export.ordering import STABLE_SORT
 from nnexport.results.records import Check
 from nnexport.runtimes.engines import RESPELL, describe, is_misread
 from nnexport.runtimes.indices import find_uses
@@ -112,6 +113,8 @@ def _restrictions(node: ir.Node) -> Iterator[Fault]:
         yield "scatter reduction", "has a reduction"
     if op == "TopK" and not attribute(node, "sorted", 1):
         yield "sorted", "is unsorted"
+    if op == "TopK" and STABLE_SORT in node.metadata_props:
+        yield "stable sort", "has to keep the order of equal values"
     if op == "TopK" and count is not None and count.item() > _MOST_K:
         yield "largest K", f"picks {count.item()} values, and the limit is {_MOST_K}"
     for index, what in _CONSTANT.get(op, {}).items():
