@@ -3,8 +3,6 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -45,7 +43,7 @@ def readers_folder(tmp_path, monkeypatch):
     torch.save(torch.nn.Sequential(torch.nn.Conv1d(1, 8, 9)), "keywords.pt")
     Path("prep.py").write_text("def features(waveform):\n    return waveform[None]\n")
     random, texts = np.random.default_rng(0), sentences(64)
-    for name in ("sentences.txt", "text.txt"):
+    for name in ("texts.txt", "text.txt"):
         Path(name).write_text("\n".join(texts))
     Path("reviews.csv").write_text("text,label\n" + "".join(f"{x},{len(x) % 2}\n" for x in texts))
     for name in ("clips", "photos/cat", "photos/dog"):
@@ -100,11 +98,6 @@ def test_the_examples_run(name, readers_folder):
             continue
         for line in code.splitlines():
             program, *arguments = shlex.split(line, comments=True)
-            if program == "python":
-                subprocess.run(
-                    shlex.quote(sys.executable) + line.removeprefix(program), shell=True, check=True
-                )
-                continue
             with pytest.raises(SystemExit) as exit:
                 cli.main(arguments)
             assert (program, exit.value.code) == ("nnexport", 0), line
