@@ -43,7 +43,7 @@ def assert_as_dynamic_as_stock(model, inputs, report, **constants):
     auto = tree_map(lambda x: dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO), inputs)
     try:
         program = torch.export.export(
-            model, (), inputs | constants, dynamic_shapes=auto | dict.fromkeys(constants)
+            model, (), inputs | constants, dynamic_shapes=auto | tree_map(lambda _: None, constants)
         )
     except Exception:  # then there is nothing to fall behind
         return

@@ -4,17 +4,18 @@ During capture each is replaced by an object that computes with dense tensors.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from nnexport import structure, torch_private
 from nnexport.loading.model.attributes import reachable
 
-_DENSE_FROM = 1 / 64  # the share of nonzero entries from which a dense product is no slower than a gather
+_DENSE_FROM = 1 / 32  # the share of nonzero entries at which a dense product is about as fast as a gather
 _MOST_ELEMENTS = 1 << 27  # of a dense copy
 _PRODUCTS = {"mm", "matmul", "spmm", "dsmm", "_sparse_mm"}
 
@@ -92,13 +93,33 @@ def _traced(constant: Tensor) -> Tensor:
 
 
 def _product(matrix: Tensor, x: Tensor) -> Tensor:
-    """`matrix @ x`. If the matrix is mostly zero, each entry gathers a row of `x` and adds it to its own."""
+    """`matrix @ x`. If the matrix is mostly zero, each of its rows gathers the rows of `x` that it weighs."""
     with torch_private.untraced():
         entries = matrix.to_sparse_coo().coalesce()
-        parts, height = (*entries.indices(), entries.values()), matrix.shape[0]
-        is_dense = _DENSE_FROM * matrix.numel() <= len(parts[2]) and matrix.numel() <= _MOST_ELEMENTS
-    if is_dense:
+        is_dense = _DENSE_FROM * matrix.numel() <= len(entries.values()) and matrix.numel() <= _MOST_ELEMENTS
+        groups = [] if is_dense else list(_rows_by_count(entries))
+        order = torch.cat([rows for rows, _, _ in groups]).argsort() if groups else None
+    if order is None:
         return _traced(matrix) @ x
-    rows, columns, values = map(_traced, parts)
-    terms = x.index_select(-2, columns) * values[:, None]
-    return x.new_zeros(*x.shape[:-2], height, x.shape[-1]).index_add(-2, rows, terms)
+    x = F.pad(x, (0, 0, 0, 1))
+    sums = []
+    for _, columns, values in groups:
+        weights = _traced(values)
+        gathered = x.index_select(-2, _traced(columns).flatten()).unflatten(-2, weights.shape)
+        sums.append((weights.unsqueeze(1) @ gathered).squeeze(-2))
+    return torch.cat(sums, -2).index_select(-2, _traced(order))
+
+
+def _rows_by_count(matrix: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Rows with about as many entries, their columns and their values. A scatter would be far slower.
+
+    A row is filled up to a power of two with zeros, in a column behind the last.
+    """
+    (rows, columns), (height, behind) = matrix.indices(), matrix.shape
+    columns, values = F.pad(columns, (0, 1), value=behind), F.pad(matrix.values(), (0, 1))
+    counts = rows.bincount(minlength=height)
+    starts, widths = counts.cumsum(0) - counts, 2 ** counts.clamp(min=1).double().log2().ceil().long()
+    for width in widths.unique().tolist():
+        chosen, place = (widths == width).nonzero(), torch.arange(width)
+        taken = torch.where(place < counts[chosen], starts[chosen] + place, -1)
+        yield chosen[:, 0], columns[taken], values[taken]

@@ -40,7 +40,7 @@ def test_each_use_gives_the_models_values(name, share):
     assert_same_values(graph, {"x": torch.randn(3, NODES, 5, dtype=torch.float64)})
     assert model.get_buffer("links").is_sparse and model.supports[0].is_sparse
     if name == "sparse.mm":
-        assert op_counts(graph)["linear"] == (share > 0.1)
+        assert bool(op_counts(graph)["index_select"]) == (share < 0.1)
 
 
 class Convolution(nn.Linear):
