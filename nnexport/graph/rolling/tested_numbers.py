@@ -9,6 +9,7 @@ import dis
 import math
 import operator
 import sys
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -33,6 +34,7 @@ class Test(NamedTuple):
 _UNKNOWN, _NULL, _TENSOR = object(), object(), torch.empty(0)
 _MOST_LISTED = 16  # a longer list of numbers holds no steps that someone chose
 _NUMBERS: Any = (int, float, np.integer, np.floating)
+_ENTRIES = (*_NUMBERS, np.bool_, str)
 _LISTS = (list, tuple, deque)
 _CONTAINERS = (*_LISTS, torch.Size, dict, set, frozenset, range)
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -172,7 +174,16 @@ class _Follower:
         if isinstance(index, slice) and type(container) in _LISTS:
             for end in filter(_is_number, (index.start, index.stop)):
                 self._note("order", len(container), abs(end))
-        return container[index] if type(container) in _CONTAINERS else self._returned
+        if type(container) not in (*_CONTAINERS, np.ndarray):
+            return self._returned
+        item = container[index]
+        if isinstance(item, _ENTRIES) and _is_number(index) and index >= 0:
+            if type(container) is dict:
+                self._note_lookup(index, container)
+            elif len(container) > _MOST_LISTED:  # no shape, but a schedule that holds for many steps
+                changes = (n for n in range(index, len(container)) if container[n] != item)
+                self._note("order", index, next(changes, None))
+        return item
 
     def _call(self, function: Any, args: list[Any]) -> Any:
         if isinstance(function, FunctionType | MethodType | torch.nn.Module):
@@ -185,6 +196,8 @@ class _Follower:
         elif function in (deque, islice, range):
             for limit in filter(_is_number, args):
                 self._note("bound", _UNKNOWN, limit)
+        elif function in (bisect_left, bisect_right):
+            self._note_lookup(args[1], args[0])
         elif name == "get" and isinstance(owner, dict):
             self._note_lookup(args[0], owner)
             return function(*args)

@@ -1,3 +1,4 @@
+from bisect import bisect
 from collections import deque
 
 import onnx_ir as ir
@@ -314,7 +315,7 @@ def _last_ones(y, limit):
     return (y[:, -limit:] if y.shape[1] > limit else y).mean(1)
 
 
-WINDOW, SCALES = 40, {75: 0.5}
+WINDOW, SCALES, SCHEDULE = 40, {75: 0.5}, [1.0] * 100 + [0.5] * 100
 
 
 def _warm_up():
@@ -352,6 +353,8 @@ LATE_BRANCHES = {
     "a quotient": (_with_loop(lambda h, t: -h if t // 50 == 3 else h), 150),
     "a middle one": (_with_loop(lambda h, t: -h if [t == n for n in (900, 99, 700)][1] else h), 99),
     "a table": (_with_loop(lambda h, t: h * SCALES.get(t, 1.0)), 75),
+    "a schedule": (_with_loop(lambda h, t: h * SCHEDULE[t]), 100),
+    "milestones": (_with_loop(lambda h, t: -h if bisect([100, 200], t) else h), 100),
     "a countdown": (_after_the_loop(_counting_down), 99),
     "a worked out slice": (_after_the_loop(lambda m, s: torch.stack(s[-2 * m.window :]).mean(0)), 180),
     "a queue": (_after_the_loop(lambda m, s: torch.stack(list(deque(s, maxlen=m.window + 5))).mean(0)), 95),
