@@ -25,7 +25,11 @@ ALL_INT8 = [*AS_IF_LARGE, "fit_budget"]  # and whatever the budget would say
 
 
 def optimize(model, data, folder, *, stock=False, **options):
-    """The main job, without a second export unless `stock` is set. `skip=[]` takes the default path."""
+    """The main job, without a second export unless `stock` is set. `skip=[]` takes the default path.
+
+    It has no cache, so that two runs of one test are independent.
+    """
+    options.setdefault("no_cache", True)
     options.setdefault("skip", AS_IF_LARGE)
     compare = pipeline.compare_with_stock if stock else lambda *_, **__: Comparison(None, None, [])
     with mock.patch.object(pipeline, "compare_with_stock", compare):

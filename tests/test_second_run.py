@@ -56,6 +56,7 @@ def outcome(result):
 def run(tmp_path):
     def run(model=None, data=None, **options):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+        options.setdefault("no_cache", False)
         return optimize(model or Net(), rows() if data is None else data, folder, **options)
 
     return run
