@@ -24,6 +24,6 @@ def few_full_collections() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what the last stage freed for small blocks, so a session's large ones would come on top."""
+    """glibc keeps what the last stage freed for small blocks, so the next large ones would come on top."""
     if _GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -67,9 +67,8 @@ class OrtRunner:
                 session_options.add_external_initializers_from_files_in_memory([name], [data], [len(data)])
             model = model.model
         source = model if isinstance(model, bytes) else str(model)
-        release_freed_memory()
         self.session = ort.InferenceSession(source, session_options, providers, settings, enable_fallback=0)
-        release_freed_memory()
+        release_freed_memory()  # what loading the file has used
         if providers[0] not in self.session.get_providers():
             raise InputError(
                 f"ONNX Runtime could not start its {provider} provider. "
