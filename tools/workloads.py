@@ -151,11 +151,23 @@ class Workload:
         return [*model, "--data", str(given)]
 
     def timed(self, unseen: Batch, size: int) -> Batch:
-        """A padded batch is as long as its longest sentence. Otherwise nothing is masked."""
+        """A padded batch is as long as its longest sentence.
+
+        Otherwise sentences are joined until nothing is masked. Real tokens matter, since a row that leaves a
+        layer's range takes longer.
+        """
         batch = {name: x.take(range(size), axis=0, mode="wrap") for name, x in unseen.items()}
         if self.served:
             return {name: x[:, : batch["attention_mask"].sum(1).max()].copy() for name, x in batch.items()}
-        return {name: np.ones_like(x) if name == "attention_mask" else x for name, x in batch.items()}
+        if "attention_mask" not in batch:
+            return batch
+        rows = [
+            ids[mask > 0] for ids, mask in zip(unseen["input_ids"], unseen["attention_mask"], strict=True)
+        ]
+        ids = batch["input_ids"]
+        ids[:, 1:-1] = np.resize(np.concatenate([row[1:-1] for row in rows]), ids[:, 1:-1].shape)
+        ids[:, -1] = rows[0][-1]
+        return batch | {"attention_mask": np.ones_like(ids)}
 
     def given(self, data: Path = DATA, times: int = 1) -> Batch:
         """What an optimizer may calibrate on; `times` as many as usual."""
