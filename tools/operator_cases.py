@@ -98,8 +98,8 @@ def _can_be_judged(case: Case) -> bool:
     return any(y.numel() for y in outputs) and not any(y.isnan().any() for y in outputs)
 
 
-def scaled(inputs: Inputs, factor: float) -> Inputs:
-    return [np.asarray(x * x.dtype.type(factor)) if x.dtype.kind == "f" else x for x in inputs]
+def scaled(inputs: Inputs, factor: Any) -> Inputs:
+    return [np.asarray(x * factor, x.dtype) if x.dtype.kind == "f" else x for x in inputs]
 
 
 def _drawn(name: str, seed: int) -> list[Any]:

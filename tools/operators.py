@@ -47,17 +47,15 @@ MODES = ("fixed", "dynamic")
 _DYNAMIC_SAMPLES = 2  # such an export takes three times as long
 _TOLERANCE = 1e-4  # of each value, plus as much of the output's usual size
 _CPU_SECONDS = 120  # for one operator
-# What torch leaves open: the index for a tie, a search in what is not sorted, and the mode beside NaN.
-_ANY_OF_EQUALS = {
-    "topk": 1,
-    "kthvalue": 1,
-    "mode": 1,
-    "sort": 1,
-    "argsort": 0,
-}  # the outputs before the index
-_FINITE_ONLY = ("searchsorted", "mode")
+# Of equal values, torch leaves open which index these give. That many outputs come before the index.
+_ANY_OF_EQUALS = {"topk": 1, "kthvalue": 1, "mode": 1, "sort": 1, "argsort": 0}
+_UNDEFINED = (
+    r"searchsorted\(.* on (-?inf|nan)",  # the sequence is no longer sorted
+    r"(mode\(|unique\(.*dim=-?\d).* on nan",  # torch sorts there with a comparison that NaN breaks
+    r"cov\(.*aweights=float.* of size 1",  # rounding noise over rounding noise
+)
 # These multiply by zeros, so which outputs an infinity or NaN spoils depends on the order of the work.
-_SMEARING = r"interpolate|upsample|grid_sample|attention|fft|solve|inverse|linalg.*(inv|det|power)"
+_SMEARING = r"interpolate|upsample|grid_sample|attention|fft|stft|cdist|solve|inverse|linalg.*(inv|det|power)"
 
 
 @dataclass
@@ -105,8 +103,9 @@ def _check(name: str, case: Case, mode: str, target: str, folder: Path) -> tuple
         return "FAILED", " ".join([*report.problems, *report.warnings])
     run, shapes = _opened(folder, target), [x.shape for x in report.inputs]
     case = replace(case, fresh=_resized(case.fresh, shapes, {}))  # a fixed batch has one row
-    for trial, inputs in [*_trials(case, shapes), *_not_finite(case) * (name not in _FINITE_ONLY)]:
-        if (expected := case.model.answer(inputs)) is None:
+    for trial, inputs in [*_trials(case, shapes), *_not_finite(case)]:
+        is_defined = not re.match("|".join(_UNDEFINED), f"{name}({case.text}) on {trial}")
+        if not is_defined or (expected := case.model.answer(inputs)) is None:
             continue
         try:
             actual = run({x.name: y.astype(x.dtype) for x, y in zip(report.inputs, inputs, strict=True)})
@@ -117,7 +116,9 @@ def _check(name: str, case: Case, mode: str, target: str, folder: Path) -> tuple
                 continue
             return "FAILED", f"the file does not run on {trial}: {first_line(error)}"
         exact = case.model.answer([x.astype(np.float64) if x.dtype.kind == "f" else x for x in inputs])
-        outputs = list(zip(expected, exact or expected, actual, strict=True))
+        if len(actual) < len(expected) or any(y.size for y in actual[len(expected) :]):
+            return "WRONG", f"another number of outputs on {trial}"  # a file leaves a spare chunk empty
+        outputs = list(zip(expected, exact or expected, actual, strict=False))
         compared = outputs if trial == "fresh values" else outputs[: _ANY_OF_EQUALS.get(name)]
         if not all(_agree(*output, trial, name) for output in compared):
             return "WRONG", f"on {trial}"
@@ -180,12 +181,13 @@ def _not_finite(case: Case) -> list[tuple[str, Inputs]]:
 
 
 def _resized(inputs: Inputs, shapes: Shapes, sizes: Mapping[str, int]) -> Inputs:
-    """Cut or repeated, so that indices stay valid. Each repeat of a float is a little smaller."""
+    """Cut or repeated, so that indices stay valid. Each repeat of a float is smaller, by chance."""
     resized = []
     for x, shape in zip(inputs, shapes, strict=True):
         for axis, named in enumerate(shape):
             size = named if isinstance(named, int) else sizes.get(named, x.shape[axis])
-            repeats = [scaled([x], 0.9**n)[0] for n in range(-(-size // x.shape[axis]))]
+            factors = np.random.default_rng(axis).uniform(0.5, 1, (size // x.shape[axis], *x.shape))
+            repeats = [x, *(scaled([x], factor)[0] for factor in factors)]
             x = np.concatenate(repeats, axis).take(range(size), axis)
         resized.append(x)
     return resized

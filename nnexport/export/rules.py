@@ -1,11 +1,12 @@
 """What the export writes in other operations before it translates them: by torch's rules, and by ours."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from nnexport import torch_private
 from nnexport.export.ordering import ORDERING
@@ -43,6 +44,15 @@ def _diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> An
     return x.flatten(-2).index_select(-1, (steps + top) * columns + steps + left)
 
 
+def _split(self: Tensor, split_size: Any, dim: int = 0) -> Any:
+    """`chunk` along a dynamic axis. The exporter makes a sequence of that, on which its optimizer crashes."""
+    if isinstance(split_size, int):
+        return NotImplemented
+    count = int((self.shape[dim] + split_size - 1) // split_size)
+    ends = [*(n * split_size for n in range(count)), None]
+    return [aten.slice(self, dim, start, end) for start, end in itertools.pairwise(ends)]
+
+
 def _distances(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     apart = x1.unsqueeze(-2) - x2.unsqueeze(-3)
     return torch.linalg.vector_norm(apart, p, -1) if p else apart.abs().ceil().clamp(max=1).sum(-1)
@@ -58,6 +68,7 @@ _OURS: Rules = {
     aten.heaviside.default: lambda self, values: torch.where(self == 0, values, self > 0),
     **dict.fromkeys((aten.diagonal.default, aten.diagonal_copy.default), _diagonal),
     aten._cdist_forward.default: _distances,
+    aten._linalg_check_errors.default: lambda *_, **__: None,  # a file cannot raise
     aten.grid_sampler_3d.default: aten.grid_sampler.default,
 }
 
@@ -67,8 +78,14 @@ def stock_rules(translated: Rules, opset: int) -> Rules:
 
 
 def rules_for(graph: Graph, translated: Rules, opset: int) -> Rules:
+    """An operator with a rule costs a second trace, so the common ones have one only where it is needed."""
     rules = stock_rules(translated, opset) | torch_private.own_decompositions(_MISTRANSLATED) | _OURS
-    return rules | ({aten.add.Tensor: _adding_zero} if any(graph.nodes(aten.signbit.default)) else {})
+    if any(graph.nodes(aten.signbit.default)):
+        rules[aten.add.Tensor] = _adding_zero
+    for node in graph.nodes(aten.split.Tensor, aten.unsafe_split.Tensor, aten.unsafe_chunk.default):
+        if node.target is aten.unsafe_chunk.default or isinstance(node.args[1], fx.Node):
+            rules |= dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split)
+    return rules
 
 
 def with_capture_rules(rules: Rules) -> Rules:

@@ -85,6 +85,8 @@ def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
 def _index_reduce(
     self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    if not self.ndim:
+        return _index_reduce(self[None], 0, index, source.reshape(1), reduce, include_self=include_self)[0]
     return self.scatter_reduce(dim, _spread(index, dim, source), source, reduce, include_self=include_self)
 
 
@@ -172,6 +174,19 @@ def _over_all_axes(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
         return NotImplemented if dim else reduce(self, list(range(self.ndim)), keepdim)
 
     return reduced
+
+
+def _variance(self: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    """The exporter divides by a negative number where `correction` is more than the count of values."""
+    if correction is None or correction <= 1:
+        return NotImplemented
+    count = self.new_full((), math.prod(self.shape[axis] for axis in dim or range(self.ndim) if self.ndim))
+    return self.var(dim, correction=0, keepdim=keepdim) * (count / (count - correction).clamp(min=0))
+
+
+def _variance_and_mean(self: Tensor, dim: Any = None, **named: Any) -> Any:
+    variance = _variance(self, dim, **named)
+    return variance if variance is NotImplemented else (variance, self.mean(dim, named.get("keepdim", False)))
 
 
 def _squeeze(self: Tensor, dim: Any) -> Any:
@@ -322,6 +337,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.amax.default: _over_all_axes(torch.amax),
     aten.amin.default: _over_all_axes(torch.amin),
     **dict.fromkeys((aten.squeeze.dim, aten.squeeze.dims), _squeeze),
+    aten.var.correction: _variance,
+    aten.var_mean.correction: _variance_and_mean,
     aten.cov.default: _cov,
     aten.corrcoef.default: _corrcoef,
     aten.avg_pool2d.default: _summing_pool(2, aten.avg_pool2d.default),

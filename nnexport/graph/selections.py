@@ -63,15 +63,10 @@ def _unique(
     return values, torch.zeros_like(runs).scatter(0, order, runs).reshape(self.shape), counts
 
 
-def _unique_along(self: Tensor, dim: int, *args: Any, **named: Any) -> Any:
-    return _unique(self, *args, **named) if self.ndim == 1 else NotImplemented
-
-
 SELECTIONS: dict[Any, Callable[..., Any]] = {
     aten.masked_select.default: _masked_select,
     aten.pdist.default: _pdist,
     aten.unique_consecutive.default: _unique_consecutive,
     aten._unique2.default: _unique,
-    aten.unique_dim.default: _unique_along,
     aten.combinations.default: _combinations,
 }
