@@ -11,7 +11,7 @@ from torch import nn
 
 import nnexport
 from nnexport.errors import InputError
-from tests.jobs import optimize, run_plain
+from tests.jobs import error, optimize, run_plain
 from tests.support import Net
 
 NAN, INF = math.nan, math.inf
@@ -57,6 +57,18 @@ def in_order(_, x):
 def test_ties(dtype, target, tmp_path):
     data, fresh = (torch.randint(-2, 4, (rows, 6)).to(dtype) for rows in (8, 50))
     check(*exported(in_order, data, tmp_path, target=target), fresh)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "openvino", "tensorrt"])
+def test_running_values_of_any_length_in_int8(target, tmp_path):
+    def forward(m, x):
+        return m.out(m.fc(x).sigmoid().cumprod(1) + x.cummax(1)[0])
+
+    model = Net(forward, fc=nn.Linear(16, 16), out=nn.Linear(16, 16))
+    result = optimize(model, torch.randn(32, 6, 16), tmp_path, target=target)
+    assert result.report.ok and result.report.precision == "int8"
+    assert error(model(x := torch.randn(3, 40, 16)), *run_plain(result, x=x)) < 0.05
 
 
 @pytest.mark.slow

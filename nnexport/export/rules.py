@@ -68,7 +68,6 @@ _OURS: Rules = {
     aten.heaviside.default: lambda self, values: torch.where(self == 0, values, self > 0),
     **dict.fromkeys((aten.diagonal.default, aten.diagonal_copy.default), _diagonal),
     aten._cdist_forward.default: _distances,
-    aten._linalg_check_errors.default: lambda *_, **__: None,  # a file cannot raise
     aten.grid_sampler_3d.default: aten.grid_sampler.default,
 }
 

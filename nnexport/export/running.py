@@ -5,10 +5,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import onnx_ir as ir
 import torch
+from onnxscript import opset20
 from torch import Tensor
 
 aten = torch.ops.aten
+
+_COMBINING: dict[str, Any] = {
+    "Mul": (torch.mul, 1),
+    "Max": (torch.maximum, None),
+    "Min": (torch.minimum, None),
+}
 
 
 def halvings(length: Any) -> int:
@@ -32,11 +40,38 @@ def running(combine: Callable[[Tensor, Tensor], Tensor], neutral: Any, x: Tensor
     return (y if neutral is None else y[1:]).movedim(0, dim)
 
 
+@torch.library.custom_op("nnexport::scanned", mutates_args=())
+def _scanned(first: Tensor, x: Tensor, op_type: str) -> Tensor:
+    raise NotImplementedError("It only stands for a Scan node, on the way to ONNX.")
+
+
+_scanned.register_fake(lambda first, x, op_type: x.new_empty(x.shape))
+
+
+def _scan(first: Any, x: Any, op_type: str) -> Any:
+    shape = ir.Shape([size if isinstance(size, int) else None for size in x.shape[1:]])
+    state, row, y, kept = (ir.val(f"{x.name}.{op_type}.{n}", x.dtype, shape) for n in range(4))
+    steps = [ir.node(op_type, [state, row], outputs=[y]), ir.node("Identity", [y], outputs=[kept])]
+    body: Any = ir.Graph([state, row], [y, kept], nodes=steps, name=f"{x.name}.{op_type}")
+    node = opset20.Scan(first, x, body=body, num_scan_inputs=1).producer()
+    node.resize_outputs(2)
+    return node.outputs[1]
+
+
+def _accumulated(op_type: str, x: Tensor, dim: int) -> Tensor:
+    """A dynamic length takes a Scan: TensorRT never finishes building the 31 doublings that it would need."""
+    combine, neutral = _COMBINING[op_type]
+    if not x.ndim or isinstance(x.shape[dim], int):
+        return running(combine, neutral, x, dim)
+    x = x.movedim(dim, 0)
+    return _scanned(x[0] if neutral is None else torch.full_like(x[0], neutral), x, op_type).movedim(0, dim)
+
+
 def _cumprod(self: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
     if self.is_complex():
         return NotImplemented
-    return running(
-        torch.mul, 1, self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim
+    return _accumulated(
+        "Mul", self.to(dtype or (self.dtype if self.is_floating_point() else torch.int64)), dim
     )
 
 
@@ -45,15 +80,15 @@ def _extremes(self: Tensor, dim: int, *, largest: bool) -> tuple[Tensor, Tensor]
     if not self.ndim:
         return self.clone(), torch.zeros_like(self, dtype=torch.int64)
     x = (self if self.is_floating_point() else self.long()).movedim(dim, -1)
-    combine = torch.maximum if largest else torch.minimum
-    values = running(combine, None, x, -1)
+    values = _accumulated("Max" if largest else "Min", x, -1)
     if x.is_floating_point():  # runtimes differ in the maximum of NaN and a number
         values = torch.where(x.isnan().to(x.dtype).cumsum(-1) > 0, math.nan, values)
     records = torch.where((x == values) | (x != x), torch.arange(x.shape[-1], dtype=torch.int32), 0)
-    return values.to(self.dtype).movedim(-1, dim), running(torch.maximum, None, records, -1).long().movedim(
-        -1, dim
-    )
+    indices = _accumulated("Max", records, -1)
+    return values.to(self.dtype).movedim(-1, dim), indices.long().movedim(-1, dim)
 
+
+SCANNING: dict[Any, Callable[..., Any]] = {torch.ops.nnexport.scanned.default: _scan}
 
 RUNNING: dict[Any, Callable[..., Any]] = {
     aten.cumprod.default: _cumprod,

@@ -12,6 +12,7 @@ from nnexport.export import loops
 from nnexport.export.arithmetic import ARITHMETIC
 from nnexport.export.editing import DOMAIN
 from nnexport.export.negative_ids import one_hot
+from nnexport.export.running import SCANNING
 from nnexport.graph import markers
 from nnexport.graph.recurrent.standard import RECURRENCE
 
@@ -100,6 +101,7 @@ BOTH: dict[Any, Callable[..., Any]] = {RECURRENCE: loops.recurrence}
 OURS = {
     **BOTH,
     **ARITHMETIC,
+    **SCANNING,
     markers.MARK: _mark,
     aten.one_hot.default: one_hot,
     aten.linear.default: _linear,

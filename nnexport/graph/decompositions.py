@@ -211,7 +211,8 @@ def _cov(
     total = weights.sum()
     centred = x - (x * weights).sum(1, keepdim=True) / total
     lost = correction if aweights is None else correction * (weights * aweights).sum() / total
-    return (centred @ (centred * weights).T / (total - lost).clamp(min=0)).squeeze()
+    covariance = centred @ (centred * weights).T / (total - lost).clamp(min=0)
+    return covariance.reshape(()) if guard_or_false(x.shape[0] == 1) else covariance
 
 
 def _corrcoef(self: Tensor) -> Any:
