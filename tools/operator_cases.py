@@ -89,7 +89,7 @@ def cases(name: str, count: int) -> list[Case]:
 
 def _can_be_judged(case: Case) -> bool:
     """`optimize` has nothing to compare if the outputs are empty, and takes NaN in them for a fault."""
-    if re.search(r"dropout_p=0\.[1-9]|training=True.*need_weights", case.text):
+    if re.search(r"dropout_p=0\.[1-9]", case.text):
         return False
     outputs = case.model.answer(case.given) or []
     if any(y.isnan().any() for y in outputs):

@@ -46,7 +46,7 @@ VERDICTS = ("right", "refused", "FAILED", "CRASHED", "WRONG")  # from the best t
 MODES = ("fixed", "dynamic")
 _DYNAMIC_SAMPLES = 2  # such an export takes three times as long
 _TOLERANCE = 1e-4  # of each value, plus as much of the output's usual size
-_CPU_SECONDS = 120  # for one operator
+_CPU_SECONDS = 60  # for one operator
 # Of equal values, torch leaves open which index these give. That many outputs come before the index.
 _ANY_OF_EQUALS = {"topk": 1, "kthvalue": 1, "mode": 1, "sort": 1, "argsort": 0}
 _UNDEFINED = (
