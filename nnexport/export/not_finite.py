@@ -47,6 +47,7 @@ def _number(like: ir.Value, value: Any) -> np.ndarray:
 
 def _again(editor: Editor, node: ir.Node, x: ir.Value) -> list[ir.Value]:
     """The same operation on `x`."""
+    x.type, x.shape = source(node).type, source(node).shape
     made = editor.node(node.op_type, x, *node.inputs[1:], outputs=len(node.outputs), **node.attributes)
     for old, new in zip(node.outputs, made.outputs, strict=True):
         new.type, new.shape = old.type, old.shape
@@ -61,6 +62,9 @@ def _spreading(editor: Editor, node: ir.Node) -> list[ir.Value]:
             return []
         attributes["reduction"] = "max"
     flags = [op("Cast", op("IsNaN", y), to=x.dtype) if y and y.dtype == x.dtype else y for y in node.inputs]
+    for given, flag in zip(node.inputs, flags, strict=True):  # the targets' own rewrites go by the types
+        if given and flag:
+            flag.type, flag.shape = given.type, given.shape
     found = editor.node(node.op_type.replace("Min", "Max"), *flags, outputs=len(node.outputs), **attributes)
     is_nan = op("Greater", found.outputs[0], _number(x, 0))
     pairs = zip([_number(x, np.nan), *found.outputs[1:]], _again(editor, node, x), strict=True)
