@@ -38,8 +38,9 @@ class Cache:
     folder: Path | None = None
     key: str = ""
     stage: str = ""  # what is kept here, in the summary's words
-    reused: list[str] = field(default_factory=list)  # the stages for which this run has read an entry
+    reused: list[str] = field(default_factory=list)  # the stages for which an earlier run left an entry
     _recent: dict[str, "_Entry"] = field(default_factory=dict)
+    _written: set[str] = field(default_factory=set)  # by this run
 
     def at(self, *parts: Any, stage: str | None = None) -> "Cache":
         hashed = hashlib.sha256()
@@ -98,10 +99,12 @@ class Cache:
             return None
         with suppress(OSError):
             os.utime(file)
-        self.reused.extend({self.stage} - set(self.reused))
+        if self.key not in self._written and self.stage not in self.reused:
+            self.reused.append(self.stage)
         return value
 
     def _store(self, size: int, save: Callable[[zipfile.ZipFile], None]) -> None:
+        self._written.add(self.key)
         with suppress(OSError), ExitStack() as stack:
             if self.folder is None or not _make_room(self.folder, size):
                 return

@@ -33,7 +33,7 @@ def test_a_later_run_gets_what_the_first_one_did():
         "b": (np.float32(0.1), np.inf, None),
     }
     first, later = place(1), place(1)
-    for found in (first.kept(lambda: value), later.kept(pytest.fail)):
+    for found in (first.kept(lambda: value), first.kept(pytest.fail), later.kept(pytest.fail)):
         assert found["a"] is found["again"] and found["a"].strides == columns.strides
         assert found["a"].dtype == np.int8 and np.array_equal(found["a"], columns)
         assert found["some"].flags.c_contiguous and found["some"].tolist() == [0, 2, 4, 6, 8]
