@@ -79,7 +79,8 @@ class Calibrator:
         static = [w for w, found in forms.items() if w.op != "Linear" and any(x.clips for x in found)]
         values, inherited = _values_to_quantize(graph, {node for weight in static for node in weight.nodes})
         ranges = {name: ChannelPeaks() for name in values}
-        self._addends = regions.flattened_addends(graph, values)
+        peaked = regions.before_a_maximum(graph)
+        self._addends = regions.flattened_addends(graph, set(values) - peaked)
         some = self.samples.first(max(len(self.samples) // _EQUALIZING_SHARE, _FEWEST_TO_EQUALIZE))
         for _, seen in Sections(self.exported.model, some, self.scratch).run(
             values, "Equalizing the channels"
@@ -90,7 +91,12 @@ class Calibrator:
         by_name = ir.convenience.create_value_mapping(graph)
         entering = {str(x.name) for stretch in regions.stretches(graph) for x in stretch.inputs}
         histograms = {
-            name: ClippingHistogram(float(x.low.min()), float(x.high.max()), regions.bounds_of(by_name[name]))
+            name: ClippingHistogram(
+                float(x.low.min()),
+                float(x.high.max()),
+                regions.bounds_of(by_name[name]),
+                may_clip=name not in peaked,
+            )
             for name, x in ranges.items()
             if name not in inherited and name not in entering
         }

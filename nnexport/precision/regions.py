@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from nnexport.export.editing import array, attribute, operand, rank, source, subgraphs
+from nnexport.export.editing import array, attribute, operand, rank, source, subgraphs, worked_axes
 
 Clip = tuple[float | None, float | None]
 
@@ -18,6 +18,16 @@ _SIZES = ("Shape", "Size")
 # These only move values about, so their result has their input's scale.
 SELECTING = {"MaxPool", "Pad", "Resize", "Split", "Slice"}
 UNARY = {"Relu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "LeakyRelu", "AveragePool", "ReduceMean"}
+_PICKING = {
+    "ReduceMax",
+    "ReduceMin",
+    "ReduceLogSumExp",
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "MaxPool",
+    "GlobalMaxPool",
+}
 _FLAT = 7.0  # beyond it, a sigmoid is within 0.001 of its limit, and SiLU within 0.007 of zero
 
 
@@ -112,6 +122,24 @@ def flattened_addends(graph: ir.Graph, names: Collection[str]) -> dict[str, Adde
             if len(readers) == 1 and not own.is_graph_output():
                 found[str(own.name)] = Addend((*later, str(other.name)), floor)
     return found
+
+
+def before_a_maximum(graph: ir.Graph) -> set[str]:
+    """The values that lead to a maximum over positions. One peak that clips there changes the answer."""
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        if node in found or _picks_a_position(node):
+            found.update(node.predecessors() if node.op_type not in _SIZES else ())
+    return {str(y.name) for node in found for y in node.outputs}
+
+
+def _picks_a_position(node: ir.Node) -> bool:
+    if node.op_type not in _PICKING or (shape := source(node).shape) is None or len(shape) < 3:
+        return False
+    if node.op_type.endswith("Pool"):
+        return all(size == 1 for size in (node.outputs[0].shape or shape)[2:])
+    axes = worked_axes(node) if node.op_type.startswith("Reduce") else [attribute(node, "axis", -1)]
+    return any(axis % len(shape) > 1 or not isinstance(shape[axis], int) for axis in axes)
 
 
 def integer_inputs(node: ir.Node) -> list[ir.Value]:

@@ -83,12 +83,12 @@ class ChannelPeaks(Ranges):
 class ClippingHistogram:
     """Counts of the values that clipping may hit, from which the range with the least error follows."""
 
-    def __init__(self, low: float, high: float, bounds: tuple[float, float]) -> None:
-        """`low` and `high` are the extremes so far.
+    def __init__(self, low: float, high: float, bounds: tuple[float, float], may_clip: bool = True) -> None:
+        """`low` and `high` are the extremes so far. Unless it `may_clip`, every position will be tested.
 
         The range stays inside `bounds`, because its ends stand in for the activation that sets them.
         """
-        self.bounds, self.finite, self._extremes = bounds, True, (low, high)
+        self.bounds, self.may_clip, self.finite, self._extremes = bounds, may_clip, True, (low, high)
         self.low, self.high, self.counts = 0.0, 0.0, np.zeros(_BINS)
         self._widen(low, high)
         self.rows = self.rounded = self.values = 0
@@ -129,6 +129,12 @@ class ClippingHistogram:
         return self.low + (np.arange(_BINS) + 0.5) * (self.high - self.low) / _BINS
 
     def qparams(self, signed: bool) -> QParams:
+        ends = self._least_error(signed) if self.may_clip else self._rarely_passed()
+        ends = ends * headroom(self.rows) if self.high > self.low else np.array([-1, 1])
+        least, greatest = np.clip(ends, *self.bounds).tolist()
+        return QParams.spanning(least, greatest, signed)
+
+    def _least_error(self, signed: bool) -> np.ndarray:
         shares = np.linspace(_WIDEST, _NARROWEST, 113)
         lows, highs = (np.clip(end * shares, *self.bounds) for end in (self.low, self.high))
         below = self._clipping(-self._centres, -lows, self.peaks[:, 0].numpy(), -self.bounds[0])
@@ -136,9 +142,12 @@ class ClippingHistogram:
         span = 2 * np.maximum(-lows[:, None], highs) if signed else highs - lows[:, None]
         error = (span / 255) ** 2 / 12 * self.rounded + _CLIPPING_WEIGHT * (below[:, None] + above)
         low, high = np.unravel_index(error.argmin(), error.shape)
-        ends = np.array([lows[low], highs[high]]) * headroom(self.rows) if self.high > self.low else [-1, 1]
-        least, greatest = np.clip(ends, *self.bounds).tolist()
-        return QParams.spanning(least, greatest, signed)
+        return np.array([lows[low], highs[high]])
+
+    def _rarely_passed(self) -> np.ndarray:
+        """The ends lie as far beyond the samples' peaks as the largest of those are spread."""
+        peaks = self.peaks.numpy().clip(0)
+        return (peaks[0] + 2 * (peaks - peaks[-1]).mean(0)) * [-1, 1]
 
     def _clipping(self, centres: np.ndarray, ends: np.ndarray, peaks: np.ndarray, bound: float) -> np.ndarray:
         """The squared error of clipping at each of the upper `ends`. No value lies above `bound`.
@@ -171,7 +180,8 @@ class ClippingHistogram:
         size, axes = int(np.prod(self.shape)), len(self.shape) - 1
         stride = max(1, round((size / _TESTED_VALUES) ** (1 / axes))) if axes else 1
         spread = min(self.extent, 255 * scale) * _LEAST_INNER_SPREAD * (size >= _FEWEST_VALUES)
-        return qparams._replace(test=RangeTest(low, high, spread, _MOST_CLIPPED + 3 * clipped, stride))
+        share = (_MOST_CLIPPED + 3 * clipped, stride) if self.may_clip else ()
+        return qparams._replace(test=RangeTest(low, high, spread, *share))
 
 
 class EntryRange:

@@ -121,12 +121,17 @@ class _Guard:
                 node.replace_input_with(index, _like(y, chosen))
 
     def finish(self, rounded: Mapping[str, ir.Value]) -> None:
-        """Every input is tested. The inner values that are tested lie evenly apart, and include the last."""
+        """Every input is tested, and every inner value that may not clip at all.
+
+        Of the other inner values, those that are tested lie evenly apart, and include the last.
+        """
         editor, graph, op = self.editor, self.editor.model.graph, self.editor.op
         editor.anchor = self.choice
         values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         known = {name: qparams for name, qparams in self.plan.activations.items() if qparams.test}
         inner = [name for name in self.inner if name in known and name in rounded]
+        whole = [name for name in inner if (test := known[name].test) and not test.most_clipped]
+        inner = [name for name in inner if name not in whole]
         picks = np.linspace(len(inner) - 1, 0, min(len(inner), _INNER_TESTS)).round().astype(int)
         # Integers are quicker to read, but show nothing beyond an end of the range that is zero.
         in_int8 = {
@@ -135,14 +140,19 @@ class _Guard:
             if name in known and 0 < known[name].zero_point < 255 and not known[name].pixels
         }
         tested = [(name, in_int8.get(name, values[name])) for name in self.inputs if name in known]
-        tested += [(inner[n], rounded[inner[n]]) for n in picks]
+        tested += [(name, rounded[name]) for name in (*whole, *(inner[n] for n in picks))]
         figures = [
-            x for name, value in tested for x in _figures(editor, value, known[name], rank(values[name]) or 0)
+            x
+            for name, value in tested
+            for x in _figures(editor, value, known[name], rank(values[name]) or 0, name in self.inputs)
         ]
         for name in self.inputs:
             test = known[name].test if name in known else None
             if test and test.frames and self.has_positions:
                 figures.append(_quietest_frame(editor, values[name], test.frames))
+            if test and name not in in_int8:  # a maximum passes over NaN, which rounding takes to an end
+                total = op("ReduceSum", op("Flatten", values[name]), [1])
+                figures.append((op("Cast", op("IsNaN", total), to=_FLOAT), 0, 1))
             if test and test.steepest:
                 figures.append((_steepest(editor, values[name]), test.steepest, 1))
         limits, signs = np.array([x[1:] for x in figures], np.float32).T
@@ -182,7 +192,7 @@ class _Guard:
 
 
 def _figures(
-    editor: Editor, x: ir.Value, qparams: QParams, axes: int
+    editor: Editor, x: ir.Value, qparams: QParams, axes: int, is_input: bool
 ) -> Iterator[tuple[ir.Value, float, int]]:
     """Figures of each row of `x`, each with its limit, and 1 if that is an upper limit or else -1."""
     op, test = editor.op, qparams.test
@@ -196,20 +206,18 @@ def _figures(
         above, below = op("Sub", greatest, lows + 255.5 * steps), op("Sub", lows - 0.5 * steps, least)
         yield op("ReduceMax", op("Max", above, below), [1]), 0, 1
         yield op("Sub", op("ReduceMax", greatest, [1]), op("ReduceMin", least, [1])), spread, -1
-        total = op("ReduceSum", op("Flatten", x), [1])  # a maximum passes over NaN
-        yield op("Cast", op("IsNaN", total), to=_FLOAT), 0, 1
-        return
-    if not test.most_clipped:
-        x = op("Flatten", x)
-        greatest, least = (op("Cast", op(end, x, [1]), to=_FLOAT) for end in ("ReduceMax", "ReduceMin"))
-        yield from ((greatest, high, 1), (least, low, -1), (op("Sub", greatest, least), spread, -1))
         return
     if test.stride > 1:
         starts, ends, strides = ([n] * (axes - 2) for n in (0, _END, test.stride))
         x = op("Slice", x, starts, ends, list(range(2, axes)), strides)
-    if is_integer and axes > 2:  # the kernels keep the channels last, so this cancels a Transpose of theirs
+    if is_integer and axes > 2 and not is_input:  # the kernels keep the channels last, so this cancels theirs
         x = op("Transpose", x, perm=[0, *range(2, axes), 1])
-    x = op("Cast", op("Flatten", x), to=_FLOAT)
+    x = op("Flatten", x)
+    if not test.most_clipped:
+        greatest, least = (op("Cast", op(end, x, [1]), to=_FLOAT) for end in ("ReduceMax", "ReduceMin"))
+        yield from ((greatest, high, 1), (least, low, -1), (op("Sub", greatest, least), spread, -1))
+        return
+    x = op("Cast", x, to=_FLOAT)
     yield op("Sub", op("ReduceMax", x, [1]), op("ReduceMin", x, [1])), spread, -1
     for compare, end in (("Greater", high), ("Less", low)):
         if math.isfinite(end):

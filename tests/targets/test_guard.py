@@ -152,3 +152,29 @@ def test_other_layers_between_convolutions_and_results_whose_rows_are_not_first(
     for batch in (x, longer):
         for expected, actual in zip(model(batch), run_plain(result, x=batch), strict=True):
             assert error(expected, actual) < 0.03
+
+
+@pytest.mark.parametrize(
+    "pooled",
+    [lambda y: y.amax(2), lambda y: y.transpose(1, 2).max(1).values, lambda y: y.topk(2).values.sum(2)],
+    ids=["amax", "channels last", "topk"],
+)
+def test_no_peak_clips_before_a_maximum_over_positions(pooled, tmp_path):
+    """A short, faint wave lies inside the noise's range, and excites a few positions of one channel."""
+    model = Net(lambda m, x: pooled(m.filters(x)), filters=filters())
+    result = optimize(model, 2 * torch.rand(64, 1, 8000) - 1, tmp_path, skip=ALL_INT8)
+    assert op_types(result).count("QLinearConv") == 3 and result.report.data.float_branch < 0.1
+    x = 2 * torch.rand(1, 1, 8000) - 1
+    plain = model(x).detach()
+    x[0, 0, 3000:3256] = wave(256)
+    assert error(model(x) - plain, run_plain(result, x=x)[0] - plain.numpy()) < 0.05
+
+
+@pytest.mark.parametrize("offset", [0, -0.5], ids=["positive inputs", "centred inputs"])
+def test_nan_in_an_input_reaches_the_output(offset, tmp_path):
+    model = Net(lambda m, x: m.b(m.a(x)).mean(2), a=nn.Conv1d(2, 8, 3), b=nn.Conv1d(8, 8, 3))
+    result = optimize(model, torch.rand(64, 2, 100) + offset, tmp_path, skip=ALL_INT8)
+    assert op_types(result).count("QLinearConv") == 2
+    x = torch.rand(2, 2, 100) + offset
+    x[1, 0, 37] = torch.nan
+    assert np.isnan(run_plain(result, x=x)[0]).all(1).tolist() == [False, True]
