@@ -19,7 +19,7 @@ _CLIPPING_WEIGHT = 8.0
 _NARROWEST, _WIDEST = 0.2, 3.0  # a range's least and greatest share of the observed one
 _PEAKS = 8  # so many of the samples' peaks show how long their tail is
 _BAND = 256  # a covariance is summed in bands of this many rows, from as many samples at once
-_MARGIN = 1.1  # the range that enters a stretch of convolutions is this much wider than its samples
+_MARGIN = 1.1  # a range that may not clip at all is this much wider than its samples
 # A sample takes the float branch if it spreads over less than this share of what the calibration's did: where
 # it enters a stretch, and inside, where the greatest values are rare.
 _LEAST_SPREAD, _LEAST_INNER_SPREAD = 1 / 5, 1 / 16
@@ -145,9 +145,9 @@ class ClippingHistogram:
         return np.array([lows[low], highs[high]])
 
     def _rarely_passed(self) -> np.ndarray:
-        """The ends lie as far beyond the samples' peaks as the largest of those are spread."""
+        """The further the samples' largest peaks are spread, the more room the next one may need."""
         peaks = self.peaks.numpy().clip(0)
-        return (peaks[0] + 2 * (peaks - peaks[-1]).mean(0)) * [-1, 1]
+        return (peaks[0] * _MARGIN + 2 * (peaks - peaks[-1]).mean(0)) * [-1, 1]
 
     def _clipping(self, centres: np.ndarray, ends: np.ndarray, peaks: np.ndarray, bound: float) -> np.ndarray:
         """The squared error of clipping at each of the upper `ends`. No value lies above `bound`.

@@ -161,13 +161,13 @@ def test_other_layers_between_convolutions_and_results_whose_rows_are_not_first(
 )
 def test_no_peak_clips_before_a_maximum_over_positions(pooled, tmp_path):
     """A short, faint wave lies inside the noise's range, and excites a few positions of one channel."""
-    model = Net(lambda m, x: pooled(m.filters(x)), filters=filters())
+    model = Net(lambda m, x: pooled(m.filters(x)), filters=filters()[:3])
+    model.filters[2].weight.data[0, 0, 1] = 1
     result = optimize(model, 2 * torch.rand(64, 1, 8000) - 1, tmp_path, skip=ALL_INT8)
-    assert op_types(result).count("QLinearConv") == 3 and result.report.data.float_branch < 0.1
+    assert op_types(result).count("QLinearConv") == 2 and result.report.data.float_branch < 0.1
     x = 2 * torch.rand(1, 1, 8000) - 1
-    plain = model(x).detach()
     x[0, 0, 3000:3256] = wave(256)
-    assert error(model(x) - plain, run_plain(result, x=x)[0] - plain.numpy()) < 0.05
+    assert error(model(x), run_plain(result, x=x)[0]) < 0.03
 
 
 @pytest.mark.parametrize("offset", [0, -0.5], ids=["positive inputs", "centred inputs"])
