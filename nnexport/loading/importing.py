@@ -6,12 +6,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nnexport.errors import InputError
 from nnexport.keywords import arguments, option
+from nnexport.loading.edits import forget_edited, remember, watching
 from nnexport.loading.messages import failure
 
 
@@ -64,11 +66,24 @@ def import_function(flag: str, given: Any) -> Callable[..., Any]:
 
 def _import_name(flag: str, name: str) -> tuple[ModuleType, Path]:
     with _searching(Path.cwd()):
+        forget_edited(name, _file_of(name), [Path.cwd()])
         module = importlib.import_module(name)
     if not module.__file__:
         raise InputError(f"{arguments([flag, name])} is a folder. Give the Python file itself.")
     file = Path(module.__file__).resolve()
     return module, file.parents[name.count(".") + (file.stem == "__init__")]
+
+
+def _file_of(name: str) -> str | None:
+    """The file that the module was imported from, or would be. It imports nothing."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__file__", None)
+    spec = None
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()) if spec else None)
+        if spec is None:
+            return None
+    return spec.origin if spec else None
 
 
 def _import_file(flag: str, path: Path) -> tuple[ModuleType, Path]:
@@ -78,14 +93,17 @@ def _import_file(flag: str, path: Path) -> tuple[ModuleType, Path]:
     name = ".".join(path.relative_to(root).with_suffix("").parts)
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
         name += "_"  # another model.py is already imported
+    folders = root, path.parent, Path.cwd()
+    forget_edited(name, str(path), folders)
     if name in sys.modules:
         return sys.modules[name], root
+    remember(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise InputError(f"{arguments([flag, str(path)])}: give a Python file, ending in .py.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        with _searching(root, path.parent, Path.cwd()):
+        with _searching(*folders):
             spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
@@ -100,7 +118,8 @@ def _searching(*folders: Path) -> Iterator[None]:
     sys.path[:0] = added
     importlib.invalidate_caches()
     try:
-        yield
+        with watching():
+            yield
     finally:
         for folder in added:
             sys.path.remove(folder)
