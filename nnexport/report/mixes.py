@@ -5,6 +5,10 @@ from typing import NamedTuple
 from nnexport.results.records import Report, TradeOff
 from nnexport.tasks.unknown import Unknown
 
+# The search orders the layers by error**2 / max_drift**2 + KL / max_kl. If the two limits do not change in
+# these powers of one factor, it takes another path, on which a mix may not lie.
+_POWERS = {"max_drift": 1, "max_kl": 2}
+
 
 class MeasuredMix(NamedTuple):
     trial: TradeOff
@@ -18,9 +22,14 @@ def measured_mixes(report: Report) -> list[MeasuredMix]:
     ]
     own = next((n for n, trial in enumerate(trials) if trial.chosen), 0)
     return [
-        MeasuredMix(trial, [] if n == own else _flags(report, trial.limits, is_faster=n < own))
+        MeasuredMix(trial, [] if n == own else _flags(report, _needed(trials[n:]), is_faster=n < own))
         for n, trial in enumerate(trials)
     ]
+
+
+def _needed(trials: list[TradeOff]) -> dict[str, float]:
+    """For the first of them. The search bisects, so it would stop short at a more exact mix that failed."""
+    return {name: max(x.limits.get(name, 0) for x in trials) for name in trials[0].limits}
 
 
 def _flags(report: Report, limits: dict[str, float], *, is_faster: bool) -> list[str]:
@@ -35,4 +44,7 @@ def _flags(report: Report, limits: dict[str, float], *, is_faster: bool) -> list
         lower = [x for x in factors if x == "max_drift" or (x == "max_kl" and may_set_kl)]
         names = [x for x in sorted(lower, key=factors.__getitem__)[-1:] if factors[x] < 1]
     values = {name: "off" if name == "max_kl" and not may_set_kl else f"{limits[name]:g}" for name in names}
-    return [word for name, value in values.items() for word in (f"--{name.replace('_', '-')}", value)]
+    if may_set_kl and factors.keys() >= _POWERS.keys() and values.keys() & _POWERS:
+        scale = max(factors[name] ** (1 / power) for name, power in _POWERS.items())
+        values |= {name: f"{getattr(settings, name) * scale**power:.3g}" for name, power in _POWERS.items()}
+    return [word for name in sorted(values) for word in (f"--{name.replace('_', '-')}", values[name])]

@@ -170,11 +170,23 @@ def test_no_timing_takes_part_in_the_plot_or_in_an_offer(show):
     assert one == other
 
 
-@pytest.mark.parametrize(("task", "value"), [("classify", "0.05"), ("unknown", "off")])
-def test_a_number_for_kl_is_offered_only_where_a_softmax_is_known(task, value):
+@pytest.mark.parametrize(
+    ("task", "flags"), [("classify", "--max-drift 0.158 --max-kl 0.05"), ("unknown", "--max-kl off")]
+)
+def test_a_number_for_kl_is_offered_only_where_a_softmax_is_known(task, flags):
     report = advised(tasks=[records.Purpose(task=task, outputs=["logits"], reason="")]).model_copy(deep=True)
     report.search.trials[0].limits = {"max_drift": 0.04, "max_kl": 0.05}
-    assert measured_mixes(report)[0].flags == ["--max-kl", value]
+    assert measured_mixes(report)[0].flags == flags.split()
+
+
+def test_the_flags_of_a_mix_keep_the_order_of_the_search_and_pass_the_more_exact_mixes():
+    report = advised(tasks=[], settings=Settings(max_drift=0.04, max_kl=0.001)).model_copy(deep=True)
+    faster, own, exact = (mix.trial for mix in measured_mixes(report))
+    faster.limits = {"max_drift": 0.06, "max_kl": 0.0011}
+    own.limits = {"max_drift": 0.05, "max_kl": 0.004}
+    exact.limits = {"max_drift": 0.02, "max_kl": 0.0001}
+    flags = [" ".join(mix.flags) for mix in measured_mixes(report)]
+    assert flags == ["--max-drift 0.08 --max-kl 0.004", "", "--max-drift 0.02 --max-kl 0.00025"]
 
 
 def test_the_flags_of_a_mix_give_it_or_one_as_fast(tmp_path):
