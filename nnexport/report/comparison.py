@@ -1,5 +1,6 @@
 """The table of `nnexport bench A B C`."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import product
 
@@ -104,8 +105,8 @@ def _legend(benchmark: Benchmark) -> Iterator[str]:
         agreement = f" and agreement ({measures}) are" if measures else " is"
         yield f"Drift (a whole output's error){agreement} from each result's report."
     for row in benchmark.models:
-        if row.ok is None and row.difference is not None:
-            yield (
-                f"{row.model} has no report. On these inputs, it differs from {benchmark.reference} by "
-                f"{figure(row.difference)}."
-            )
+        if row.difference is not None:
+            amount = f"by {figure(row.difference)}" if math.isfinite(row.difference) else "altogether"
+            subject = f"{row.model} has no report. On these inputs, it"
+            subject = subject if row.ok is None else f"On these inputs, {row.model}"
+            yield f"{subject} differs from {benchmark.reference} {amount}."

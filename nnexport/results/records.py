@@ -336,7 +336,7 @@ class TradeOff(Record):
     measured: bool = False  # otherwise `budget_used` is an estimate
     chosen: bool = False
     time: float | None = None  # by the cost model, as a multiple of the result's
-    limits: dict[str, float] = {}  # if it was measured: the least of each limit that lets it through
+    limits: dict[str, float] = {}  # if it was measured: what it needs of each limit, with some room
 
 
 class Search(Record):
@@ -474,6 +474,7 @@ class BenchedModel(Record):
     agreement: float | None = None
     agreement_measure: str | None = None  # the task and its metric, as in "classify: same_label"
     difference: float | None = None  # of its outputs from the `reference`'s, on the timed inputs
+    unrelated: list[str] = []  # the outputs that are far from the `reference`'s, or have no match there
     timings: list[Timing] = []
 
 

@@ -43,7 +43,10 @@ def agreement(report: Report) -> tuple[str, float] | tuple[None, None]:
 
 
 def differences(lead: Entrant, expected: Batch, other: Entrant, actual: Batch) -> dict[str, float]:
-    """For each of `other`'s outputs that the lead has too: by its name, or else the nearest of its shape."""
+    """For `other`'s outputs, matched one to one with the lead's: by name, and then the nearest of a shape.
+
+    One without a match differs infinitely, unless it only comes on top of all that the lead has.
+    """
     fills = [value for x in (lead, other) if x.report for value in _padding_fills(x.report)]
 
     def apart(a: np.ndarray, b: np.ndarray) -> float:
@@ -51,12 +54,23 @@ def differences(lead: Entrant, expected: Batch, other: Entrant, actual: Batch) -
         real = ~(np.isin(a, fills) | np.isin(b, fills))
         return difference(a[real], b[real].astype(a.dtype))
 
-    found = {}
-    for name, y in _arrays(actual).items():
-        fitting = {key: x for key, x in _arrays(expected).items() if alike(x, y)}
-        if fitting:
-            found[name] = min(apart(x, y) for key, x in fitting.items() if key == name or name not in fitting)
-    return found
+    theirs, own, found = _arrays(expected), _arrays(actual), {}
+    pairs = [
+        (key != name, apart(x, y), key, name)
+        for key, x in theirs.items()
+        for name, y in own.items()
+        if alike(x, y)
+    ]
+    for _, amount, key, name in sorted(pairs):
+        if key in theirs and name not in found:
+            found[name] = amount
+            del theirs[key]
+    return {name: found.get(name, math.inf) for name in own if name in found or theirs}
+
+
+def unrelated(apart: dict[str, float]) -> list[str]:
+    """The outputs that differ by more than rounding explains."""
+    return [name for name, amount in apart.items() if amount > _UNRELATED]
 
 
 def on_outputs(lead: Entrant, other: Entrant, apart: dict[str, float]) -> Iterator[str]:
@@ -66,10 +80,14 @@ def on_outputs(lead: Entrant, other: Entrant, apart: dict[str, float]) -> Iterat
     if len(set(hashes)) > 1:
         yield f"{other} was made from other weights than {lead}, so each drifts from its own original."
     elif not apart:
-        yield f"No output of {other} has the shape of one of {lead}'s. They may not be the same model."
-    elif not hashes[1:] and (least := min(apart.values())) > _UNRELATED:
-        amount = f"by {figure(least)} of their deviation" if math.isfinite(least) else "altogether"
-        yield f"The outputs of {other} differ from {lead}'s {amount}: it is another model, or one drifts far."
+        yield f"{other} gives no array of numbers to compare with {lead}'s. They may not be the same model."
+    elif far := unrelated(apart):
+        most = max(apart.values())
+        amount = f"by {figure(most)} of their deviation" if math.isfinite(most) else "in shape or by NaN"
+        yield (
+            f"The outputs of {other} ({listed(far)}) differ from {lead}'s {amount}: it is another model, or "
+            "one drifts far."
+        )
     if apart and len(own) != len(theirs):
         yield f"{other} computes {listed(own)}, and {lead} computes {listed(theirs)}."
 

@@ -112,6 +112,7 @@ class _Race:
                 agreement=agreement,
                 agreement_measure=measure,
                 difference=max(apart.values(), default=None),
+                unrelated=fairness.unrelated(apart),
             )
             self.rows.append(row)
         self.warnings += fairness.on_reports(entrants, synthetic=self.data is None)

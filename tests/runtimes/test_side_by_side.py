@@ -156,10 +156,33 @@ def test_a_plain_file_takes_arrays_or_text_by_the_tokenizer_beside_it(fed):
 
 
 @pytest.mark.parametrize(
+    ("second", "unrelated"),
+    [
+        ("Neg(x)", []),
+        ("Add(x, x)", ["q"]),
+        ("Concat<axis = 1>(x, x)", ["q"]),
+        ("Log(x)", ["q"]),
+    ],
+)
+def test_outputs_of_other_names_are_matched_one_to_one(second, unrelated):
+    ours = "(float[n, 3] x) => (float[n, 3] y, float[n, 3] z) { y = Add(x, x)\nz = Neg(x) }"
+    theirs = f"(float[n, 3] x) => (float[n, ?] q, float[n, 3] p) {{ p = Add(x, x)\nq = {second} }}"
+    benchmark = compare(file("a.onnx", ours), file("b.onnx", theirs), batches=[8])
+    row = benchmark.models[1]
+    assert (row.difference > 1) == bool(unrelated) == any("(q) differ" in x for x in benchmark.warnings)
+    assert [x["unrelated"] for x in json.loads(benchmark.model_dump_json())["models"]] == [[], unrelated]
+
+
+def test_the_same_weights_with_other_code_are_noticed():
+    (found,) = compare(folder("a"), folder("b", DOUBLE.replace("Add", "Mul")), batches=[8]).warnings
+    assert "outputs of b (y) differ from a's" in found
+
+
+@pytest.mark.parametrize(
     ("graph", "warning"),
     [
-        (DOUBLE.replace("Add", "Sub"), "outputs of b.onnx differ from a's"),
-        ("(float[n, 3] x) => (float[n, 6] y) { y = Concat<axis = 1>(x, x) }", "No output of b.onnx has"),
+        (DOUBLE.replace("Add", "Sub"), "outputs of b.onnx (y) differ from a's by"),
+        ("(float[n, 3] x) => (float[n, 6] y) { y = Concat<axis = 1>(x, x) }", "(y) differ from a's in shape"),
         ("(float[n, 3] x) => (float[n, 3] z, float[n, 3] w) { z = Neg(x)\nw = Add(x, x) }", "computes z, w"),
     ],
 )
