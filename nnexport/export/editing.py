@@ -91,7 +91,7 @@ class Editor:
         ] = {}  # values that several nodes read, by what they were made from
         nodes = ir.traversal.RecursiveGraphIterator(model.graph)
         self._names = {value.name for node in nodes for value in node.outputs}
-        self._names.update(model.graph.initializers)
+        self._names.update(model.graph.initializers, (value.name for value in model.graph.inputs))
         self._numbers = itertools.count()
         self._constants: dict[object, tuple[ir.Value, np.ndarray]] = {}
 

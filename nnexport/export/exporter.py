@@ -111,6 +111,8 @@ def _export(graph: Graph, table: dict) -> Exported:
     exported.assumed = conditions.recorded(conditions.traced_inputs(result.exported_program, graph.inputs))
     values = _remove_marks(model, outputs)
     _name_interface(model, graph.inputs, graph.outputs)
+    for number, value in values:  # by name from here on, since a rewrite hands that to the new value
+        exported.taps.setdefault(str(value.name), []).extend(tapped[number])
     narrow_doubles(model)
     stable.exact_sigmoids(model)
     stable.flush_subnormal_weights(model)
@@ -120,8 +122,6 @@ def _export(graph: Graph, table: dict) -> Exported:
     portable.compare_wide_integers(model)
     portable.count_only_real_values(model)
     _name_nodes(exported)
-    for number, value in values:
-        exported.taps.setdefault(str(value.name), []).extend(tapped[number])
     return exported
 
 
