@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 import threading
 from functools import cache
@@ -125,6 +126,9 @@ def open_file(file: Path, threads: int | None) -> Guarded:
 
 def cause_of(error: Exception) -> str:
     """OpenVINO's messages begin with the places in its source that passed the error on."""
+    unconverted = r"-- (\S+) with a message|No conversion rule found for operations: (.+)"
+    if names := dict.fromkeys(map("".join, re.findall(unconverted, str(error)))):
+        return f"It cannot convert {', '.join(names)}."
     lines = (line for line in str(error).splitlines() if not line.startswith("Exception from"))
     return " ".join(" ".join(lines).split())[-500:]
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from nnexport.errors import InputError
-from nnexport.export.editing import RECURRENT, Editor, array, attribute, operand, rank, source
+from nnexport.export.editing import MOVING, RECURRENT, Editor, array, attribute, operand, rank, source
 from nnexport.export.exporter import Exported
 from nnexport.export.ordering import STABLE_SORT
 
@@ -28,7 +28,37 @@ def respelled(exported: Exported) -> Exported:
     for node in editor.each("Mod"):
         if node.outputs[0].dtype == ir.DataType.FLOAT:
             _exact_fmod(editor, node)
+    for node in editor.each("GridSample"):
+        if rank(source(node)) not in (4, None):
+            raise _refusal(result, node, "it samples only pictures, not volumes")
+    for node in editor.each("Reciprocal"):
+        _keep_sign_of_zero(editor, source(node))
     return result
+
+
+def _keep_sign_of_zero(editor: Editor, y: ir.Value) -> None:
+    """OpenVINO takes `-x` and `c * x` for `c * x + 0`, which is never -0, unless `c` is no constant.
+
+    `signbit`, `copysign` and `atan2` read that sign from a reciprocal.
+    """
+    pending, seen = [y], set()
+    while pending:
+        node = pending.pop().producer()
+        if node is None or node in seen or node.op_type not in (*MOVING, "Gather", "Neg", "Mul", "Div"):
+            continue
+        seen.add(node)
+        varying = [x for x in node.inputs if x and x.dtype == ir.DataType.FLOAT and array(x) is None]
+        pending += varying
+        if len(varying) != 1 or node.op_type not in ("Neg", "Mul", "Div"):
+            continue
+        if node.op_type == "Neg":
+            node.op_type = "Mul"
+            node.resize_inputs(2)
+            node.replace_input_with(1, editor.constant(np.float32(-1)))
+        editor.anchor, (x,) = node, varying
+        for index, factor in enumerate(node.inputs):
+            if (values := array(factor)) is not None and values.size == 1:
+                node.replace_input_with(index, editor.op("Where", editor.op("IsNaN", x), x, factor))
 
 
 def _plain_transform(editor: Editor, node: ir.Node, exported: Exported) -> None:
