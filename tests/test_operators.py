@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import nnexport
@@ -185,3 +186,91 @@ def test_a_complex_output_is_a_pair_in_the_file_and_complex_in_the_module(tmp_pa
     want = model(x := torch.randn(3, 4)).resolve_conj()
     torch.testing.assert_close(result.module(x), want)
     np.testing.assert_allclose(*run_plain(result, x=x), torch.view_as_real(want), atol=1e-6)
+
+
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_a_fourier_neural_operator(target, tmp_path):
+    def forward(m, x):
+        spectrum = torch.fft.rfft(x)
+        kept = torch.zeros(x.shape[0], 3, x.shape[2] // 2 + 1, dtype=torch.cfloat)
+        kept[:, :, :2] = torch.einsum("bix,iox->box", spectrum[:, :, :2], m.w)
+        return (torch.fft.irfft(kept, x.shape[2]),)
+
+    w = nn.Parameter(torch.randn(2, 3, 2, dtype=torch.cfloat))
+    model, result = exported(forward, torch.randn(4, 2, 8), tmp_path, "batch,2,length", target, w=w)
+    check(model, result, torch.randn(3, 2, 11), 1e-4)
+
+
+@pytest.mark.slow
+def test_complex_tensors_are_made_and_multiplied(tmp_path):
+    def forward(_, x):
+        z, kind = torch.complex(x, x.flip(1)), {"dtype": torch.cfloat}
+        made = [torch.ones(x.shape, **kind), torch.full(x.shape, 1 - 2j), z.new_zeros(x.shape), x.cfloat()]
+        made += [torch.ones_like(z), torch.full_like(z, 3j), x.new_full(x.shape, 2, **kind)]
+        made += [torch.empty(x.shape, **kind).copy_(x), torch.zeros_like(z, dtype=torch.float32)]
+        products = [
+            torch.einsum("bi,bj,bi->bj", z, z.conj(), z),
+            torch.outer(z[0], x[0]),
+            z @ torch.eye(3, **kind),
+        ]
+        products += [torch.tensordot(z, z, ([1], [1])), torch.inner(z, z), z[0].dot(z[0]), z.mv(z[0])]
+        products += [F.linear(z, z[0].expand(2, 3), z[0, :2]), z[:, :, None].bmm(z[:, None]), z.conj().sum(1)]
+        made += [torch.linspace(0, 1j, 3)]
+        return [torch.view_as_real(y) for y in (*(y + z for y in made), *products)]
+
+    check(*exported(forward, torch.randn(4, 3), tmp_path), torch.randn(5, 3), 1e-4)
+
+
+def test_a_rewritten_output_is_still_measured(tmp_path):
+    _, result = exported(
+        lambda m, x: m.fc(m.pool(x)),
+        torch.randn(8, 2, 6),
+        tmp_path,
+        pool=Net(lambda _, x: x.amax(1)),
+        fc=nn.Linear(6, 2),
+    )
+    assert {x.name: x.status for x in result.report.layers} == {"pool": "measured", "fc": "measured"}
+
+
+@pytest.mark.parametrize("axes", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_grid_is_reflected_before_it_is_rounded(axes, tmp_path):
+    def forward(m, x):
+        picture = m.picture.expand(x.shape[0], *m.picture.shape)
+        return [F.grid_sample(picture, x, "nearest", "reflection", corners) for corners in (False, True)]
+
+    shape, picture = (*[5] * axes, axes), nn.Parameter(torch.randn(2, *(1, 4, 5)[-axes:]))
+    model, result = exported(forward, torch.randn(4, *shape), tmp_path, picture=picture)
+    check(model, result, torch.cat([torch.randint(-24, 25, (20, *shape)) / 4, 3 * torch.randn(5, *shape)]))
+
+
+@pytest.mark.slow
+def test_openvino_refuses_to_sample_a_volume(tmp_path):
+    with pytest.raises(InputError, match="GridSample: it samples only pictures"):
+        exported(
+            lambda _, x: F.grid_sample(x, x, align_corners=True),
+            torch.randn(4, 2, 2, 2, 3),
+            tmp_path,
+            target="openvino",
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS[:2])
+def test_the_sign_of_a_computed_zero(target, tmp_path):
+    def forward(_, x):
+        signs = (-x, x * 2, x / -3, -x.flip(1) * 0.5, (-x)[:, :1], x * x.flip(1))
+        return *(torch.copysign(x.abs() + 1, y) for y in signs), torch.atan2(-x, x - 1)
+
+    x = torch.tensor([[0.0, -0.0, 1.0], [-0.0, 0.0, -2.0]])
+    check(*exported(forward, torch.randn(8, 3), tmp_path, target=target), x)
+
+
+def test_area_resizing_keeps_infinity_and_may_leave_nothing(tmp_path):
+    def forward(_, x):
+        return (F.interpolate(x, scale_factor=0.3, mode="area"),)
+
+    model, result = exported(forward, torch.randn(8, 2, 10), tmp_path, "batch,2,length")
+    for length in (3, 7, 23):
+        x = torch.randn(3, 2, length)
+        x[0], x[1, :, -1] = -INF, INF
+        check(model, result, x)

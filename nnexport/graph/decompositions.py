@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from nnexport.graph.complex_parts import COMPLEX
 from nnexport.graph.fourier import TRANSFORMS
 from nnexport.graph.graph import same, same_shape
 from nnexport.graph.selections import SELECTIONS
@@ -18,6 +19,7 @@ from nnexport.graph.substitutes import adaptive_windows, for_each_axis
 
 aten = torch.ops.aten
 
+_NEAREST, _BORDER, _REFLECTION = 1, 1, 2  # ATen's numbers for a mode of `grid_sample`, and two paddings
 _SOLVERS = (
     *(aten.inverse, aten.linalg_inv, aten.linalg_inv_ex, aten.cholesky_inverse),
     *(aten.linalg_solve, aten.linalg_solve_ex, aten.linalg_solve_triangular),
@@ -268,6 +270,18 @@ def _replicating_pad(self: Tensor, pad: Any, mode: str = "constant", value: Any 
     return self
 
 
+def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    """torch reflects a position and then rounds it. ONNX rounds first, and so differs at ties."""
+    if (mode, padding) != (_NEAREST, _REFLECTION):
+        return NotImplemented
+    sizes = torch.stack([grid.new_full((), size) for size in reversed(input.shape[2:])])
+    span, start = (sizes - 1, 0) if align_corners else (sizes, -0.5)
+    distance, period = ((grid + 1) * (span / 2)).abs(), 2 * span.clamp(min=1)
+    rest = distance - (distance / period).floor() * period
+    nearest = (torch.minimum(rest, period - rest) + start).round()
+    return aten.grid_sampler(input, (2 * nearest + 1) / sizes - 1, _NEAREST, _BORDER, False)
+
+
 def _fixing_rows(matrix: int = 0) -> Callable[..., Any]:
     """The export writes out the steps for one size of a matrix, so that size is fixed, and no other."""
 
@@ -331,6 +345,7 @@ def _digamma(self: Tensor) -> Tensor:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **TRANSFORMS,
     **SELECTIONS,
+    **COMPLEX,
     aten.copy.default: _copy,
     aten.put.default: _put,
     aten.repeat_interleave.Tensor: _repeats,
@@ -348,6 +363,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **{op.default: _fixing_rows() for op in _SOLVERS},
     aten.linalg_matrix_power.default: lambda self, n: _fixing_rows()(self) if n < 0 else NotImplemented,
     aten.cholesky_solve.default: _fixing_rows(matrix=1),
+    **dict.fromkeys(
+        (aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default), _grid_sample
+    ),
     aten.pad.default: _replicating_pad,
     **dict.fromkeys((aten.copysign.Tensor, aten.copysign.Scalar), _copysign),
     aten.scatter.src: _trimming(aten.scatter.src),

@@ -158,6 +158,7 @@ def adaptive_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
     """`count` windows along `axis`, short ones padded with their last element; and what is no padding."""
     length = x.shape[axis]
     window = torch.arange(count, device=x.device).unsqueeze(1)
+    count = torch.sym_max(count, 1)  # a small factor may leave no window
     start, end = window * length // count, ((window + 1) * length + count - 1) // count
     positions = start + torch.arange(length // count + 2, device=x.device)
     gathered = x.index_select(axis, torch.minimum(positions, end - 1).flatten())
@@ -168,7 +169,10 @@ def _over_windows(kind: str, x: Tensor, axis: int, count: int) -> Tensor:
     windows, is_own = adaptive_windows(x, axis, count)
     if kind == "max":
         return windows.amax(axis)
-    weights = is_own.to(x.dtype) / is_own.sum(1, keepdim=True).to(x.dtype)
+    # The copies of the last element share its weight: a weight of 0 would make NaN of infinity.
+    lengths, width = is_own.sum(1, keepdim=True), is_own.shape[1]
+    copies = torch.where(torch.arange(1, width + 1, device=x.device) < lengths, 1, width + 1 - lengths)
+    weights = 1 / (lengths * copies).to(x.dtype)
     return (windows * weights[(..., *[None] * (-axis - 1))]).sum(axis)
 
 
