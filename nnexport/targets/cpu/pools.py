@@ -53,7 +53,8 @@ class Pool(NamedTuple):
                 or not np.array_equal(positions, windows)
             ):
                 return None
-            if weights and not np.allclose(weights[0], (np.arange(windows.shape[1]) < size) / size, 1e-6, 0):
+            shares = (np.add.reduceat(x, np.arange(size), 1, np.float64) for x in weights)  # of each element
+            if not all(np.allclose(x, 1 / size, 1e-6, 0) for x in shares):
                 return None
         return kernel if 0 < math.prod(kernel) <= _LARGEST_WINDOW else None
 
