@@ -12,6 +12,7 @@ from torch import nn
 
 import nnexport
 from nnexport.errors import InputError
+from nnexport.runtimes.openvino import cause_of, library
 from tests.jobs import error, optimize, run_plain
 from tests.support import Net
 
@@ -274,3 +275,12 @@ def test_area_resizing_keeps_infinity_and_may_leave_nothing(tmp_path):
         x = torch.randn(3, 2, length)
         x[0], x[1, :, -1] = -INF, INF
         check(model, result, x)
+
+
+@pytest.mark.slow
+def test_openvino_names_what_it_cannot_convert():
+    text = "(float[1,1,2,2,3] x) => (float[1,1,1,2,2] y) { y = GridSample(x, x) }"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> g {text}')
+    with pytest.raises(Exception, match="GridSample") as caught:
+        library().Core().read_model(model.SerializeToString())
+    assert cause_of(caught.value) == "It cannot convert GridSample-20."
