@@ -284,3 +284,13 @@ def test_openvino_names_what_it_cannot_convert():
     with pytest.raises(Exception, match="GridSample") as caught:
         library().Core().read_model(model.SerializeToString())
     assert cause_of(caught.value) == "It cannot convert GridSample-20."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_indices_of_running_extremes_of_any_length(target, tmp_path):
+    model, result = exported(
+        lambda _, x: (*x.cummax(1), *x.cummin(1)), torch.randn(8, 6), tmp_path, "batch,length", target
+    )
+    for length in (1, 40):
+        check(model, result, torch.randn(3, length).round())

@@ -83,9 +83,11 @@ def _extremes(self: Tensor, dim: int, *, largest: bool) -> tuple[Tensor, Tensor]
     values = _accumulated("Max" if largest else "Min", x, -1)
     if x.is_floating_point():  # runtimes differ in the maximum of NaN and a number
         values = torch.where(x.isnan().to(x.dtype).cumsum(-1) > 0, math.nan, values)
-    records = torch.where((x == values) | (x != x), torch.arange(x.shape[-1], dtype=torch.int32), 0)
-    indices = _accumulated("Max", records, -1)
-    return values.to(self.dtype).movedim(-1, dim), indices.long().movedim(-1, dim)
+    # Each record begins a run, and gives it its index. OpenVINO would refuse a loop over integers.
+    is_record = ((x == values) | (x != x)).long()
+    runs = (is_record.cumsum(-1) - 1).clamp(min=0)
+    starts = torch.zeros_like(runs).scatter_add(-1, runs, is_record * torch.arange(x.shape[-1]))
+    return values.to(self.dtype).movedim(-1, dim), starts.gather(-1, runs).movedim(-1, dim)
 
 
 SCANNING: dict[Any, Callable[..., Any]] = {torch.ops.nnexport.scanned.default: _scan}
