@@ -126,6 +126,18 @@ def test_a_wider_budget_buys_what_the_summary_says(tmp_path):
     assert wide.ok and wide.arithmetic.int8 > tight.arithmetic.int8 + 0.3
 
 
+def test_a_mix_that_a_few_samples_misjudge_is_not_blamed_on_the_budget(tmp_path):
+    torch.manual_seed(0)
+    model = mlp(256, 1024, 1024, 4)
+    torch.manual_seed(3)  # the search's five samples drift more than the rest
+    data = list(torch.randn(400, 2, 256))
+    job = partial(optimize, model, folder=tmp_path, skip=[], task="regress", max_drift=0.022)
+    few = job(data[:24]).report
+    assert few.suggestion.cause == "samples" and "for lack of samples" in wording.arithmetic(few)[0]
+    many = job(data[: few.suggestion.samples]).report
+    assert many.ok and many.arithmetic.int8 > few.arithmetic.int8 + 0.1
+
+
 def test_without_samples_the_summary_says_what_they_would_buy(tmp_path):
     report = optimize(convolutions(), torch.randn(4, 8, 20, 20), tmp_path, skip=[]).report
     assert report.arithmetic.int8 == 0 and report.arithmetic.samples > 0.9

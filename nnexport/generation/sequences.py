@@ -18,7 +18,7 @@ from nnexport.generation.timeline import SCORING
 from nnexport.graph.original import Original, inference
 from nnexport.graph.program import find_padding, keep_outputs
 from nnexport.loading.companions import Companions
-from nnexport.loading.data.batches import RawBatch, is_mask
+from nnexport.loading.data.batches import Label, RawBatch, is_mask
 from nnexport.loading.data.binding import Binding
 from nnexport.loading.data.samples import Samples
 from nnexport.loading.messages import explained, listed
@@ -132,7 +132,8 @@ def _answered(source: Source, samples: Samples) -> Samples:
         inputs = {name: torch.tensor(x) for name, x in samples[index].items()}
         with inference(), explained("The model's own generate fails", f"Give {TARGET} in --data."):
             tokens = model.generate(**inputs, **greedy, **length, return_dict_in_generate=True).sequences
-        batches.append(RawBatch(samples.place(index), samples[index] | {TARGET: tokens.numpy()}))
+        place = samples.place(index)
+        batches.append(RawBatch(place, samples[index] | {TARGET: tokens.numpy()}, (Label(None, place),)))
     specs = [*(samples.specs or ()), TensorSpec(TARGET, (BATCH, "target"), "int64")]
     specs += [
         TensorSpec(name, (BATCH, *(f"{name}_{n}" for n in range(1, x.ndim))), x.dtype.name)

@@ -68,7 +68,7 @@ from nnexport.verdict.purposes import Purposes, find_purposes, without_unread_pa
 from nnexport.verdict.state import with_true_states
 from nnexport.workspace import ordinary_torch, workspace
 
-_IN_DOUBT = "More samples could buy more int8: it was within the budget, but these are too few to be sure."
+_IN_DOUBT = "More samples could buy more int8: a faster mix met the budget, on too few samples to be sure."
 
 
 @dataclass

@@ -21,6 +21,7 @@ from nnexport.results.records import Suggestion
 from nnexport.runtimes.scratch import Stopwatch
 from nnexport.tasks.choice import likely_tasks
 from nnexport.tasks.unknown import Unknown
+from nnexport.verdict import rule
 from nnexport.verdict.budget import Budget, Drift
 from nnexport.verdict.purposes import Purposes
 
@@ -91,8 +92,11 @@ def _changes(
         flags = [word for name in names for word in ("--task", name)]
         budget = chooser.budget.for_purposes(replace(purposes, found=found))
         yield partial(Suggestion, cause="task", flags=flags), _searched_again(chooser, mix, budget)
-    if doubt and (count := _samples_to_settle(doubt, chooser.split, chooser.budget)):
+    count = _samples_to_settle(doubt.drift, chooser.split, chooser.budget) if doubt else None
+    if doubt and count:
         yield partial(Suggestion, cause="samples", samples=count), _forms(mix, doubt.chosen)
+    if count or not doubt:  # where samples cannot settle that mix, they cannot settle a faster one
+        yield from _misjudged(chooser, mix, shipped)
     # A number for --max-kl says that a softmax follows, so it is offered only where the task is known.
     known = all(x.task != Unknown.name for x in purposes.found)
     if limits := _wider_limits(mix, shipped, {"max_drift", "max_kl"} if known else {"max_drift"}):
@@ -103,6 +107,29 @@ def _changes(
             max_kl=limits.get("max_kl", mix.budget.max_kl),
         )
         yield partial(Suggestion, cause="budget", flags=flags), _searched_again(chooser, mix, budget)
+
+
+def _misjudged(chooser: Chooser, mix: Mix, shipped: Forms) -> Iterator[tuple[partial[Suggestion], Forms]]:
+    """A mix that missed the search's margin on its few samples, and keeps it with the held-out ones added."""
+    split, time = chooser.split, mix.speeds.costs.time
+    near = (forms for forms, trial in mix.refused if trial.worst and rule.limit_used(trial.worst) <= 1)
+    faster = [forms for forms in near if time(shipped) >= _WORTH_SAYING * time(forms)]
+    if not faster or _has_spare_samples(split):
+        return
+    forms = max(faster, key=time)
+    both = replace(split.search, indices=[*split.search.indices, *split.held_out.indices])
+    validation = chooser.int8_share(replace(chooser.validation(chooser.budget), samples=both))
+    if validation.holds(contender := mix.contender(forms, chooser.scratch)):
+        budget = replace(validation.budget, questioner=None, rounded=True)
+        if count := _samples_to_settle(contender.measure(budget, both), split, budget):
+            yield (
+                partial(Suggestion, cause="samples", samples=max(count, _ENOUGH_SAMPLES), at_most=True),
+                forms,
+            )
+
+
+def _has_spare_samples(split: Split) -> bool:
+    return len(split.calibration) + len(split.search) + len(split.held_out) < split.distinct
 
 
 def _forms(mix: Mix, chosen: Precisions) -> Forms:
@@ -120,19 +147,15 @@ def _searched_again(chooser: Chooser, mix: Mix, budget: Budget) -> Forms:
     return mix.forms
 
 
-def _samples_to_settle(doubt: Doubt, split: Split, budget: Budget) -> int | None:
+def _samples_to_settle(drift: Drift, split: Split, budget: Budget) -> int | None:
     """An interval narrows with the root of the samples' number. None if no more of them would be drawn."""
-    if len(split.calibration) + len(split.search) + len(split.held_out) < split.distinct:
+    if _has_spare_samples(split):
         return None
-    gaps = [
-        (x.high - x.value, x.limit - x.value) for x in doubt.drift.figures if x.high and x.value is not None
-    ]
+    gaps = [(x.high - x.value, x.limit - x.value) for x in drift.figures if x.high and x.value is not None]
     if budget.max_loss is not None:
-        gaps.append(
-            (doubt.drift.loss.high - doubt.drift.loss.value, budget.max_loss - doubt.drift.loss.value)
-        )
+        gaps.append((drift.loss.high - drift.loss.value, budget.max_loss - drift.loss.value))
     more = max([_LEAST_MORE, *((width / max(room, 1e-30)) ** 2 for width, room in gaps)])
-    count = samples_for(math.ceil(doubt.drift.samples * more))
+    count = samples_for(math.ceil(drift.samples * more))
     step = 10 ** (len(str(count)) - 1)
     return math.ceil(count / step) * step if more <= _MOST_MORE else None
 

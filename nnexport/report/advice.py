@@ -3,18 +3,13 @@
 import glob
 from collections.abc import Iterator
 
-from nnexport import formatting
 from nnexport.report import wording
-from nnexport.report.mixes import measured_mixes
 from nnexport.report.offers import worth_keeping
 from nnexport.results.records import Advice, Layer, Report, Speed
 from nnexport.verdict import rule
 
-_FEW_SAMPLES = 16  # below this, drift moves a lot with the choice of samples
 _NEAR_BUDGET = 0.8
 _FASTER_WITH_AMX = {"cpu": "openvino"}
-_CLEAR_GAIN = 1.15
-_MOST_OVER = 5  # times the budget; a mix that drifts more is not advised
 ROUNDING = 1e-5  # float32 noise: no layer is to blame for less
 
 
@@ -97,23 +92,19 @@ def _on_made_up_data(report: Report) -> Iterator[Advice]:
 
 
 def _on_few_samples(report: Report) -> Iterator[Advice]:
-    is_few = not report.data.synthetic and report.data.held_out < _FEW_SAMPLES
-    if is_few and (report.ok or report.precision != "fp32"):
-        judged = formatting.count(report.data.held_out, "sample")
-        yield Advice(text=f"Drift was judged on only {judged}. Give a hundred or more.")
+    if report.ok or report.precision != "fp32":
+        yield from (Advice(text=text) for text in wording.few_samples(report))
 
 
 def _on_speed(report: Report) -> Iterator[Advice]:
     """The change that gains most comes first."""
     if not report.ok:
         return
-    found, changes = report.suggestion, list[tuple[float, Advice]]()
+    found, changes = wording.faster_change(report), list[tuple[float, Advice]]()
     if found and not (found.cause == "samples" and report.data.synthetic):
         changes.append((found.speedup, Advice(text=wording.suggestion(found), flags=found.flags)))
     if report.speed and wording.is_slower(report):
         changes.append((1 / report.speed.speedup, _against_a_slowdown(report, report.speed)))
-    elif wording.gains_little(report) and not found:
-        changes += _faster_mix(report)
     yield from (advice for _, advice in sorted(changes, key=lambda change: -change[0]))
     if wording.gains_little(report) and report.settings.precision != "fp32" and report.settings.keep_float:
         yield Advice(text="It gains little or no speed. Try keeping fewer layers in float.")
@@ -131,16 +122,6 @@ def _against_a_slowdown(report: Report, speed: Speed) -> Advice:
     text = f"The stock export, whose sizes are fixed, is {gain}."
     text += " If you serve one size only, fix it too." * bool(fixed)
     return Advice(text=text, flags=[word for spec in fixed for word in ("--input", str(spec))])
-
-
-def _faster_mix(report: Report) -> Iterator[tuple[float, Advice]]:
-    """The most exact of those that the search measured and that would clearly gain."""
-    for trial, flags in reversed(measured_mixes(report)):
-        gain = 1 / (trial.time or 1)
-        if flags and gain >= _CLEAR_GAIN and rule.severity(trial.budget_used) <= _MOST_OVER:
-            text = f"If your task allows more drift, a wider budget should make it about {gain:.1f}x as fast."
-            yield gain, Advice(text=text, flags=flags)
-            return
 
 
 def _on_target(report: Report) -> Iterator[Advice]:

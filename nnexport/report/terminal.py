@@ -87,7 +87,7 @@ def _grid(sections: Sequence[Section]) -> Table:
 
 
 def _sections(report: Report, layer_count: int, width: int) -> list[Section]:
-    answers = [wording.agreement(report, x) for x in wording.agreements(report)] + wording.answers(report)
+    answers = wording.answers(report) + [wording.agreement(report, x) for x in wording.agreements(report)]
     return [
         ("Answers", "", [*map(plain, answers), *(plain(text, "dim") for text in wording.no_task(report))]),
         ("Problem", "red", _capped([plain(text) for text in report.problems], "problem")),
@@ -128,7 +128,7 @@ def _speed(report: Report) -> list[Text]:
     arithmetic = [plain(text) for text in wording.arithmetic(report)]
     if (speed := report.speed) is None:
         return [Text("not measured", "dim")] * bool(report.gpu) + arithmetic
-    line = _line(wording.speed_gain(speed))
+    line = _line(wording.speed_headline(report, speed))
     line.stylize("green" if speed.speedup >= 1 else "yellow")
     line.append(f": fp32 {formatting.duration(speed.fp32_ms)} -> {formatting.duration(speed.result_ms)}")
     line.append(formatting.visible(f", {wording.speed_setting(report, speed)}"), "dim")
@@ -204,8 +204,10 @@ def _passes(report: Report) -> list[Text]:
 
 
 def _footer(report: Report, path: str | Path | None) -> Iterator[Text]:
-    said = report.suggestion and (wording.suggestion(report.suggestion), report.suggestion.flags)
-    for advice in (x for x in report.advice[:1] if (x.text, x.flags) != said):  # that is the line "Faster"
+    faster = wording.faster_change(report)
+    said = faster and (wording.suggestion(faster), faster.flags)  # in the line "Faster"
+    urgent = [*report.advice[:1], *(x for x in report.advice[1:] if x.text in wording.few_samples(report))]
+    for advice in (x for x in urgent if (x.text, x.flags) != said):
         yield Text.assemble(("Next".ljust(_GUTTER), "bold"), plain(advice.text))
         if advice.flags:
             yield Text(" " * _GUTTER + formatting.visible(wording.arguments(report, advice.flags)), "cyan")

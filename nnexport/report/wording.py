@@ -14,6 +14,7 @@ from typing import Any
 from nnexport import keywords
 from nnexport.compare.bounds import WHOLE
 from nnexport.formatting import count, duration, figure, file_size, share
+from nnexport.report.mixes import measured_mixes
 from nnexport.results.records import (
     Agreement,
     Figure,
@@ -34,7 +35,9 @@ from nnexport.verdict.rule import amount, place, severity, urgency
 _LOADING_FLAGS = ("--data", "--code", "--args", "--weights", "--preprocess", "--metric", "--task")
 _MESSAGES = {"problems", "doubts", "warnings", "notes", "detail", "fixed"}  # the fields that hold them
 _MESSAGES |= {"reason", "precision_reason", "scores_reason"}
-_SLOWER, _SMALL_GAIN = 0.95, 1.1  # speed-ups
+_SLOWER, _SMALL_GAIN, _CLEAR_GAIN = 0.95, 1.1, 1.15  # speed-ups
+_MOST_OVER = 5  # times the budget; a mix that drifts more is not advised
+_FEW_HELD_OUT, _ENOUGH_SAMPLES = 16, 100  # with fewer, drift moves a lot with the choice of samples
 _MUCH = 0.1
 _KEPT_IN_FLOAT = {
     "budget": "is float to hold the budget",
@@ -88,9 +91,12 @@ def speed_gain(speed: Speed) -> str:
     return _gain(speed.fp32_ms / max(speed.result_ms, 1e-9), "faster", "slower", "same speed")
 
 
+def speed_headline(report: Report, speed: Speed) -> str:
+    return speed_gain(speed) + " for one decoding step" * bool(report.generation)
+
+
 def speed_setting(report: Report, speed: Speed) -> str:
-    timed = "one decoding step" if report.generation else shapes(speed.shapes)
-    return f"{count(report.settings.threads, 'thread')}, {timed}"
+    return count(report.settings.threads, "thread") + f", {shapes(speed.shapes)}" * (not report.generation)
 
 
 def engine_size(report: Report) -> list[str]:
@@ -162,6 +168,19 @@ def labels(report: Report) -> list[str]:
 def evidence(report: Report) -> str:
     kind = "synthetic" if report.data.synthetic else "held-out"
     return count(report.data.held_out, f"{kind} sample") + (", simulated on CPU" if report.simulated else "")
+
+
+def few_samples(report: Report) -> list[str]:
+    """One line if the verdict rests on few samples because few were given."""
+    data = report.data
+    given = data.distinct or data.total
+    if data.synthetic or data.held_out >= _FEW_HELD_OUT or given >= _ENOUGH_SAMPLES:
+        return []
+    yours = count(given, "distinct sample" if given < data.total else "sample")
+    if data.held_out >= given:
+        return [f"Drift was judged on only {yours}. Give a hundred or more."]
+    verb = "was" if data.held_out == 1 else "were"
+    return [f"{data.held_out} of your {yours} {verb} held out. Give a hundred or more in all."]
 
 
 def engine(report: Report) -> str | None:
@@ -285,7 +304,8 @@ def agreements(report: Report) -> list[Agreement]:
 
 
 def agreement(report: Report, found: Agreement) -> str:
-    return f"{', '.join(found.outputs)}: " * bool(report.other_agreements) + found.summary
+    outputs = f"{', '.join(found.outputs)}: " * bool(report.other_agreements)
+    return outputs + "with the earlier tokens given, " * bool(report.answers) + found.summary
 
 
 def no_task(report: Report) -> list[str]:
@@ -306,16 +326,35 @@ def purpose(report: Report, output: Output) -> str:
 
 
 def arithmetic(report: Report) -> list[str]:
-    """One line: the share in int8, and the cause that keeps most of the rest in float, if that is much."""
+    """One line: the share in int8, the cause that keeps most in float, and what was never a candidate."""
     if (found := report.arithmetic) is None:
         return []
-    most, cause = max((getattr(found, name), text) for name, text in _KEPT_IN_FLOAT.items())
-    return [f"{found.int8:.0%} of the arithmetic is int8" + f"; {most:.0%} {cause}" * (most >= _MUCH)]
+    causes = dict(_KEPT_IN_FLOAT)
+    if report.suggestion and report.suggestion.cause == "samples" and report.data.calibration:
+        causes["budget"] = "is float for lack of samples"
+    shares = [(getattr(found, name), text) for name, text in causes.items()]
+    rest = 1 - found.int8 - sum(part for part, _ in shares)
+    formless = "has no int8 form (attention, for example, has none)"
+    if report.settings.keep_float or report.state:
+        formless = "is kept in float or has no int8 form"
+    large = [f"{part:.0%} {text}" for part, text in (max(shares), (rest, formless)) if part >= _MUCH]
+    return ["; ".join([f"{found.int8:.0%} of the arithmetic is int8", *large])]
+
+
+def faster_change(report: Report) -> Suggestion | None:
+    """The suggestion or, if the result gains little, the most exact measured mix that would clearly gain."""
+    if report.suggestion or not (report.ok and gains_little(report)) or is_slower(report):
+        return report.suggestion
+    for trial, flags in reversed(measured_mixes(report)):
+        gain = 1 / (trial.time or 1)
+        if flags and gain >= _CLEAR_GAIN and severity(trial.budget_used) <= _MOST_OVER:
+            return Suggestion(cause="budget", flags=flags, speedup=gain)
+    return None
 
 
 def faster(report: Report) -> list[str]:
     """One line: the change that would buy speed."""
-    if (found := report.suggestion) is None:
+    if (found := faster_change(report) if report.advice else report.suggestion) is None:
         return []
     flags, gain = arguments(report, found.flags), f"{_how_much(found)} with"
     match found.cause:
@@ -334,7 +373,7 @@ def suggestion(found: Suggestion) -> str:
             return f"If the task is to {names}, saying so makes it {_how_much(found)}."
         case "samples":
             return f"Give {found.samples:,} real samples, which would make it {_how_much(found)}."
-    return f"If your task allows more drift, a wider budget makes it {_how_much(found)}."
+    return f"If your task allows more drift, a wider budget should make it {_how_much(found)}."
 
 
 def _how_much(found: Suggestion) -> str:
@@ -434,13 +473,19 @@ def generation(report: Report) -> list[str]:
 def answers(report: Report) -> list[str]:
     if (found := report.answers) is None:
         return []
-    equal = f"{found.equal} of {found.prompts} answers of up to {found.tokens} tokens equal the original's"
+    equal = (
+        f"{found.equal} of {found.prompts} answers equal the original's (up to {found.tokens} tokens each)"
+    )
     if found.equal == found.prompts:
         return [equal]
-    usual, worst = less_likely(found.usual_gap), less_likely(found.largest_gap)
-    gaps = worst if usual == worst else f"usually {usual}, and at worst {worst}"
-    return [equal, f"where they part, it finds our token {gaps}"]
+    usual, worst = _less_likely(found.usual_gap), _less_likely(found.largest_gap)
+    spread = f" (the median; {worst} at worst)" * (usual != worst)
+    return [equal, f"at the first difference, {token_gap(found.usual_gap)}{spread}"]
 
 
-def less_likely(gap: float | None) -> str:
-    return f"{share(-math.expm1(-severity(gap)))} less likely"
+def token_gap(gap: float | None) -> str:
+    return f"the original rates the result's token {_less_likely(gap)} less likely than its own"
+
+
+def _less_likely(gap: float | None) -> str:
+    return share(-math.expm1(-severity(gap)))

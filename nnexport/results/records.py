@@ -191,7 +191,7 @@ class Suggestion(Record):
     speedup: float
     flags: list[str] = []
     samples: int | None = None  # how many to give
-    at_most: bool = False  # the faster mix could not be measured, so the budget may allow less
+    at_most: bool = False  # too few samples measured the faster mix, so the budget may allow less
 
 
 class Arithmetic(Record):
@@ -259,6 +259,7 @@ class Generation(Record):
 class AnswerPair(Record):
     """One prompt: what both models answered alike, and how each went on."""
 
+    item: str = ""  # the sample that it came from
     prompt: str
     shared: str
     reference: str

@@ -136,18 +136,22 @@ class AgreementTally:
         return labels[row].origin if row < len(labels) else None
 
     def _name(self, number: int) -> str:
-        """A report is passed on, so it names no folder."""
         if not (origin := self._origin(number)):
             sample, row = self.places[number]
             return f"sample {sample}" + f", row {row}" * bool(row)
-        line = re.match(r"line \d+ of ", origin)
-        return (line[0] if line and os.sep in origin else "") + origin.rpartition(os.sep)[2]
+        return without_folder(origin)
 
     def _text(self, number: int) -> str | None:
         (sample, row), own = self.places[number], self.task.own
         if not own.has_tokenizer or (ids := self.samples[sample].get(IDS)) is None or ids.ndim != 2:
             return None
         return _cut(own.tokenizer.decode(ids[row].tolist()))
+
+
+def without_folder(origin: str) -> str:
+    """A report is passed on, so it names no folder."""
+    place = re.match(r"(line|sample) \d+ of ", origin)
+    return (place[0] if place and os.sep in origin else "") + origin.rpartition(os.sep)[2]
 
 
 def _cut(text: str) -> str:

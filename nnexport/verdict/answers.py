@@ -25,6 +25,7 @@ from nnexport.runtimes.decoding.options import LACKING, make_options
 from nnexport.runtimes.decoding.search import decode
 from nnexport.tensors import Batch
 from nnexport.verdict import rule
+from nnexport.verdict.agreement import without_folder
 from nnexport.verdict.outputs import Limits
 
 _PROMPT, _ANSWER = 32, 32  # the most tokens of each
@@ -39,6 +40,7 @@ def gap_limit(max_kl: float) -> float:
 
 
 class _Compared(NamedTuple):
+    sample: int
     row: Continuation
     others: Batch
     shared: int  # tokens before the answers part
@@ -61,7 +63,7 @@ class Questioner:
         """
         generator, found, figures = Generator(decoder, self.files), list[_Compared](), list[Figure]()
         for look, count in enumerate(_DRAWS, looks + 1):
-            batches = [samples.samples[index] for index in samples.indices[len(found) : count]]
+            batches = {index: samples.samples[index] for index in samples.indices[len(found) : count]}
             found += (self._compared(decoder, *each) for each in _answered(generator, batches))
             if limits.max_kl is None:
                 break
@@ -78,15 +80,15 @@ class Questioner:
             largest_gap=parted[0].gap if parted else 0.0,
         )
         if shown:
-            answers.examples = [self._pair(generator, x) for x in (parted or found)[:_SHOWN]]
+            answers.examples = [self._pair(generator, x, samples) for x in (parted or found)[:_SHOWN]]
         return answers, figures
 
-    def _compared(self, decoder: Decoder, row: Continuation, others: Batch) -> _Compared:
+    def _compared(self, decoder: Decoder, sample: int, row: Continuation, others: Batch) -> _Compared:
         for position, logits in enumerate(self._logits(decoder, row, others)):
             scores = row.scores(logits, row.new[:position])
             if (gap := float(scores.max() - scores[row.new[position]])) != 0:
-                return _Compared(row, others, position, gap)
-        return _Compared(row, others, len(row.new), 0.0)
+                return _Compared(sample, row, others, position, gap)
+        return _Compared(sample, row, others, len(row.new), 0.0)
 
     def _logits(self, decoder: Decoder, row: Continuation, others: Batch) -> Iterator[np.ndarray]:
         """The original's, for each of the row's new tokens."""
@@ -100,8 +102,8 @@ class Questioner:
     def _scored(self, decoder: Decoder, tokens: list[int], others: Batch) -> np.ndarray:
         return self.original(others | {decoder.names.tokens: np.array([tokens], np.int64)})[LOGITS][0]
 
-    def _pair(self, generator: Generator, compared: _Compared) -> AnswerPair:
-        row, others, shared, gap = compared
+    def _pair(self, generator: Generator, compared: _Compared, part: Part) -> AnswerPair:
+        sample, row, others, shared, gap = compared
         own = replace(row, new=row.new[:shared])
         while not own.done and len(own.new) < shared + _SHOWN_TOKENS:
             own.extend(self._scored(generator.decoder, own.prompt + own.new, others)[-1])
@@ -113,6 +115,7 @@ class Questioner:
         prompt, common = text(before), text(before + row.new[:shared])
         reference, result = (text(before + new[: shared + _SHOWN_TOKENS]) for new in (own.new, row.new))
         return AnswerPair(
+            item=without_folder(part.samples.origins[part.samples.locate(sample)[0]]),
             prompt=prompt or text(row.source[-2 * _PROMPT :]),
             shared=common.removeprefix(prompt),
             reference=reference.removeprefix(common),
@@ -121,11 +124,11 @@ class Questioner:
         )
 
 
-def _answered(generator: Generator, batches: list[Batch]) -> Iterator[tuple[Continuation, Batch]]:
+def _answered(generator: Generator, batches: dict[int, Batch]) -> Iterator[tuple[int, Continuation, Batch]]:
     """A decoder continues the first half of each sample. After an encoder, it begins as it does in use."""
-    decoder, alike = generator.decoder, defaultdict(list)
+    decoder, alike = generator.decoder, defaultdict[float, dict[int, Continuation]](dict)
     options, context = make_options(generator.config, _GREEDY), decoder.generation.context
-    for batch in batches:
+    for sample, batch in batches.items():
         others = {spec.name: batch[spec.name] for spec in decoder.others}
         tokens = batch[decoder.names.tokens][0].tolist()
         prompt = decoder.generation.start or tokens[: min(_PROMPT, len(tokens) // 2)]
@@ -135,13 +138,13 @@ def _answered(generator: Generator, batches: list[Batch]) -> Iterator[tuple[Cont
         (row,) = generator.rows([prompt], others, options.model_copy(update={"max_new_tokens": count}))
         if others:
             decode(decoder, [row], heard)
-            yield row, others
+            yield sample, row, others
         else:
-            alike[count].append(row)
+            alike[count][sample] = row
     for rows in alike.values():
         for start in range(0, len(rows), _DRAWS[0]):
-            decode(decoder, rows[start : start + _DRAWS[0]], {})
-        yield from ((row, {}) for row in rows)
+            decode(decoder, list(rows.values())[start : start + _DRAWS[0]], {})
+        yield from ((sample, row, {}) for sample, row in rows.items())
 
 
 def _figure(gaps: list[float], limit: float, looks: int, rounded: bool) -> Figure:

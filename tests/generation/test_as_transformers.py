@@ -316,6 +316,17 @@ def test_whisper_finds_its_language_and_task_in_the_models_configuration(made, t
 
 
 @slow
+def test_an_example_answer_names_its_recording(made, tmp_path):
+    (recordings := tmp_path / "recordings").mkdir()
+    for n, sound in enumerate(np.random.default_rng(0).uniform(-1, 1, (4, 8000))):
+        soundfile.write(recordings / f"{n}.wav", sound, 16000)
+    folder = made("whisper")[2].parent / "model"
+    report = jobs.optimize(folder, recordings, tmp_path, generate=True, precision="fp32").report
+    items = {pair.item for pair in report.answers.examples}
+    assert len(items) == 3 and items < {f"{n}.wav" for n in range(4)}
+
+
+@slow
 def test_run_transcribes_a_folder(made, tmp_path):
     (model, tokenizer, folder), expected = made("whisper"), []
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)

@@ -169,7 +169,9 @@ def with_parts(output, **values):
 
 
 def answers(text="Paris"):
-    pair = records.AnswerPair(prompt=text, shared="It is ", reference=text, result="Lyon", gap=0.05)
+    pair = records.AnswerPair(
+        item="a.wav", prompt=text, shared="It is ", reference=text, result="Lyon", gap=0.05
+    )
     return records.Answers(prompts=16, tokens=32, equal=12, usual_gap=0.01, largest_gap=0.05, examples=[pair])
 
 

@@ -60,7 +60,7 @@ def test_synthetic_figures_ask_for_data():
 def test_a_budget_that_costs_speed_can_be_widened():
     wider = Suggestion(cause="budget", flags=["--max-kl", "0.04"], speedup=1.52)
     (advice,) = advise(make_report(suggestion=wider))
-    assert advice.flags == ["--max-kl", "0.04"] and "wider budget makes it about 1.5x as fast" in advice.text
+    assert advice.flags == ["--max-kl", "0.04"] and "budget should make it about 1.5x as fast" in advice.text
     assert flags(speed=Speed(fp32_ms=1, result_ms=1, speedup=1, shapes={})) == []  # none is offered untried
 
 

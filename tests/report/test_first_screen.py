@@ -116,6 +116,20 @@ def test_a_page_whose_answers_differ_shows_them(show, width):
     assert page.texts("#changes p") == ["row 7: <b>fine</b>", "positive", "negative"]
 
 
+def test_a_decoders_page_leads_with_its_equal_answers_and_no_card_is_alone(show):
+    page = show(decoder_report().model_copy(update={"agreement": agreement(0.96), "task": None}), width=1200)
+    assert page.texts(".tiles .big")[0] == "75.0% equal" and "same label" in page.texts("#agreement")[0]
+    tops = page.evaluate("[...document.querySelectorAll('.tiles > *')].map(e => e.offsetTop)")
+    assert [tops.count(top) for top in sorted(set(tops))] == [3, 2]
+
+
+def test_without_a_task_the_first_screen_names_the_flag(show):
+    tasks = [records.Purpose(task="unknown", outputs=["logits"], reason="")]
+    page = show(make_report(tasks=tasks), width=1200, height=700)
+    assert "--task says what the model is for" in page.texts("#no-task")[0]
+    assert page.evaluate("byId('no-task').getBoundingClientRect().bottom") < 700
+
+
 @pytest.mark.parametrize("labelled", [False, True])
 @pytest.mark.parametrize(("limit", "state"), [(10, None), (4.5, "close to"), (3, "over")])
 def test_a_loss_that_is_close_to_its_budget_gets_advice(show, labelled, limit, state):

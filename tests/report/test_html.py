@@ -336,7 +336,8 @@ def test_a_decoder_shows_its_answers_side_by_side_and_what_was_timed(show):
     assert page.texts(".pair div p") == ["It is Paris", "It is Lyon"]
     assert len(set(page.evaluate("[...document.querySelectorAll('.pair div')].map(e => e.offsetTop)"))) == 1
     assert "12 of 16 answers" in page.texts("#answers")[0] and "4.9% less likely" in page.texts(".pair")[0]
-    assert "one decoding step" in page.texts("#speed")[0]
+    assert page.texts("#speed .big") == ["2.01x faster for one decoding step"]
+    assert page.texts(".pair > p")[0] == "a.wav: Paris"
     assert page.texts("#task .big") == ["perplexity 30,980 \u2192 30,990"]
 
 

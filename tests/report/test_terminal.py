@@ -8,8 +8,28 @@ from nnexport import formatting
 from nnexport.report.advice import advise
 from nnexport.report.html import render
 from nnexport.report.terminal import print_summary
-from nnexport.results.records import Advice, Data, Layer, Output, Pass, Size, Speed, Suggestion
-from tests.report.samples import HOSTILE_NAMES, make_report, measured, resnet_layers, scores
+from nnexport.results.records import (
+    Advice,
+    Agreement,
+    Arithmetic,
+    Data,
+    Layer,
+    Output,
+    Pass,
+    Settings,
+    Size,
+    Speed,
+    Suggestion,
+)
+from tests.report.samples import (
+    HOSTILE_NAMES,
+    SEARCH,
+    decoder_report,
+    make_report,
+    measured,
+    resnet_layers,
+    scores,
+)
 
 
 def summary(report, width=80):
@@ -90,6 +110,52 @@ def test_the_change_that_buys_speed_is_said_once():
     report = make_report(suggestion=Suggestion(cause="task", flags=["--task", "classify"], speedup=1.6))
     report.advice = advise(report)
     assert summary(report).count("--task classify") == summary(report).count("1.6x") == 1
+
+
+def said(report):
+    report.advice = advise(report)
+    return " ".join(summary(report).split())
+
+
+def given(total, held_out):
+    return Data(synthetic=False, total=total, calibration=0, search=0, held_out=held_out, layers=1)
+
+
+def test_a_faster_mix_stands_under_faster_and_hides_no_word_on_few_samples():
+    speed = Speed(fp32_ms=1.02, result_ms=1, speedup=1.02, shapes={})
+    text = said(make_report(speed=speed, search=SEARCH, data=given(24, 9)))
+    assert "Faster about 1.3x as fast with --max-drift 0.33" in text and text.count("--max-drift") == 1
+    assert "Next 9 of your 24 samples were held out. Give a hundred or more in all." in text
+
+
+def test_only_who_gave_few_samples_is_asked_for_more():
+    assert "judged on only 9 samples" in said(make_report(data=given(9, 9)))
+    assert "a hundred" not in said(make_report(data=given(200, 8)))
+
+
+def test_a_decoder_leads_with_its_equal_answers_and_says_what_was_timed():
+    report, share = decoder_report(), {"value": 0.96, "low": 0.9, "high": 1, "samples": 16}
+    report.agreement = Agreement(task="classify", metric="same_label", summary="same label", **share)
+    assert (
+        "Answers 12 of 16 answers equal the original's (up to 32 tokens each) at the first difference, the "
+        "original rates the result's token 1.0% less likely than its own (the median; 4.9% at worst) with "
+        "the earlier tokens given, same label"
+    ) in said(report)
+    assert "Speed 2.01x faster for one decoding step: fp32" in said(report)
+
+
+@pytest.mark.parametrize(
+    ("shares", "kept", "rest"),
+    [
+        ({"int8": 0.62}, [], "; 38% has no int8 form"),
+        ({"int8": 0.3, "budget": 0.5}, [], "; 50% is float to hold the budget; 20% has no int8 form"),
+        ({"int8": 0.62}, ["fc"], "; 38% is kept in float or has no int8 form"),
+        ({"int8": 0.95}, [], " Size"),
+    ],
+)
+def test_a_large_share_in_float_has_a_cause(shares, kept, rest):
+    report = make_report(arithmetic=Arithmetic(**shares), settings=Settings(keep_float=kept))
+    assert f"of the arithmetic is int8{rest}" in said(report)
 
 
 def test_a_loss_is_called_one():

@@ -44,6 +44,8 @@ def test_a_token_that_flips_only_in_free_generation(margin, ok, tmp_path):
     assert report.answers.equal == 0 and report.answers.largest_gap == pytest.approx(margin, rel=0.01)
     pair = report.answers.examples[0]
     assert (pair.shared, pair.reference[:4], pair.result[:4]) == (" 0", " 2 3", " 1 2")
+    for shown in report.answers.examples:
+        assert shown.prompt.split() == list(map(str, ids[int(shown.item.split()[1]), :4]))
     if not ok:
         with pytest.raises(AssertionError, match="generated answers"):
             nnexport.assert_within_budget(Counting(-margin).eval(), result.path, ids, threads=1)
