@@ -21,7 +21,7 @@ _THIN = 0.01  # a band of small things with a smaller share of the values joins 
 _FRAME, _SHORTEST = 32, 8
 CONSTANT = 1e-12  # a variance below this share of the mean square is rounding
 _SPARSE = 0.1  # a channel that is nonzero more rarely, as after a ReLU, has no standard deviation to go by
-WITHIN = "the variation within samples"
+WITHIN, POSITIONS = "the variation within samples", "the positions"
 FEW_CHANNELS = 32  # up to so many, each is judged alone as well
 _FEW_PROBABILITIES = 8
 _MOST_CLASSES, _RARE, _OFTEN = 256, 0.2, 100
@@ -78,7 +78,7 @@ class Magnitudes:
     """An output's samples and positions in bands, so that a large one hides no error in a small one."""
 
     def __init__(self) -> None:
-        self.frames, self.samples = Bands("positions"), Bands("variation within samples")
+        self.frames, self.samples = Bands(POSITIONS.removeprefix("the ")), Bands("variation within samples")
         self.by_input: dict[str, Bands] = {}
 
     def add(

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from nnexport import formatting
 from nnexport.compare.bounds import WHOLE
-from nnexport.compare.parts import WITHIN
+from nnexport.compare.parts import POSITIONS, WITHIN
 from nnexport.graph.program import Program
 from nnexport.keywords import arguments, option
 from nnexport.loading.data.split import Part
@@ -107,13 +107,15 @@ class Budget(Limits):
         return tally.record()
 
     def on_long_samples(self, run: Runner, samples: Part) -> Drift:
-        """The error and the KL of each whole output, without intervals.
+        """The error and the KL of each whole output and of its bands of positions, without intervals.
 
         These samples are few and made up, so they say nothing of a channel or of the spread between items.
         """
         outputs = replace(self, rounded=False).compare(run, samples)
         for output in outputs:
-            output.parts = [x for x in output.parts if x.part in (WHOLE, REAL, WITHIN)]
+            output.parts = [
+                x for x in output.parts if x.part in (WHOLE, REAL, WITHIN) or x.part.startswith(POSITIONS)
+            ]
         return Drift(outputs, samples=len(samples))
 
     def measure(
