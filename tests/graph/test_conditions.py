@@ -238,9 +238,19 @@ def test_tensorrt_builds_the_check_and_its_profile_stays_inside(tmp_path):
         optimize(model, torch.randn(2, 6, 6, 4), tmp_path, target="tensorrt", shape_range="x_1=3:6:99")
 
 
-def test_a_bound_is_tried_at_a_size_that_the_other_conditions_let_in(tmp_path):
-    """The stride of 3 holds from 24 on, and neither 23 nor 12 is a multiple of 8."""
+def test_a_bound_is_tried_at_a_size_that_the_other_conditions_let_in():
+    """Neither 23 nor 12 is a multiple of 8."""
+    axis, operation = ("x", 2), conditions.Operation
+    bound = conditions.Condition(operation(">=", (axis, 24)))
+    multiple = conditions.Condition(operation("==", (operation("%", (axis, 8)), 0)))
+    tried = [x[axis] for x in conditions.counterexamples(bound, {axis: 24}, [[axis]], kept=[multiple])]
+    assert 16 in tried and all(size < 24 and size % 8 == 0 for size in tried)
+
+
+def test_area_resizing_is_right_where_the_samples_stride_does_not_fit(tmp_path):
     model = Net(lambda m, x: F.interpolate(m.conv(x), (8, 8), mode="area"), conv=nn.Conv2d(3, 4, 1))
-    result = optimize(model, torch.randn(8, 3, 24, 24), tmp_path, precision="fp32")
-    with pytest.raises(Exception, match="captured only for"):
-        run_plain(result, x=torch.randn(1, 3, 16, 16))
+    result, x = (
+        optimize(model, torch.randn(8, 3, 24, 24), tmp_path, precision="fp32"),
+        torch.randn(1, 3, 16, 16),
+    )
+    assert error(model(x), run_plain(result, x=x)[0]) < 1e-5

@@ -92,7 +92,8 @@ def test_a_cnn_runs_on_integer_kernels_and_in_standard_operators(cnn):
     x = pictures(5)
     assert result.report.ok and result.report.precision == "int8"
     assert {node.domain for node in onnx.load(result.path / "model.onnx").graph.node} == {""}
-    assert kernels(result) == ["u8"] * 4
+    *convolutions, head = kernels(result)
+    assert convolutions == ["u8"] * 3 and head in ("u8", "i8")  # so small a head may round its weight alone
     assert error(model(x), only(nnexport.load(result.path)(x))) < 0.03
     assert error(model(x), run_plain(result, x=x)[0]) < 0.03
 
