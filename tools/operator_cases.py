@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+with torch.backends.__allow_nonbracketed_mutation():  # or the import freezes the backends' flags for good
+    from torch.testing._internal.common_methods_invocations import op_db
 
 Inputs = list[np.ndarray]
 

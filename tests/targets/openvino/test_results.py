@@ -174,7 +174,7 @@ def positions(m, x):
     [
         (positions, {}, "counts exactly only to 256"),
         pytest.param(lambda m, x: m.layer(x), {"max_drift": 5e-4}, "drift budget", marks=pytest.mark.slow),
-        pytest.param(lambda m, x: m.layer(x), {"keep_float": "layer"}, "keep-float", marks=pytest.mark.slow),
+        pytest.param(lambda m, x: m.layer(x), {"keep_float": "layer"}, "keep_float", marks=pytest.mark.slow),
     ],
 )
 def test_bf16_is_given_up_where_it_would_be_wrong(tmp_path, function, options, reason):
@@ -228,7 +228,9 @@ def test_no_sum_saturates_on_a_cpu_without_vnni(cnn, tmp_path):
     x = pictures(8)
     np.save(tmp_path / "x.npy", x)
     code = (
-        "import numpy, nnexport; (y,) = nnexport.load('%s')(numpy.load('x.npy')).values(); numpy.save('y', y)"
+        "import numpy, nnexport, nnexport.runtimes.openvino as runtime;"
+        "runtime.has_bf16 = lambda: False;"  # OpenVINO still lists bf16 under the variable below
+        "(y,) = nnexport.load('%s')(numpy.load('x.npy')).values(); numpy.save('y', y)"
     )
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", code % result.path], cwd=tmp_path, env=environment, check=True)
