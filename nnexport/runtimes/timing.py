@@ -32,7 +32,7 @@ class Rounds(dict[str, np.ndarray]):
     def noisy(self) -> bool:
         """Other work took the cores, or the middle half of a candidate's rounds lie far apart."""
         quartiles = (np.quantile(times, [0.25, 0.5, 0.75]) for times in self.values())
-        return max([self.waited, *((high - low) / middle for low, middle, high in quartiles)]) > _NOISY
+        return bool(max([self.waited, *((high - low) / middle for low, middle, high in quartiles)]) > _NOISY)
 
 
 def interleaved(calls: Mapping[str, Timed], *, seconds: float, min_rounds: int = 5) -> Rounds:
